@@ -32,7 +32,7 @@ def accepted_update(outcome: Outcome, model: Weights, sent_extras: Weights) -> U
         check_finite(extras)
     except WeightsError as error:
         raise WeightsError(f"extras: {error}") from None
-    return Update(weights, count, metrics, steps=_count(result.get("steps")), extras=extras)
+    return Update(weights, count, metrics, steps=steps_in(result), extras=extras)
 
 
 def accepted_evaluation(outcome: Outcome) -> Evaluation:
@@ -50,6 +50,10 @@ def accepted_weights(outcome: Outcome, model: Weights) -> Weights:
         check_structure(weights, model)
     check_finite(weights)
     return {name: weights[name] for name in model} if weights and model else weights
+
+
+def steps_in(result: dict[str, Any]) -> int | None:
+    return _count(result.get("steps"))
 
 
 def _samples_count(result: dict[str, Any]) -> int:

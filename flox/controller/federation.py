@@ -53,8 +53,7 @@ class Federation:
                 f"test_data is given, but {type(self.trainer).__name__} has no evaluate method. "
                 "Add one, or score the model with evaluate_fn"
             )
-        corrects = self.strategy_config().keys() & {PROXIMAL_KEY, VARIATES_KEY}
-        if corrects and not self.trainer.corrects_gradients:
+        if self.needs_correction and not self.trainer.corrects_gradients:
             raise SettingsError(
                 f"{type(self.strategy).__name__} corrects the gradients of local training, which "
                 f"{type(self.trainer).__name__} cannot do. MLPTrainer, TorchTrainer and "
@@ -78,11 +77,19 @@ class Federation:
             )
 
     @property
+    def needs_correction(self) -> bool:
+        return bool(self.strategy_config().keys() & {PROXIMAL_KEY, VARIATES_KEY})
+
+    @property
+    def needs_steps(self) -> bool:
+        return self.strategy.normalizes_steps or self.schedule.balance
+
+    @property
     def _only_averages(self) -> bool:
         strategy, schedule = self.strategy, self.schedule
-        takes_steps = overrides(strategy, FedAvg, "step") or strategy.normalizes_steps
+        takes_steps = overrides(strategy, FedAvg, "step") or self.needs_steps
         adds_noise = isinstance(strategy.aggregator, PrivateMean)
-        return not (takes_steps or adds_noise or schedule.balance or schedule.buffer_size)
+        return not (takes_steps or adds_noise or schedule.buffer_size)
 
     def _most_tasks(self, config: Config) -> int:
         shares = sorted(len(member.split(config)) for member in self.roster.members.values())

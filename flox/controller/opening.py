@@ -14,6 +14,7 @@ from flox.controller.errands import Errands
 from flox.controller.event import Plan
 from flox.controller.federation import Federation
 from flox.controller.fingerprints import FINGERPRINT
+from flox.controller.rehearsal import is_in_doubt, rehearse
 from flox.controller.settings import differences, flattened, settings_of
 from flox.controller.tasks import TaskMaker
 from flox.core.clock import utc_now
@@ -61,6 +62,10 @@ def open_run(
         with closing(errand_watcher("initial model", progress)) as watcher:
             tasks = TaskMaker(federation, run_id, plan.rounds)
             model = Errands(federation, tasks, watcher).initial_weights()
+    if is_in_doubt(federation):
+        with closing(errand_watcher("trying the trainer", progress)) as watcher:
+            tasks = TaskMaker(federation, run_id, plan.rounds, directory.path)
+            rehearse(federation, model, tasks, watcher)
     initial = Checkpoint(0, model, config=settings["config"])
     record = {
         "run_id": run_id,

@@ -60,15 +60,24 @@ class TaskMaker:
         return Attempt(member, Task(request, self._program, model, model.size, journal))
 
     def errand(
-        self, kind: Kind, member: Member, at: Checkpoint, model: Broadcast | None = None
+        self,
+        kind: Kind,
+        member: Member,
+        at: Checkpoint,
+        model: Broadcast | None = None,
+        orders: Config | None = None,
     ) -> Attempt:
-        """A task that changes nothing at the endpoint, which it finds as it was `at` that point."""
-        config = self.config_for(member, at.config, at.round)
+        """A task that no later one builds on. It finds the endpoint as it was `at` that point."""
+        config = self.config_for(member, at.config, at.round) | (orders or {})
         if kind == "evaluate":
             config["split"] = "test"
         version = at.endpoint_states.get(member.name)
         request = self._request(os.urandom(6).hex(), kind, member, config, version, [])
-        sizes = {"initial": _UNKNOWN_MODEL_BYTES, "local": size_in_bytes(at.weights) + 1}
+        sizes = {
+            "initial": _UNKNOWN_MODEL_BYTES,
+            "local": size_in_bytes(at.weights) + 1,
+            "train": model.size if model else 0,
+        }
         return Attempt(member, Task(request, self._program, model, sizes.get(kind, 0)))
 
     def config_for(self, member: Member, shared: Config, number: int) -> Config:

@@ -54,6 +54,9 @@ class Trainer(ABC):
     #: Whether `fit` applies `current_task().correction`, as FedProx and Scaffold need.
     corrects_gradients: bool = False
 
+    #: Whether `fit` is sure to give `Update.steps`. If not, FedNova and balancing try it first.
+    reports_steps: bool = False
+
     #: False if the model may have buffers that `buffer_names` does not give.
     knows_buffers: bool = True
 

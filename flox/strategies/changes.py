@@ -13,6 +13,11 @@ from flox.core.trainer import Update
 from flox.core.weights import Weights, change_from, check_finite, is_integral, working_dtype
 from flox.strategies.protocols import Aggregator
 
+NO_STEPS = (
+    "FedNova and balance need the number of steps that were taken: have the trainer return "
+    'flox.Update(..., steps=...), or a Flower client a metric "steps", with a positive whole number'
+)
+
 
 class ChangeFold:
     """The model, plus the aggregate of the changes to its `trained` tensors.
@@ -44,10 +49,7 @@ class ChangeFold:
         """Raises `WeightsError` for an update that cannot be used, and is then unchanged."""
         steps = update.steps if self._per_step else 1
         if steps is None:
-            raise WeightsError(
-                "FedNova and balance need the number of steps that were taken: have the "
-                "trainer return flox.Update(..., steps=...), with a positive whole number"
-            )
+            raise WeightsError(NO_STEPS)
         with np.errstate(all="ignore"):
             changes = {n: change_from(start[n], update.weights[n]) for n in self._trained}
             for change in changes.values():

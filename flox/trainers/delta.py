@@ -27,6 +27,7 @@ class DeltaTrainer(Trainer):
 
     needs_data = False
     fits_any_model = True
+    reports_steps = True
 
     def __init__(self, *, delta: float = 1.0, sleep: float = 0.0, size: int = 10) -> None:
         self.delta = real_number("delta", delta)

@@ -38,6 +38,7 @@ class MLPTrainer(Trainer):
     """
 
     corrects_gradients = True
+    reports_steps = True
 
     def __init__(self, layers: Sequence[int], *, task: str = "classification") -> None:
         sizes = layers.tolist() if isinstance(layers, np.ndarray) else layers

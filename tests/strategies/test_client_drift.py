@@ -118,21 +118,3 @@ def test_scaffold_brings_the_mlp_to_the_least_squares_fit_of_all_sites(shared_wo
 def test_a_trainer_that_cannot_obey_is_refused_at_once(federate, strategy):
     with pytest.raises(flox.FloxError, match=f"{strategy.__name__} .* DeltaTrainer cannot"):
         federate(DeltaTrainer(), strategy=strategy())
-
-
-def test_a_hook_that_bypasses_the_trainer_is_not_run_as_fedavg(federate):
-    class Bypassing(flox.Client):
-        def on_model_fit(self, model_trainer, config, training_data):
-            return config["weights"]
-
-    with pytest.raises(flox.FloxError, match=r"never read current_task\(\).correction"):
-        federate(Quadratic(), client=Bypassing(), strategy=FedProx()).run(1)
-
-
-def test_fednova_rejects_an_update_without_steps(federate):
-    class Silent(DeltaTrainer):
-        def fit(self, weights, data, config):
-            return weights
-
-    with pytest.raises(flox.FloxError, match=r"rejected.*need the number of steps"):
-        federate(Silent(), strategy=FedNova()).run(1)

@@ -31,6 +31,7 @@ class KerasTrainer(Trainer):
     """
 
     corrects_gradients = True
+    reports_steps = True
 
     def __init__(self, model_fn: CallableOrName) -> None:
         if isinstance(model_fn, keras.Model):

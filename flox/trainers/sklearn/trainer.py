@@ -35,6 +35,8 @@ class SklearnTrainer(Trainer):
     from 0. The number of features is taken from an endpoint's data.
     """
 
+    reports_steps = True
+
     def __init__(
         self,
         estimator: BaseEstimator | CallableOrName,

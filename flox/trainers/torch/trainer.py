@@ -57,6 +57,7 @@ class TorchTrainer(Trainer):
     """
 
     corrects_gradients = True
+    reports_steps = True
 
     def __init__(
         self,

@@ -1,0 +1,87 @@
+"""Finding out before round 1 whether the user's own training does what the strategy asks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import closing
+
+from flox.client.client import Client
+from flox.controller.acceptance import steps_in
+from flox.controller.dispatcher import Dispatcher
+from flox.controller.federation import Federation
+from flox.controller.handout import Handout
+from flox.controller.roster import Member
+from flox.controller.stepping import ServerStep
+from flox.controller.tasks import TaskMaker
+from flox.core.config import BALANCE_KEY, WITHIN_EPOCHS_KEY, Config
+from flox.core.errors import SettingsError
+from flox.core.messages import Reply
+from flox.core.trainer import overrides
+from flox.core.weights import Weights
+from flox.display.watcher import Watcher
+from flox.runs.cells import one_line
+from flox.runs.checkpoints import Checkpoint
+from flox.strategies.changes import NO_STEPS
+
+#: Seconds to wait for an answer. A long queue or a dead endpoint must not hold up round 1.
+PATIENCE = 60.0
+_A_FEW_STEPS: Config = {BALANCE_KEY: "trial", WITHIN_EPOCHS_KEY: True, "epochs": 1}
+
+
+def is_in_doubt(federation: Federation) -> bool:
+    """Whether something is asked of training that the code which will run has not promised."""
+    trainer, client = federation.trainer, federation.client
+    is_bypassed = any(overrides(client, Client, hook) for hook in ("on_model_fit", "run_round"))
+
+    def is_promised(ability: str) -> bool:
+        promiser = next(owner for owner in type(trainer).__mro__ if ability in vars(owner))
+        return getattr(trainer, ability) and not (
+            is_bypassed or (hasattr(promiser, "fit") and overrides(trainer, promiser, "fit"))
+        )
+
+    asked = {
+        "reports_steps": federation.needs_steps,
+        "corrects_gradients": federation.needs_correction,
+    }
+    return any(is_asked and not is_promised(ability) for ability, is_asked in asked.items())
+
+
+def rehearse(federation: Federation, model: Weights, tasks: TaskMaker, watcher: Watcher) -> None:
+    """Train briefly and throw that away. Raise if an endpoint falls short and none passes."""
+    strategy, schedule, roster = federation.strategy, federation.schedule, federation.roster
+    at = Checkpoint(1, model, config=federation.config_in(1))
+    step = ServerStep(strategy, schedule, at, set(federation.trainer.buffer_names()))
+    handout = Handout(at.round, model, step.extras(roster.task_count(at.config)))
+    orders = federation.strategy_config() | _A_FEW_STEPS
+    dispatcher = Dispatcher(watcher, retries=0)
+
+    def ask(members: Sequence[Member]) -> dict[str, Reply]:
+        attempts = [tasks.errand("train", m, at, handout.broadcast, orders) for m in members]
+        dispatcher.see_through(attempts, min(PATIENCE, schedule.round_timeout or PATIENCE))
+        for attempt in attempts:
+            attempt.discard_update()
+        return {a.member.name: _judged(a.reply, federation) for a in attempts}
+
+    first, *others = (member.split(at.config)[0] for member in roster.members.values())
+    with closing(handout):
+        replies = ask([first])
+        # If it is slow, the others may be too, and would still be busy when round 1 begins.
+        if replies[first.name].status in ("rejected", "error", "lost"):
+            replies |= ask(others)
+    if any(reply.status == "ok" for reply in replies.values()):
+        return
+    # An error, or a site's refusal, says nothing of the trainer. Round 1 will report it.
+    for name, reply in replies.items():
+        if reply.status == "rejected" and not reply.foreseen:
+            asker = "balance=True" if schedule.balance else type(strategy).__name__
+            raise SettingsError(
+                f"{type(federation.trainer).__name__} cannot be used with {asker}. In a rehearsal "
+                f"at endpoint {name!r}: {one_line(reply.error)}"
+            )
+
+
+def _judged(reply: Reply, federation: Federation) -> Reply:
+    """The endpoint itself has rejected training that ignored the correction."""
+    if reply.status == "ok" and federation.needs_steps and steps_in(reply.result) is None:
+        return Reply("rejected", NO_STEPS)
+    return reply
