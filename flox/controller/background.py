@@ -7,13 +7,15 @@ import contextvars
 import math
 import threading
 import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 from flox.controller.session import Session
 from flox.controller.stopping import stop_request
 from flox.core.arguments import real_number
-from flox.core.errors import FloxError
+from flox.core.errors import FloxError, warn
 from flox.display.progress import view_of
 from flox.display.run import Run
 
@@ -32,6 +34,7 @@ class BackgroundRun:
         self._stop = threading.Event()
         self._done = threading.Event()
         self._outcome: Run | BaseException
+        self._last_warning: Callable[[], None]
         # Opened by the caller, who thus hears at once of wrong settings or a folder in use.
         with ExitStack() as held:
             session = held.enter_context(opening)
@@ -65,6 +68,7 @@ class BackgroundRun:
                 f"{self._board.total_rounds} rounds, and goes on"
             )
         if isinstance(self._outcome, BaseException):
+            atexit.unregister(self._last_warning)
             raise self._outcome
         return self._outcome
 
@@ -89,6 +93,10 @@ class BackgroundRun:
                 self._outcome = session.play()
         except BaseException as error:
             self._outcome = error
+            # Or a script that never waits would end as if all had gone well.
+            cause = f"{type(error).__name__}: {error}"
+            self._last_warning = partial(warn, f"the background run in {self.path} failed: {cause}")
+            atexit.register(self._last_warning)
         finally:
             self._done.set()
             atexit.unregister(self._finish)

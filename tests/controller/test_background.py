@@ -134,3 +134,22 @@ def test_when_python_exits_the_run_is_saved_and_its_workers_end(tmp_path):
     run_script(tmp_path, source)
     run = flox.Run.open(tmp_path / "run")
     assert run.weights["values"][0] == 2 and is_gone(run.tasks[0]["train_pid"])
+
+
+def test_an_error_that_nobody_waited_for_is_told_when_python_exits(tmp_path):
+    source = """
+        import contextlib, time, warnings, flox
+
+        warnings.showwarning = lambda message, *_: print(message)
+        for name in ("heard", "unheard"):
+            trainer = flox.trainers.DeltaTrainer()
+            controller = flox.Controller([flox.Endpoint("a")], trainer, output_dir=name)
+            started = controller.start(5, callbacks=[lambda event: 1 / 0])
+            while not started.done:
+                time.sleep(0.01)
+            if name == "heard":
+                with contextlib.suppress(ZeroDivisionError):
+                    started.wait()
+        """
+    (told,) = run_script(tmp_path, source).splitlines()
+    assert told.endswith("unheard failed: ZeroDivisionError: division by zero")
