@@ -55,9 +55,9 @@ class Board(Watcher):
         total_rounds: int = 0,
         history: Sequence[Row] = (),
     ) -> None:
-        self.total_rounds = total_rounds
+        self.total_rounds = max(total_rounds, rounds_done)
         self.rounds_done = rounds_done
-        self.round = min(rounds_done + 1, total_rounds)
+        self.round = min(rounds_done + 1, self.total_rounds)
         self.last_row: Row = history[-1] if history else {}
         self.curves = Curves(history)
         self.first_words = ""

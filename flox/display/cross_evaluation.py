@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from flox.core.errors import SettingsError, suggest
-from flox.display.tables import as_text, text_table
-from flox.display.wording import number
+from flox.display.curves import is_drawable
+from flox.display.tables import as_text, wrapped_tables
+from flox.display.wording import number, short_name, shortened
 from flox.runs.cells import Row, one_line
 
 if TYPE_CHECKING:
-    from rich.console import RenderableType
+    from rich.console import Console, ConsoleOptions, RenderableType
 
 _NOT_METRICS = ("round", "model", "endpoint", "status", "error", "samples_count")
 _SHOWN_FIRST = ("accuracy", "f1", "loss")
+_MOST_SITES = 30
+_MOST_PROBLEMS = 10
 
 
 class CrossEvaluation:
@@ -39,29 +43,33 @@ class CrossEvaluation:
     def __repr__(self) -> str:
         return as_text(self)
 
-    def __rich_console__(self, *_: object) -> Iterator[RenderableType]:
+    def __rich_console__(self, _: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
         from rich.text import Text
 
         if metric := self.main_metric():
-            matrix = self.matrix(metric)
-            yield Text(one_line(f"{metric} of each model on each endpoint's test data"))
-            yield text_table(
-                ["model", *next(iter(matrix.values()))],
-                ([model, *map(number, scores.values())] for model, scores in matrix.items()),
-                numbers_from=1,
-            )
-        for problem in self.problems():
+            matrix, which = self._excerpt(metric)
+            yield Text(one_line(f"{metric} of each model on each endpoint's test data{which}"))
+            headings = ["model", *(short_name(name, 24) for name in next(iter(matrix.values())))]
+            rows = [
+                [short_name(model, 24), *(shortened(number(v), 12) for v in scores.values())]
+                for model, scores in matrix.items()
+            ]
+            yield from wrapped_tables(headings, rows, options.max_width)
+        for problem in self._some_problems():
             yield Text(one_line(problem), style="yellow")
 
     def _repr_html_(self) -> str:
         from flox.display.html.results import cross_site_table
 
         metric = self.main_metric()
-        return cross_site_table(metric, self.matrix(metric) if metric else {}, self.problems())
+        matrix, which = self._excerpt(metric) if metric else ({}, "")
+        return cross_site_table(metric, matrix, which, self._some_problems())
 
     def main_metric(self) -> str | None:
         known = self._metrics()
-        return next((name for name in (*_SHOWN_FIRST, *known) if name in known), None)
+        ranked = [name for name in (*_SHOWN_FIRST, *known) if name in known]
+        numeric = (name for name in ranked if any(is_drawable(row.get(name)) for row in self.rows))
+        return next(numeric, ranked[0] if ranked else None)
 
     def problems(self) -> list[str]:
         failures = (
@@ -70,6 +78,22 @@ class CrossEvaluation:
             if row["status"] != "ok"
         )
         return list(dict.fromkeys([*self.missing.values(), *failures]))
+
+    def _some_problems(self) -> list[str]:
+        problems = self.problems()
+        more = len(problems) - _MOST_PROBLEMS
+        return problems[:_MOST_PROBLEMS] + [f"And {more:,} more."] * (more > 0)
+
+    def _excerpt(self, metric: str) -> tuple[dict[str, dict[str, Any]], str]:
+        """As much of the matrix as a table can hold, and words for that if it is not all."""
+        matrix = self.matrix(metric)
+        endpoints = list(next(iter(matrix.values())))
+        shown = {
+            model: {endpoint: scores.get(endpoint) for endpoint in endpoints[:_MOST_SITES]}
+            for model, scores in islice(matrix.items(), _MOST_SITES + 1)
+        }
+        which = f", for the first {_MOST_SITES} of {len(endpoints):,} endpoints"
+        return shown, which * (len(endpoints) > _MOST_SITES)
 
     def _metrics(self) -> list[str]:
         names = dict.fromkeys(name for row in self.rows for name in row)

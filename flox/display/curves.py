@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias, TypeGuard
 
 from flox.runs.cells import Row
@@ -22,6 +22,11 @@ def is_drawable(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and abs(value) < 1e300
 
 
+def is_score(value: object) -> TypeGuard[float]:
+    """NaN and infinity cannot be drawn, but they are news."""
+    return isinstance(value, float) or is_drawable(value)
+
+
 def lower_is_better(metric: str) -> bool:
     return bool(_LOWER_IS_BETTER.search(metric))
 
@@ -37,41 +42,54 @@ def measure_of(column: str) -> str:
     return column.partition("_")[2] if source_of(column) else column
 
 
+def is_metric(column: str) -> bool:
+    return column == "epsilon" or (
+        source_of(column) != "" and measure_of(column) not in _BOOKKEEPING
+    )
+
+
 class Curves:
     """`points` has each metric's (round, value). One thread may add while another reads."""
 
-    def __init__(self, rows: Iterable[Row] = ()) -> None:
+    def __init__(self, rows: Iterable[Row] = (), wanted: Callable[[str], bool] = is_metric) -> None:
+        self._wanted = wanted
         self.points: dict[str, list[Point]] = {}
+        #: Each metric's last score, even one that cannot be drawn.
+        self.latest: dict[str, Point] = {}
+        self._last_round = 0
         for row in rows:
             self.add(row)
 
     def add(self, row: Row) -> None:
         for column, value in row.items():
+            if not is_score(value) or not (column in self.latest or self._admits(column)):
+                continue
+            self.latest[column] = point = row["round"], value
             if not is_drawable(value):
                 continue
             if column in self.points:
-                self.points[column].append((row["round"], value))
-            elif _is_metric(column) and _has_room(column, len(self.points)):
-                self.points[column] = [(row["round"], value)]
+                self.points[column].append(point)
+            else:
+                self.points[column] = [point]
+        self._last_round = row["round"]
+
+    def last_score(self, column: str) -> str:
+        """With its round if that is not the last, so that an old score never passes for new."""
+        number, value = self.latest[column]
+        return f"{value:.4g}" + f" (round {number:,})" * (number < self._last_round)
 
     def measures(self) -> list[str]:
         """The most telling first."""
         found = dict.fromkeys(map(measure_of, list(self.points)))
         return sorted(found, key=lambda name: _FIRST.index(name) if name in _FIRST else len(_FIRST))
 
-    def of(self, measure: str) -> dict[str, list[Point]]:
+    def columns_of(self, measure: str) -> list[str]:
         columns = [measure, *(f"{source}_{measure}" for source in _SOURCES)]
-        return {column: self.points[column] for column in columns if column in self.points}
+        return [column for column in columns if column in self.latest]
 
-
-def _is_metric(column: str) -> bool:
-    return column == "epsilon" or (
-        source_of(column) != "" and measure_of(column) not in _BOOKKEEPING
-    )
-
-
-def _has_room(column: str, count: int) -> bool:
-    return count < _MOST_COLUMNS or measure_of(column) in _FIRST
+    def _admits(self, column: str) -> bool:
+        has_room = len(self.latest) < _MOST_COLUMNS
+        return self._wanted(column) and (has_room or measure_of(column) in _FIRST)
 
 
 def thinned(points: Sequence[Point], most: int) -> Sequence[Point]:

@@ -16,8 +16,9 @@ from flox.core.errors import SettingsError, suggest
 from flox.display import palette
 from flox.display.cross_evaluation import CrossEvaluation
 from flox.display.curves import Curves, Point, is_drawable, lower_is_better
+from flox.display.fonts import with_fallback_fonts
 from flox.display.timeline import ROUNDS_SHOWN, seconds_until, timeline_of
-from flox.display.wording import shortened
+from flox.display.wording import short_name
 from flox.runs.snapshot import Snapshot
 
 _MOST_LABELLED_CELLS = 15
@@ -39,8 +40,8 @@ def curves(run: Snapshot, metrics: Sequence[str]) -> Figure:
         columns = _columns_of(measure, [run])
         for column in columns:
             _line(chart, _points(run, column, "round"), color=palette.colour_of(column))
-        _finish(chart, measure, "round", columns)
-    return figure
+        _finish(chart, measure, "round", columns, [run])
+    return with_fallback_fonts(figure)
 
 
 def comparison(
@@ -55,8 +56,8 @@ def comparison(
         column = min(_columns_of(measure, snapshots), key=lambda name: name.startswith("train_"))
         for run in snapshots:
             _line(chart, _points(run, column, against))
-        _finish(chart, column, against, [label for label, _ in runs])
-    return figure
+        _finish(chart, column, against, [label for label, _ in runs], snapshots)
+    return with_fallback_fonts(figure)
 
 
 def timeline(run: Snapshot, rounds: int | Iterable[int] | None) -> Figure:
@@ -89,7 +90,7 @@ def timeline(run: Snapshot, rounds: int | Iterable[int] | None) -> Figure:
     phases = shown.phases
     keys = [Patch(color=c, label=phase) for phase, c in palette.PHASES.items() if phase in phases]
     figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
-    return figure
+    return with_fallback_fonts(figure)
 
 
 def cross_site(result: CrossEvaluation, metric: str | None) -> Figure:
@@ -98,10 +99,14 @@ def cross_site(result: CrossEvaluation, metric: str | None) -> Figure:
     matrix: Mapping[str, Mapping[str, Any]] = result.matrix(metric)
     endpoints = list(next(iter(matrix.values())))
     values = [[v if is_drawable(v) else math.nan for v in row.values()] for row in matrix.values()]
+    if all(math.isnan(value) for row in values for value in row):
+        raise SettingsError(f"there is nothing to draw: no endpoint gave a number for {metric!r}")
     size = min(3 + 0.7 * len(endpoints), 12), min(1.6 + 0.45 * len(matrix), 10)
-    figure = _Figure(figsize=size, layout="constrained")
+    for_names = 0.08 * max(max(len(_label(name)) for name in endpoints) - 8, 0)
+    figure = _Figure(figsize=(size[0] + for_names, size[1] + for_names), layout="constrained")
     chart: Any = figure.subplots()
-    image = chart.imshow(values, "Blues_r" if lower_is_better(metric) else "Blues", aspect="auto")
+    shades = "Blues_r" if lower_is_better(metric.lower()) else "Blues"
+    image = chart.imshow(values, shades, aspect="auto")
     figure.colorbar(image).outline.set_visible(False)
     step = -(-len(endpoints) // _MOST_TICKS)
     slant = {"rotation": 45, "ha": "right"} if len(endpoints) > 12 or _is_long(endpoints) else {}
@@ -115,9 +120,9 @@ def cross_site(result: CrossEvaluation, metric: str | None) -> Figure:
         for y, row in enumerate(values):
             for x, value in enumerate(row):
                 is_dark = not math.isnan(value) and image.to_rgba(value)[1] < 0.6
-                text = "-" if math.isnan(value) else f"{value:#.3g}"
+                text = "-" if math.isnan(value) else f"{value:#.3g}".removesuffix(".")
                 chart.text(x, y, text, ha="center", va="center", color="w" if is_dark else "k")
-    return figure
+    return with_fallback_fonts(figure)
 
 
 def _columns_of(metric: str, runs: Sequence[Snapshot]) -> list[str]:
@@ -152,11 +157,18 @@ def _line(chart: Any, points: Sequence[Point], **style: str) -> None:
     chart.plot([x for x, _ in points], [y for _, y in points], marker=marker, **style)
 
 
-def _finish(chart: Any, title: str, against: str, labels: Sequence[str]) -> None:
+def _finish(
+    chart: Any, title: str, against: str, labels: Sequence[str], runs: Sequence[Snapshot]
+) -> None:
+    # The axis spans the whole run, so that a curve that broke off is seen to.
+    rounds = [(x, 0) for run in runs for x, _ in _points(run, "round", against)]
+    chart.update_datalim(rounds, updatey=False)
+    chart.autoscale_view()
     chart.set_title(_label(title), loc="left")
     chart.set_xlabel(against)
     if against == "round":
-        chart.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
+        whole = MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
+        chart.xaxis.set_major_locator(whole)
     chart.grid(axis="y", alpha=0.3)
     chart.spines[["top", "right"]].set_visible(False)
     # Set afterwards, as some versions of matplotlib leave out a label that starts with "_".
@@ -171,4 +183,4 @@ def _is_long(names: Iterable[str]) -> bool:
 
 def _label(text: str) -> str:
     """Text that matplotlib does not take for a formula."""
-    return shortened(text, 30).replace("$", r"\$")
+    return short_name(text, 30).replace("$", r"\$")

@@ -57,9 +57,9 @@ class PlainView:
 
 
 def _say(line: str) -> None:
-    # A log that is not UTF-8, or whose reader has gone, is no reason to end a run.
+    # A log that is not UTF-8, is closed, or whose reader has gone, is no reason to end a run.
     if sys.stdout is not None:
-        encoding = sys.stdout.encoding or "utf-8"
-        with suppress(OSError):
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        with suppress(OSError, ValueError):
             sys.stdout.write(line.encode(encoding, "replace").decode(encoding) + "\n")
             sys.stdout.flush()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import Any, Protocol
 
@@ -30,11 +31,18 @@ def view_of(board: Board) -> View:
         from flox.display.notebook import NotebookView
 
         return NotebookView(board, shell)
-    if sys.stdout is not None and sys.stdout.isatty():
+    if _can_redraw():
         from flox.display.terminal import TerminalView
 
         return TerminalView(board)
     return PlainView(board)
+
+
+def _can_redraw() -> bool:
+    try:
+        return sys.stdout.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
+    except (AttributeError, ValueError):  # It is None, closed, or a script's own writer.
+        return False
 
 
 def errand_watcher(errand: str, progress: bool) -> Watcher:

@@ -5,14 +5,18 @@ from __future__ import annotations
 import io
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Literal
 
+from flox.display.curves import is_score
 from flox.display.wording import duration, headline_metrics, number, size
 from flox.runs.cells import Row, one_line
 
 if TYPE_CHECKING:
     from rich.table import Table
+
+#: Between two columns.
+_GAP = 3
 
 
 def text_table(
@@ -36,6 +40,27 @@ def text_table(
         cells = ([cell] if isinstance(cell, str) else cell for cell in row)
         table.add_row(*(Text("\n".join(map(one_line, lines))) for lines in cells))
     return table
+
+
+def wrapped_tables(
+    headings: Sequence[str], rows: Sequence[Sequence[str]], width: int
+) -> Iterator[Table | str]:
+    """A table of numbers, in as many parts as `width` needs. Each repeats the first column."""
+    from rich.cells import cell_len
+
+    first, *widths = (max(map(cell_len, column)) for column in zip(headings, *rows, strict=True))
+    parts, used = [[0]], first
+    for index, own in enumerate(widths, 1):
+        if used + _GAP + own > width and index > 1:
+            parts.append([0])
+            used = first
+        parts[-1].append(index)
+        used += _GAP + own
+    for part in parts:
+        if part is not parts[0]:
+            yield ""
+        top, *cells = ([row[index] for index in part] for row in (headings, *rows))
+        yield text_table(top, cells, numbers_from=1)
 
 
 def endpoints_table(tasks: Iterable[Row]) -> Table:
@@ -63,7 +88,7 @@ def endpoints_table(tasks: Iterable[Row]) -> Table:
 def rounds_excerpt(rounds: Sequence[Row], most: int = 6) -> tuple[list[str], list[list[str]]]:
     """Headings and cells for the first round and the last ones."""
     shown = rounds if len(rounds) <= most else [rounds[0], *rounds[1 - most :]]
-    filled = dict.fromkeys(name for row in shown for name in row if row[name] is not None)
+    filled = dict.fromkeys(name for row in shown for name in row if is_score(row[name]))
     metrics = headline_metrics(filled)
     headings = ["round", "participants", "failures", *metrics, "time"]
     cells = [

@@ -14,7 +14,7 @@ from rich.text import Text
 from flox.display.board import Board, Standing
 from flox.display.curves import Point
 from flox.display.ticker import Ticker
-from flox.display.wording import census, duration, headline_metrics, shortened
+from flox.display.wording import census, duration, headline_metrics, short_name, shortened
 
 _STYLES = {"failed": "red", "training": "blue", "evaluating": "magenta", "waiting": "yellow"}
 _STYLES |= {"done": "green", "finished": "green", "stopped": "yellow", "idle": "dim"}
@@ -70,7 +70,7 @@ class TerminalView:
 
     def _heading(self) -> Text:
         board = self._board
-        filled = min(_WIDTH * board.rounds_done // board.total_rounds, _WIDTH)
+        filled = _WIDTH * board.rounds_done // board.total_rounds
         return Text.assemble(
             (f"round {board.current_round}/{board.total_rounds}".ljust(15) + " ", "bold"),
             (self._bar * filled, _STYLES[board.ending or "training"]),
@@ -79,11 +79,11 @@ class TerminalView:
         )
 
     def _curves(self) -> Iterator[Text]:
-        curves = self._board.curves.points.copy()
-        for column in headline_metrics(curves):
-            name, points = shortened(column, 15), curves[column]
-            line = self._sparkline(points).ljust(_WIDTH)
-            yield Text.assemble(f"{name:15} ", (line, "cyan"), f" {points[-1][1]:.4g}")
+        curves = self._board.curves
+        for column in headline_metrics(curves.latest.copy()):
+            name, points = short_name(column, 15), curves.points.get(column)
+            line = (self._sparkline(points) if points else "").ljust(_WIDTH)
+            yield Text.assemble(f"{name:15} ", (line, "cyan"), f" {curves.last_score(column)}")
 
     def _sparkline(self, points: Sequence[Point]) -> str:
         last, count = len(points) - 1, min(len(points), _WIDTH)
@@ -99,7 +99,7 @@ class TerminalView:
             standings = [standing for standing in standings if standing.has_failed]
         else:
             yield Text(census(counts), style="dim")
-        names = [shortened(standing.endpoint, 30) for standing in standings]
+        names = [short_name(standing.endpoint, 30) for standing in standings]
         width = max([13, *map(cell_len, names)])
         for name, standing in zip(names, standings, strict=True):
             yield self._endpoint(name + " " * (width - cell_len(name)), standing)

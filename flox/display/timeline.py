@@ -80,7 +80,9 @@ def timeline_of(tasks: Iterable[Row], rounds: Iterable[Row], wanted: Collection[
     first, last = min(numbers), max(numbers)
     caption = f"Rounds {first} to {last}" if first < last else f"Round {last}"
     if len(names) < len(by_lane):
-        caption += f", the slowest {len(names)} of {counted(len(by_lane), 'endpoint')}"
+        has_shares = any(entries[0][1].get("share") for entries in by_lane.values())
+        total = counted(len(by_lane), "share" if has_shares else "endpoint")
+        caption += f", the slowest {len(names)} of {total}"
     return Timeline(lanes, marks, caption)
 
 

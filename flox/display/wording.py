@@ -6,11 +6,11 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
+from flox.display.curves import is_metric, is_score, measure_of, source_of
 from flox.runs.cells import Row, one_line
 
 _HEADLINE_METRICS = ("train_loss", "test_loss", "test_accuracy", "eval_loss", "eval_accuracy")
-
-_NOT_NEWS = (*_HEADLINE_METRICS, "test_precision", "test_recall", "test_f1")
+_LIKE_ACCURACY = ("precision", "recall", "f1")
 
 
 def some_of(items: Sequence[str], most: int = 3, separator: str = ", ") -> str:
@@ -51,6 +51,13 @@ def shortened(text: str, most: int) -> str:
     return line if len(text) <= most else line[: most - 1] + "…"
 
 
+def short_name(name: str, most: int) -> str:
+    """Cut in the middle, for names that start alike differ at their ends."""
+    if len(name) > most:
+        name = f"{name[: (most - 1) // 2]}…{name[-(most // 2) :]}"
+    return one_line(name)
+
+
 def near_path(path: Path) -> str:
     """Relative to the working directory, if it lies there."""
     try:
@@ -72,12 +79,18 @@ def census(counts: Mapping[str, int]) -> str:
 
 def headline_metrics(columns: Collection[str]) -> list[str]:
     """Those of the columns of rounds.csv that say most."""
+
+    def others(source: str) -> list[str]:
+        said = _LIKE_ACCURACY if f"{source}_accuracy" in columns else ()
+        own = (name for name in columns if source_of(name) == source and is_metric(name))
+        return [n for n in own if n not in _HEADLINE_METRICS and measure_of(n) not in said]
+
     names = [name for name in _HEADLINE_METRICS if name in columns]
-    names += [name for name in columns if name.startswith("test_") and name not in _NOT_NEWS]
-    return names[:5] + ["epsilon"] * ("epsilon" in columns)
+    names += others("test") + others("eval")
+    return (names or others("train"))[:5] + ["epsilon"] * ("epsilon" in columns)
 
 
 def scores(row: Row) -> list[str]:
     """The metrics of a round that say most, each with its name."""
-    numbers = [name for name, value in row.items() if isinstance(value, int | float)]
+    numbers = [name for name, value in row.items() if is_score(value)]
     return [f"{name} {row[name]:.4g}" for name in headline_metrics(numbers)]

@@ -110,6 +110,19 @@ def test_any_numbers_can_be_drawn(values):
     assert "<circle" in html and "nan" not in html
 
 
+def test_an_old_score_never_passes_for_the_last():
+    rows = [
+        {"round": 1, "train_loss": 0.5, "test_loss": 0.25, "eval_loss": math.nan},
+        {"round": 2, "train_loss": None, "test_loss": math.inf, "eval_loss": math.nan},
+    ]
+    html = live_view(Board("a", 2, 10, rows))
+    assert all(f" {text}<" in html for text in ("train 0.5 (round 1)", "test inf", "eval nan"))
+
+
+def test_a_run_that_holds_more_rounds_than_were_asked_for_counts_them():
+    assert "Round 12 of 12" in live_view(Board("a", rounds_done=12, total_rounds=3))
+
+
 def test_costly_drawing_is_done_less_often(monkeypatch):
     pauses = []
     clock = iter([0, 0.0001, 0, 0.02, 0, 3])

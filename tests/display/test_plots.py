@@ -1,6 +1,11 @@
+import math
+import warnings
+
 import pytest
 
 import flox
+from flox.display import figures
+from flox.display.cross_evaluation import CrossEvaluation
 from flox.display.timeline import Span, seconds_until, timeline_of
 from flox.trainers import DeltaTrainer
 from tests.display.troubled import FORMULA
@@ -55,6 +60,11 @@ def test_a_task_may_span_rounds_and_a_pause_between_runs_is_left_out():
     assert seconds_until(rounds) == {1: 5, 2: 10, 3: 15}
 
 
+def test_shares_are_not_counted_as_endpoints():
+    tasks = [task(0, 1 + share, share=share) for share in range(32)]
+    assert timeline_of(tasks, [], {1}).caption == "Round 1, the slowest 30 of 32 shares"
+
+
 def test_the_frames_hold_the_tables(troubled):
     run = troubled[1]
     assert run.rounds_frame()["train_loss"].to_dict() == {1: 1, 2: 1 / 2, 3: 1 / 3}
@@ -67,6 +77,21 @@ def test_the_frames_hold_the_tables(troubled):
 def test_a_run_prints_as_a_table(troubled):
     *_, last = str(troubled[1]).splitlines()
     assert last.split()[:4] == ["3", "3", "1", "0.3333"]
+
+
+def test_the_table_of_a_run_has_only_numbers(federate):
+    run = federate(DeltaTrainer(), evaluate_fn=lambda *_: {"matrix": [[1]], "f1": 0.5}).run(1)
+    assert str(run).splitlines()[1].split()[3:] == ["test_f1", "time"]
+
+
+@pytest.mark.parametrize(("rounds", "ticks"), [(1, [1]), (4, [1, 2, 3, 4])])
+def test_the_axis_has_every_round_even_if_the_curve_breaks_off(federate, rounds, ticks):
+    def diverging(weights, round):
+        return {"loss": 1 if round < 2 else math.nan}
+
+    (chart,) = drawn(federate(DeltaTrainer(), evaluate_fn=diverging).run(rounds).plot_curves())
+    left, right = chart.get_xlim()
+    assert [tick for tick in chart.get_xticks() if left <= tick <= right] == ticks
 
 
 def test_the_curves_show_loss_and_accuracy(troubled):
@@ -83,6 +108,40 @@ def test_the_timeline_has_a_lane_for_each_endpoint_and_share(troubled):
 def test_the_heat_map_holds_the_matrix(troubled):
     chart, _ = drawn(troubled[1].plot_cross_site())
     assert chart.images[0].get_array().tolist() == [[0.1, 0.2, 0.3, 0.4]] * 4
+
+
+def scored(names):
+    """The global model's scores, the first of which is no number."""
+    common = {"model": "global", "status": "ok", "note": "text"}
+    rows = [common | {"endpoint": name, "MSE": index / 8} for index, name in enumerate(names)]
+    return CrossEvaluation(rows, {name: f"{name} has no model" for name in names})
+
+
+def test_the_heat_map_is_of_numbers_and_tells_long_names_apart():
+    result = scored([f"university-hospital-north-campus-node-{index}" for index in range(2)])
+    chart, _ = drawn(figures.cross_site(result, None))
+    assert (chart.get_title("left"), chart.images[0].get_cmap().name) == ("MSE", "Blues_r")
+    assert [label.get_text()[-6:] for label in chart.get_xticklabels()] == ["node-0", "node-1"]
+    with pytest.raises(flox.FloxError, match="no endpoint gave a number for 'note'"):
+        figures.cross_site(result, "note")
+
+
+def test_a_letter_that_the_usual_font_lacks_comes_from_another():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")  # matplotlib warns of each letter that it draws as a box.
+        chart, _ = drawn(figures.cross_site(scored(["\N{HIRAGANA LETTER NO}"]), None))
+    assert len(chart.get_xticklabels()[0].get_fontfamily()) == 2
+
+
+def test_the_scores_of_many_endpoints_print_whole_and_are_summarized():
+    title, *lines = str(scored([f"site-{index}" for index in range(1000)])).splitlines()
+
+    def cells(first):
+        return [cell for line in lines if line.startswith(first) for cell in line.split()[1:]]
+
+    assert title.endswith("for the first 30 of 1,000 endpoints") and lines[-1] == "And 990 more."
+    assert cells("model") == [f"site-{index}" for index in range(30)]
+    assert cells("global") == [f"{index / 8:.4f}" for index in range(30)]
 
 
 def test_runs_are_compared_even_if_one_lacks_the_metric(troubled, federate):

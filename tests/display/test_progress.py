@@ -1,15 +1,18 @@
+import io
 import os
 import pty
 import re
 import subprocess
+import sys
 from contextlib import closing, suppress
+from types import SimpleNamespace
 
 import pytest
 
 from flox.display.board import Board
 from flox.display.plain import PlainView
 from flox.display.watcher import Slot
-from flox.display.wording import duration, size
+from flox.display.wording import duration, scores, short_name, size
 from flox.trainers import DeltaTrainer
 from tests.rigs.kernel import COLOUR_CODES
 from tests.rigs.processes import wait_until, write_script
@@ -27,6 +30,32 @@ def test_without_a_terminal_each_round_is_one_plain_line(federate, capsys):
 def test_progress_false_is_silent(federate, capsys):
     federate(DeltaTrainer()).run(1, progress=False)
     assert tuple(capsys.readouterr()) == ("", "")
+
+
+def test_any_stream_will_do_for_stdout(federate, monkeypatch):
+    controller, written, closed = federate(DeltaTrainer()), [], io.StringIO()
+    closed.close()
+    monkeypatch.setenv("TERM", "dumb")
+    bare = {"write": written.append, "flush": lambda: None}
+    streams = [SimpleNamespace(**bare), SimpleNamespace(**bare, isatty=lambda: True), closed, None]
+    for rounds, stream in enumerate(streams, 1):
+        monkeypatch.setattr(sys, "stdout", stream)
+        assert len(controller.run(rounds).rounds) == rounds
+    assert [line[:10] for line in written if line[0] == "r"] == ["round 1/1:", "round 2/2:"]
+
+
+@pytest.mark.parametrize(
+    ("columns", "shown"),
+    [
+        ("test_f1", "test_f1"),
+        ("test_f1 test_accuracy eval_f1", "test_accuracy eval_f1"),
+        ("train_loss train_mae eval_mae eval_participants", "train_loss eval_mae"),
+        ("train_reward train_moving_loss epsilon round_seconds", "train_reward epsilon"),
+    ],
+)
+def test_a_round_shows_its_scores_whatever_they_are_called(columns, shown):
+    row = dict.fromkeys(columns.split(), 0.5) | {"test_note": "text"}
+    assert scores(row) == [f"{name} 0.5" for name in shown.split()]
 
 
 def test_a_long_round_says_whom_it_waits_for(monkeypatch, capsys):
@@ -84,6 +113,7 @@ def test_a_terminal_shows_the_curves_and_each_endpoint(tmp_path, encoding, bar, 
         (duration(0.00123), "1.2 ms"),
         (duration(0.25), "250 ms"),
         (duration(150), "2.5 min"),
+        (short_name("hospital-north-01", 10), "hosp…th-01"),
         (size(999_900), "1 MB"),
         (size(25_273_536_512), "25.3 GB"),
     ],

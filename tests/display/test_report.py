@@ -1,6 +1,8 @@
 import json
+import math
 import re
 import shutil
+import time
 from datetime import datetime, timedelta
 
 import pytest
@@ -78,6 +80,44 @@ def test_what_a_notebook_shows_keeps_names_and_errors_as_text(troubled, browser,
         assert page.locator("script, img:not([src^=data]), u, i").count() == 0
         shown = page.inner_text("body")
         assert all(text in shown for text in texts), shown
+
+
+def test_long_and_wide_names_fit_the_timeline_and_differ(federate, browser):
+    names = [f"WWW-MMM-HOSPITAL-NORTH-CAMPUS-WARD-{index}" for index in range(2)]
+    page = browser.new_page()
+    page.goto((federate(DeltaTrainer(), names).run(1).path / "report.html").as_uri())
+    labels = section(page, "Timeline").locator("text", has_text="WWW")
+    assert [text[-6:] for text in labels.all_text_contents()] == ["WARD-0", "WARD-1"]
+    assert labels.first.evaluate("label => label.getBBox().x") >= 0
+
+
+def test_the_report_of_a_run_that_diverged_does_not_show_its_last_good_score(federate):
+    def diverging(weights, round):
+        return {"loss": 1 if round < 2 else math.nan}
+
+    run = federate(DeltaTrainer(), evaluate_fn=diverging).run(2)
+    assert "<dt>test_loss</dt><dd>nan</dd>" in (run.path / "report.html").read_text()
+
+
+def test_the_report_shows_a_config_as_it_was_given(federate):
+    shared, own = {"type": "cnn", "limit": None}, {"fingerprint": 7}
+    run = federate(DeltaTrainer(), {"a": own}, config=shared).run(1)
+    report = (run.path / "report.html").read_text()
+    assert f">{shared}<" in report and f"config={own}" in report
+
+
+@pytest.mark.filterwarnings("ignore::flox.FloxWarning")
+def test_the_report_names_an_endpoint_that_holds_up_rounds_and_never_answers(federate):
+    class Hanging(DeltaTrainer):
+        def fit(self, weights, data, config):
+            if config["endpoint"] == "late":
+                time.sleep(0.2)
+                raise OSError("no answer")
+            return super().fit(weights, data, config)
+
+    with flox.LocalBackend(1) as in_turn:
+        run = federate(Hanging(), ["a", "late"], backend=in_turn).run(1)
+    assert "<b>late</b> was the last to finish" in (run.path / "report.html").read_text()
 
 
 def test_the_command_writes_the_report_anew(troubled, tmp_path):

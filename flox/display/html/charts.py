@@ -5,14 +5,15 @@ from __future__ import annotations
 import base64
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from unicodedata import east_asian_width
 
 from flox.display import palette
-from flox.display.curves import Point, thinned
+from flox.display.curves import Curves, thinned
 from flox.display.html.markup import Html, joined, legend, paragraph, tag
 from flox.display.timeline import Timeline
-from flox.display.wording import shortened
+from flox.display.wording import short_name
 
 _WIDTH, _HEIGHT = 360, 150
 _MOST_POINTS = 300
@@ -42,11 +43,10 @@ class _Axis:
         return [(self(count * step), f"{count * step:.6g}") for count in counts]
 
 
-def line_chart(
-    title: str, curves: Mapping[str, Sequence[Point]], last_round: int, *, as_image: bool = False
-) -> Html:
-    """The curves over the rounds, under a legend that has each one's latest value."""
-    drawn = {column: thinned(points, _MOST_POINTS) for column, points in curves.items()}
+def line_chart(title: str, curves: Curves, last_round: int, *, as_image: bool = False) -> Html:
+    """The curves of the measure `title`, under a legend that has each one's last score."""
+    columns = curves.columns_of(title)
+    drawn = {c: thinned(curves.points[c], _MOST_POINTS) for c in columns if c in curves.points}
     values = [value for points in drawn.values() for _, value in points]
     low, high = min(values), max(values)
     margin = max((high - low) / 12, abs(high) / 1000, 1e-12) if high > low else abs(high) / 10 + 0.1
@@ -70,10 +70,10 @@ def line_chart(
 
     picture = _svg(f"{title} by round", _WIDTH, _HEIGHT, parts)
     latest = (
-        (f"{_short_name(column, title)} {points[-1][1]:.4g}", palette.colour_of(column))
-        for column, points in drawn.items()
+        (f"{_whose(column, title)} {curves.last_score(column)}", palette.colour_of(column))
+        for column in columns
     )
-    heading = tag("b", shortened(title, 30), style="margin-right:12px")
+    heading = tag("b", short_name(title, 30), style="margin-right:12px")
     return tag(
         "div",
         paragraph(heading, " ", legend(latest, "●")),
@@ -87,8 +87,8 @@ def side_by_side(charts: Iterable[Html]) -> Html:
 
 
 def timeline_chart(timeline: Timeline) -> Html:
-    names = [shortened(name, 28) for name in timeline.lanes]
-    left, top = 14 + _CHARACTER * max(8, *map(len, names)), 20
+    names = [short_name(name, 28) for name in timeline.lanes]
+    left, top = 14 + max(map(_width, ["round", *names])), 20
     bottom = top + _LANE * len(names)
     x = _Axis(0, timeline.seconds or 1, left, _TIMELINE_WIDTH - 20)
     ends = (f"M{x(end)} 4V{bottom}" for _, _, end in timeline.rounds)
@@ -117,7 +117,18 @@ def _round_numbers(timeline: Timeline, x: _Axis) -> Iterator[Html]:
             yield _text(str(number), x((start + end) / 2), 13)
 
 
-def _short_name(column: str, title: str) -> str:
+def _width(text: str) -> float:
+    """A guess in pixels, on the wide side, for only the browser knows its font."""
+
+    def of(character: str) -> float:
+        if character in "MWmw@%…" or east_asian_width(character) in "WF":
+            return 11
+        return 8.5 if character.isupper() else 7
+
+    return sum(map(of, text))
+
+
+def _whose(column: str, title: str) -> str:
     return "" if column == title else column.partition("_")[0]
 
 

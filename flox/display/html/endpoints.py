@@ -10,7 +10,16 @@ from flox.display import palette
 from flox.display.curves import is_drawable
 from flox.display.html.markup import Html, bar, coloured, legend, paragraph, table, tag
 from flox.display.timeline import phases_of
-from flox.display.wording import counted, duration, natural_order, number, shortened, size, some_of
+from flox.display.wording import (
+    counted,
+    duration,
+    natural_order,
+    number,
+    short_name,
+    shortened,
+    size,
+    some_of,
+)
 from flox.runs.cells import Row
 
 MOST_ROWS = 30
@@ -44,14 +53,14 @@ def times(tasks: Sequence[Row], whole_rounds: range) -> Iterator[Html]:
         shares = (seconds / longest for seconds in medians[name])
         stack = bar(zip(shares, colours, strict=True), height=10, track=False)
         return [
-            shortened(name, 60),
+            short_name(name, 60),
             number(len(updates[name])),
             number(updates[name][-1].get("samples_count")),
             *map(duration, medians[name]),
             tag("div", stack, style="width:260px"),
         ]
 
-    if len(medians) > 1 and (verdict := _last_to_finish(tasks, whole_rounds)):
+    if verdict := _last_to_finish(tasks, whole_rounds):
         yield verdict
     which = f" The slowest {len(slowest)} of {len(medians):,}." if len(medians) > MOST_ROWS else ""
     yield paragraph(f"Median times of a task.{which}", colour=palette.GREY)
@@ -62,9 +71,10 @@ def times(tasks: Sequence[Row], whole_rounds: range) -> Iterator[Html]:
 
 
 def _last_to_finish(tasks: Sequence[Row], rounds: range) -> Html | None:
-    """None for asynchronous rounds, which wait for nobody."""
+    """None for one endpoint, and for asynchronous rounds, which wait for nobody."""
     trained = [task for task in tasks if task["kind"] == "train" and task["round"] in rounds]
-    if not trained or any(task.get("staleness") is not None for task in trained):
+    is_alone = len({task["endpoint"] for task in trained}) < 2
+    if is_alone or any(task.get("staleness") is not None for task in trained):
         return None
     by_arrival = sorted(trained, key=lambda task: str(task["receive_timestamp"]))
     last_in = {task["round"]: task["endpoint"] for task in by_arrival}
@@ -129,7 +139,7 @@ def _updates(tasks: Iterable[Row]) -> dict[str, list[Row]]:
 
 
 def _some_names(names: Iterable[str]) -> str:
-    return some_of([shortened(name, 60) for name in sorted(names, key=natural_order)], 4)
+    return some_of([short_name(name, 60) for name in sorted(names, key=natural_order)], 4)
 
 
 def _fact(heading: str, value: object) -> str:

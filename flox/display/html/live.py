@@ -8,20 +8,20 @@ from flox.display import palette
 from flox.display.board import Board, Standing
 from flox.display.html.charts import line_chart, side_by_side
 from flox.display.html.markup import Html, bar, coloured, legend, output, paragraph, table, tag
-from flox.display.wording import counted, duration, shortened
+from flox.display.wording import counted, duration, short_name, shortened
 
 _MOST_ENDPOINTS = 12
 
 
 def live_view(board: Board) -> Html:
     ending = board.ending
-    done = min(board.rounds_done / board.total_rounds, 1)
+    done = board.rounds_done / board.total_rounds
     colour = palette.STATES[ending or "training"]
     heading = tag("b", f"Round {board.current_round:,} of {board.total_rounds:,}")
     state = tag("span", ending or "running", style=f"color:{colour};margin:0 12px")
     last_round = board.rounds_done if ending else min(board.total_rounds, _horizon(board))
     charts = (
-        line_chart(measure, board.curves.of(measure), last_round, as_image=bool(ending))
+        line_chart(measure, board.curves, last_round, as_image=bool(ending))
         for measure in board.curves.measures()[:2]
     )
     words = board.last_words or [board.first_words]
@@ -63,7 +63,7 @@ def _endpoints(board: Board) -> Iterator[Html]:
 def _cells(standing: Standing, longest: float) -> list[str]:
     colour, seconds = palette.STATES[standing.state], standing.seconds
     return [
-        _sized(shortened(standing.endpoint, 40), "white-space:nowrap"),
+        _sized(short_name(standing.endpoint, 40), "white-space:nowrap"),
         # Of fixed widths, or the columns would jump with each update.
         _sized(coloured(f"● {standing.state}", colour), "width:80px;white-space:nowrap"),
         _sized("" if seconds is None else duration(seconds), "width:56px"),

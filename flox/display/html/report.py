@@ -16,7 +16,15 @@ from flox.display.html import endpoints
 from flox.display.html.charts import line_chart, side_by_side, timeline_chart
 from flox.display.html.markup import Html, joined, paragraph, table, tag
 from flox.display.timeline import ROUNDS_SHOWN, seconds_until, timeline_of
-from flox.display.wording import counted, duration, headline_metrics, shortened, size, some_of
+from flox.display.wording import (
+    counted,
+    duration,
+    headline_metrics,
+    short_name,
+    shortened,
+    size,
+    some_of,
+)
 from flox.runs.cells import Row
 from flox.runs.directory import REPORT
 from flox.runs.formats import DamagedError, writing_to
@@ -34,6 +42,7 @@ h1 { font-size: 26px; margin: 0; overflow-wrap: anywhere }
 h2 { font-size: 17px; margin: 32px 0 8px; padding-bottom: 4px;
   border-bottom: 1px solid var(--rule) }
 table { font-size: 13px !important; font-variant-numeric: tabular-nums }
+.flox { max-width: none !important }
 th span { margin: 0 !important }
 tbody tr { border-top: 1px solid #8882 }
 dl { display: flex; flex-wrap: wrap; gap: 10px; margin: 18px 0 0 }
@@ -108,7 +117,7 @@ def _figures(run: Snapshot, curves: Curves, failure_count: int) -> Html:
         "time": duration(max(seconds_until(run.rounds).values(), default=0)),
         "traffic": size(total("bytes_sent", "bytes_received")),
         "failed tasks": f"{failure_count:,}",
-        **{name: f"{curves.points[name][-1][1]:.4g}" for name in headline_metrics(curves.points)},
+        **{name: curves.last_score(name) for name in headline_metrics(curves.latest)},
     }
     entries = (tag("div", tag("dt", name), tag("dd", value)) for name, value in figures.items())
     return tag("dl", *entries)
@@ -120,10 +129,10 @@ def _charts(rounds: Sequence[Row], curves: Curves) -> Iterator[Html]:
         return
     last_round = rounds[-1]["round"]
     for measure in curves.measures()[:_MOST_CHARTS]:
-        yield line_chart(measure, curves.of(measure), last_round)
-    seconds = [(row["round"], v) for row in rounds if is_drawable(v := row.get("round_seconds"))]
-    if seconds:
-        yield line_chart("round_seconds", {"round_seconds": seconds}, last_round)
+        yield line_chart(measure, curves, last_round)
+    seconds = Curves(rounds, lambda column: column == "round_seconds")
+    if seconds.points:
+        yield line_chart("round_seconds", seconds, last_round)
 
 
 def _timeline(tasks: Sequence[Row], rounds: Sequence[Row], first: int) -> Iterator[Html]:
@@ -155,9 +164,11 @@ def _settings(record: dict[str, Any]) -> Iterator[Html]:
     alike = defaultdict(list)
     for name, own in settings.pop("endpoints").items():
         alike[_arguments({key: value for key, value in own.items() if key != "index"})].append(name)
-    rows = [(name, _told(value)) for name, value in settings.items() if value not in (None, {})]
+    rows = [
+        (name, _told(value, name)) for name, value in settings.items() if value not in (None, {})
+    ]
     rows += [
-        (f"endpoint {some_of([shortened(name, 60) for name in names])}", told)
+        (f"endpoint {some_of([short_name(name, 60) for name in names])}", told)
         for told, names in list(alike.items())[: endpoints.MOST_ROWS]
     ]
     rows += [
@@ -171,12 +182,16 @@ def _settings(record: dict[str, Any]) -> Iterator[Html]:
 
 
 def _changes(changed: dict[str, Any]) -> str:
-    told = [f"{name}: {_told(v['from'])} → {_told(v['to'])}" for name, v in changed.items()]
+    told = [
+        f"{name}: {_told(v['from'], name)} → {_told(v['to'], name)}" for name, v in changed.items()
+    ]
     return some_of(told, 10, "; ")
 
 
-def _told(value: Any) -> str:
+def _told(value: Any, name: str = "") -> str:
     """A setting, much as it was written in Python."""
+    if "config" in name.split("."):  # Its keys are the user's, so "type" names no class.
+        return repr(value)
     if isinstance(value, list):
         return f"[{', '.join(map(_told, value))}]"
     if not isinstance(value, dict):
@@ -188,4 +203,4 @@ def _told(value: Any) -> str:
 
 def _arguments(settings: dict[str, Any]) -> str:
     given = ((key, value) for key, value in settings.items() if value not in (None, {}))
-    return ", ".join(f"{k}={_told(v)}" for k, v in given if k not in ("type", "fingerprint"))
+    return ", ".join(f"{k}={_told(v, k)}" for k, v in given if k not in ("type", "fingerprint"))

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from itertools import islice
 from typing import Any
 
 from flox.display import palette
 from flox.display.curves import is_drawable, lower_is_better
 from flox.display.html.markup import Html, coloured, framed, lines, output, paragraph, table, tag
 from flox.display.tables import rounds_excerpt
-from flox.display.wording import counted, near_path, number, shortened
+from flox.display.wording import counted, near_path, number, short_name, shortened
 from flox.runs.snapshot import Snapshot
-
-_MOST_SITES = 30
-_MOST_PROBLEMS = 10
 
 
 def run_table(run: Snapshot) -> Html:
@@ -49,32 +45,25 @@ def check_table(
 
 
 def cross_site_table(
-    metric: str | None, matrix: Mapping[str, Mapping[str, Any]], problems: Sequence[str]
+    metric: str | None, matrix: Mapping[str, Mapping[str, Any]], which: str, problems: Sequence[str]
 ) -> Html:
-    told = [paragraph(text, colour=palette.ORANGE) for text in problems[:_MOST_PROBLEMS]]
-    if len(problems) > len(told):
-        told.append(paragraph(f"And {len(problems) - len(told):,} more.", colour=palette.ORANGE))
+    told = [paragraph(text, colour=palette.ORANGE) for text in problems]
     if metric is None:
         return output(*told)
-    caption = " of each model (rows) on each endpoint's test data (columns)"
-    if (count := len(next(iter(matrix.values())))) > _MOST_SITES:
-        caption += f", for the first {_MOST_SITES} of {count:,} endpoints"
+    caption = f" of each model (rows) on each endpoint's test data (columns){which}"
     return output(paragraph(tag("b", metric), caption), _heat_map(metric, matrix), *told)
 
 
 def _heat_map(metric: str, matrix: Mapping[str, Mapping[str, Any]]) -> Html:
     """The better a score, the stronger its colour."""
-    endpoints = list(next(iter(matrix.values())))[:_MOST_SITES]
-    shown = {
-        model: [scores.get(endpoint) for endpoint in endpoints]
-        for model, scores in islice(matrix.items(), _MOST_SITES + 1)
-    }
+    endpoints = list(next(iter(matrix.values())))
+    shown = {model: list(scores.values()) for model, scores in matrix.items()}
     values = [value for row in shown.values() for value in row if is_drawable(value)] or [0]
-    worst, best = sorted([min(values), max(values)], reverse=lower_is_better(metric))
+    worst, best = sorted([min(values), max(values)], reverse=lower_is_better(metric.lower()))
     style = "padding:5px 12px;text-align:right;white-space:nowrap"
 
     def name(text: str) -> Html:
-        return tag("th", shortened(text, 24), style=style)
+        return tag("th", short_name(text, 24), style=style)
 
     def cell(value: Any) -> Html:
         strength = (value - worst) / ((best - worst) or 1) if is_drawable(value) else 0
