@@ -64,6 +64,20 @@ def gpu_names() -> list[str]:
     ]
 
 
+def gpu_is_lost() -> bool:
+    """Whether a failed kernel has left this process unable to use CUDA, which is for good."""
+    cuda = sys.modules.get("torch.cuda")  # Another thread may be halfway through importing it.
+    if cuda is None or not getattr(cuda, "is_initialized", bool)():
+        return False
+    try:
+        for gpu in range(cuda.device_count()):
+            if cuda.memory_reserved(gpu):  # Asking an unused one would take memory on it.
+                cuda.synchronize(gpu)
+    except RuntimeError:
+        return True
+    return False
+
+
 def reset_peak_memory() -> None:
     with suppress(OSError), _CLEAR_REFS.open("wb", buffering=0) as file:
         file.write(b"5")

@@ -1,6 +1,7 @@
 """The contract, the training loop against one in plain PyTorch, and the arguments."""
 
 import copy
+from collections import UserDict
 from functools import partial
 
 import numpy as np
@@ -233,6 +234,26 @@ def test_every_tensor_of_a_batch_goes_to_the_device():
     moved = on_device(batch, torch.device("meta"))
     assert [tensor.is_meta for tensor in tensors_in(moved)] == [True, True]
     assert moved[0]["text"] == ["a", "b"]
+
+
+def test_a_batch_keeps_its_class_on_the_device():
+    class Encoding(UserDict):
+        pass
+
+    batch = Encoding(ids=torch.zeros(2))
+    moved = on_device(batch, torch.device("meta"))
+    assert (type(moved), moved["ids"].is_meta, batch["ids"].is_meta) == (Encoding, True, False)
+
+
+@pytest.mark.parametrize("benchmark", [False, True])
+def test_cudnn_is_deterministic_for_a_task_unless_it_benchmarks(monkeypatch, benchmark):
+    def deterministic(outputs, targets):
+        return {"deterministic": torch.backends.cudnn.deterministic}
+
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", benchmark)
+    metrics = fit(TorchTrainer(dense, metrics_fn=deterministic)).metrics
+    assert metrics["deterministic"] == (not benchmark)
+    assert not torch.backends.cudnn.deterministic
 
 
 # Arguments.

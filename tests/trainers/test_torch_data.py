@@ -179,8 +179,31 @@ def test_check_data_gives_the_shapes_that_the_model_fails_on():
 
 
 def test_check_data_finds_a_token_beyond_the_vocabulary():
-    with pytest.raises(flox.FloxError, match="index out of range"):
+    with pytest.raises(flox.FloxError, match="outside the embedding, which has rows 0 to 4"):
         check((spoilt(Y, 5), Y), TorchTrainer(lambda: nn.Embedding(5, CLASSES)))
+
+
+def test_an_embedding_with_a_forward_of_its_own_may_take_any_number():
+    class Hashed(nn.Embedding):
+        def forward(self, ids):
+            return super().forward(ids % 5)
+
+    assert fit((Y + 100, Y), TorchTrainer(lambda: Hashed(5, CLASSES))).samples_count == len(Y)
+
+
+@pytest.mark.parametrize(
+    ("batches", "config"),
+    [
+        (torch.utils.data.BatchSampler(range(20), 8, drop_last=False), {"local_steps": 1}),
+        ([range(12), range(30, 38)], {}),
+    ],
+)
+def test_only_the_rows_of_a_batch_sampler_count(batches, config):
+    dataset = torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(Y))
+    trainer = TorchTrainer(lambda: nn.Linear(FEATURES, CLASSES))
+    weights, loader = trainer.initial_weights(0), DataLoader(dataset, batch_sampler=batches)
+    assert trainer.fit(weights, loader, config).samples_count == 20
+    assert trainer.evaluate(weights, loader, {}).samples_count == 20
 
 
 def test_nan_is_fine_for_a_model_that_takes_it():

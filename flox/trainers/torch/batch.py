@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -93,7 +95,11 @@ def _split(batch: Any) -> tuple[tuple[Any, ...], Any]:
 
 def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, Mapping):
-        return {key: _mapped(part, change) for key, part in value.items()}
+        # Of the same class, so that `batch.input_ids` works on a GPU as it does on the CPU.
+        mapped = copy.copy(value) if isinstance(value, dict | UserDict) else {}
+        for key, part in value.items():
+            mapped[key] = _mapped(part, change)
+        return mapped
     if hasattr(value, "to"):  # A tensor, a packed sequence, a batch of graphs.
         return change(value)
     if isinstance(value, tuple | list):

@@ -110,7 +110,8 @@ class _Stream:
     def __init__(self, loader: DataLoader, settings: TrainingSettings) -> None:
         self._loader = loader
         self._settings = settings
-        source = loader.dataset if isinstance(loader.dataset, IterableDataset) else loader.sampler
+        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+        source = loader.dataset if isinstance(loader.dataset, IterableDataset) else sampler
         items_are_rows = loader.batch_sampler is not None
         self.rows = len(source) if items_are_rows and isinstance(source, Sized) else 0
 
@@ -137,6 +138,8 @@ class _Stream:
                 yield batch
             if not rows:
                 raise DataError(_why_empty(loader, done))
+            if loader.batch_size is None:  # A batch sampler may use only a part of the data set.
+                self.rows = rows
 
 
 def _rebatched(loader: DataLoader, size: int | None, drop_last: bool) -> DataLoader:

@@ -16,7 +16,7 @@ from flox.core.errors import SettingsError
 from flox.trainers.settings import setting
 
 # Dropout draws from one generator for all threads, so tasks that share a process take turns.
-_turn = threading.RLock()
+turn = threading.RLock()
 
 
 def choose_device(config: Config, dtype: torch.dtype) -> torch.device:
@@ -40,24 +40,45 @@ def choose_device(config: Config, dtype: torch.dtype) -> torch.device:
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed PyTorch, and the generators that data sets augment with. Put them back afterwards."""
-    with _turn, ExitStack() as undo:
+    with turn, ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         undo.callback(torch.set_rng_state, torch.get_rng_state())
+        if torch.backends.cuda.is_built():
+            _seed_cuda(seed % 2**64, undo)
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.default_generator.manual_seed(seed % 2**64)
-        if device is not None and device.type in ("cuda", "mps"):
-            library = getattr(torch, device.type)
-            undo.callback(library.set_rng_state, library.get_rng_state(device), device)
-            generator = torch.Generator(device).manual_seed(seed % 2**64)
-            library.set_rng_state(generator.get_state(), device)
+        if device is not None and device.type == "mps":
+            undo.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+            torch.mps.manual_seed(seed % 2**64)
         yield
+
+
+def _seed_cuda(seed: int, undo: ExitStack) -> None:
+    """Whatever the task's device, for `model_fn` may draw on a GPU. This does not start CUDA."""
+    if torch.cuda.is_initialized():
+        undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+    else:  # It has no state yet, only the seed that `torch.manual_seed` gives all devices.
+        undo.callback(torch.cuda.manual_seed_all, torch.initial_seed())
+    torch.cuda.manual_seed_all(seed)
+
+
+@contextmanager
+def repeatable_cudnn() -> Iterator[None]:
+    """Its usual convolutions add up in any order. Whoever sets `benchmark` has chosen speed."""
+    cudnn = torch.backends.cudnn
+    before = cudnn.deterministic
+    cudnn.deterministic = before or not cudnn.benchmark
+    try:
+        yield
+    finally:
+        cudnn.deterministic = before
 
 
 @contextmanager
 def limited_threads(config: Config) -> Iterator[None]:
-    with _turn:
+    with turn:
         before = torch.get_num_threads()
         torch.set_num_threads(whole_number("threads", setting(config, "threads", before)))
         try:

@@ -95,6 +95,22 @@ class Replica:
             _check(saved, self._arrays(self._private), "this endpoint's private tensors")
             self._fill(self._private, saved)
 
+    def move_to(self, device: torch.device) -> None:
+        """`Module.to` alone would part tensors that share memory but are not one parameter."""
+        groups = _tied_groups(_tensors_of(self.model))
+        tensors = _tensors_of(self.model.to(device))
+        for name, *aliases in groups:
+            first = tensors[name]
+            for alias in aliases:
+                if tensors[alias].data_ptr() == first.data_ptr():
+                    continue
+                if first.requires_grad and tensors[alias].requires_grad:
+                    # A GPU steps all parameters at once, so two in one memory would lose updates.
+                    owner, _, attribute = alias.rpartition(".")
+                    setattr(self.model.get_submodule(owner), attribute, first)
+                else:
+                    tensors[alias].data = first.data
+
     def keep_private(self) -> None:
         if self._private:
             task_or_idle().state.update(as_section(_STATE_SECTION, self._arrays(self._private)))

@@ -29,7 +29,8 @@ from flox.trainers.torch.batch import (
 )
 from flox.trainers.torch.correction import GradientCorrector
 from flox.trainers.torch.feeds import Feed, feed_of
-from flox.trainers.torch.machine import choose_device, limited_threads, seeded
+from flox.trainers.torch.gpu import checking_lookups, explained, tidy_gpu
+from flox.trainers.torch.machine import choose_device, limited_threads, repeatable_cudnn, seeded
 from flox.trainers.torch.replica import COMMON_SEED, Replica, build
 from flox.trainers.torch.scoring import Score, Scorer, measured
 from flox.trainers.torch.tensors import float_dtype
@@ -124,6 +125,7 @@ class TorchTrainer(Trainer):
     def buffer_names(self) -> set[str]:
         return self._replica().buffer_names()
 
+    @tidy_gpu()
     def fit(self, weights: Weights, data: Any, config: Config) -> Update:
         meter, task = TrainingMeter(), task_or_idle()
         with self._bench(weights, data, config) as bench:
@@ -150,6 +152,7 @@ class TorchTrainer(Trainer):
             rows = bench.feed.rows
             return Update(replica.weights(), rows, meter.metrics(rows), steps=meter.steps)
 
+    @tidy_gpu()
     def evaluate(self, weights: Weights, data: Any, config: Config) -> Evaluation:
         totals = Totals(self.metrics_fn, self.counts_fn)
         with self._bench(weights, data, config) as bench, torch.no_grad():
@@ -161,6 +164,7 @@ class TorchTrainer(Trainer):
     def summarize(self, counts: Mapping[str, float]) -> Mapping[str, float]:
         return precision_recall_f1(counts)
 
+    @tidy_gpu()
     def check_data(self, weights: Weights, data: Any, config: Config) -> None:
         training = config.get("split") != "test"
         with self._bench(None, data, config) as bench:
@@ -172,8 +176,10 @@ class TorchTrainer(Trainer):
                 except FloxError:
                     raise
                 except (IndexError, RuntimeError, TypeError, ValueError) as error:
-                    cause = f"the model fails on a batch of {described(batch)}: {error}"
-                    raise DataError(cause) from error
+                    cause = explained(error) or error
+                    raise DataError(
+                        f"the model fails on a batch of {described(batch)}: {cause}"
+                    ) from error
 
     def _replica(self, seed: int = COMMON_SEED) -> Replica:
         model = build(self.model_fn, seed)
@@ -187,8 +193,9 @@ class TorchTrainer(Trainer):
             if weights is not None:
                 replica.load(weights)
             device = choose_device(config, float_dtype(replica.model))
-            feed = feed_of(data, replica.model.to(device), config)
-            with seeded(seed, device):
+            replica.move_to(device)
+            feed = feed_of(data, replica.model, config)
+            with seeded(seed, device), repeatable_cudnn(), checking_lookups(replica.model):
                 yield _Bench(replica, feed, Scorer(self.loss_fn, device), device)
 
     def _optimizer(self, model: torch.nn.Module, config: Config) -> torch.optim.Optimizer:

@@ -1,0 +1,97 @@
+"""Leaving a GPU fit for the next task, which may be another endpoint's."""
+
+from __future__ import annotations
+
+import gc
+import re
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+
+import torch
+
+from flox.client.hardware import gpu_is_lost
+from flox.core.errors import ArrayError, FloxError
+from flox.trainers.torch.machine import turn
+
+_OUT_OF_MEMORY = re.compile(r"CUDA (error: )?out of memory|CU\w+_ALLOC_FAILED")
+_LOOKUPS = (torch.nn.Embedding.forward, torch.nn.EmbeddingBag.forward)
+
+
+@contextmanager
+def tidy_gpu() -> Iterator[None]:
+    """Explain CUDA's errors, and hand back the memory that PyTorch would keep for this process.
+
+    Use it as a decorator, so that the function's variables are gone by the end.
+    """
+    with turn:
+        held = _bytes_held()
+        try:
+            yield
+        except Exception as error:
+            if torch.cuda.is_initialized():  # Their variables hold the model and its activations.
+                for raised in filter(None, (error, error.__context__)):
+                    traceback.clear_frames(raised.__traceback__)
+            if isinstance(error, RuntimeError) and (explanation := explained(error)):
+                raise FloxError(explanation) from error
+            raise
+        finally:
+            if torch.cuda.is_initialized() and not gpu_is_lost():
+                _release(held)
+
+
+def explained(error: Exception) -> str | None:
+    """What to tell the user, if CUDA is behind `error`."""
+    cause = ". ".join(str(error).partition("\n")[0].split(". ")[:3]).rstrip(".")
+    if gpu_is_lost():
+        return (
+            f"the GPU failed, and this process cannot use it again ({cause}). The usual reason "
+            "is a label or an index that is out of range. With device 'cpu', the error says which"
+        )
+    if _OUT_OF_MEMORY.search(cause):
+        return (
+            f"the GPU has too little memory ({cause}). Lower batch_size, or let fewer workers "
+            "share the GPU"
+        )
+    if "CUDA in forked subprocess" in cause:
+        return (
+            "this worker was forked from a process that uses CUDA, and so cannot. Use "
+            "LocalBackend, set isolate, or give the executor a 'spawn' mp_context"
+        )
+    return None
+
+
+@contextmanager
+def checking_lookups(model: torch.nn.Module) -> Iterator[None]:
+    """Refuse an index that is outside an embedding. On a GPU, it would cost the process CUDA."""
+    with ExitStack() as undo:
+        for name, layer in model.named_modules():
+            if getattr(type(layer), "forward", None) in _LOOKUPS:  # A subclass's may take anything.
+                undo.enter_context(layer.register_forward_pre_hook(partial(_check_lookup, name)))
+        yield
+
+
+def _check_lookup(name: str, layer: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+    if not inputs or torch.compiler.is_compiling():
+        return
+    ends, count = [], layer.num_embeddings
+    with suppress(RuntimeError):  # There are no indices, or under `vmap` none that can be read.
+        ends = torch.stack(inputs[0].aminmax()).tolist()
+    if outside := [index for index in ends if not 0 <= index < count]:
+        table = f"the model's embedding {name!r}" if name else "the embedding"
+        cause = f"an index is outside {table}, which has rows 0 to {count - 1}"
+        raise ArrayError("x", cause, f"it is {outside[0]}")
+
+
+def _bytes_held() -> int:
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    return sum(map(torch.cuda.memory_allocated, gpus))
+
+
+def _release(held_before: int) -> None:
+    # A workspace is small, but keeps the whole block that it was cut from.
+    torch._C._cuda_clearCublasWorkspaces()
+    if _bytes_held() > held_before:  # A model in a reference cycle. Looking for those is slow.
+        gc.collect()
+    torch.cuda.empty_cache()
