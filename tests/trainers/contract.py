@@ -229,7 +229,7 @@ class TrainerContract:
     def test_precision_recall_and_f1_of_summed_counts_are_scikit_learns(self, trainer):
         from sklearn.metrics import precision_recall_fscore_support
 
-        weights, (x, y) = self.fit(trainer).weights, blobs(90, seed=3, spread=3)
+        weights, (x, y) = self.fit(trainer, epochs=3).weights, blobs(90, seed=3, spread=3)
         predicted = self.predict(trainer, weights, x)
         assert 0.34 < np.mean(predicted == y) < 1
         assert self.evaluate(trainer, weights, (x, y)).metrics["accuracy"] == pytest.approx(

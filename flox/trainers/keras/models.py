@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import random
 import re
 from collections.abc import Callable, Iterator
@@ -14,6 +15,12 @@ import numpy as np
 from flox.core.errors import SettingsError, WeightsError
 from flox.core.weights import Weights, check_structure, dtype_named
 
+#: Else the first process to make a tensor, the controller, takes most of the workers' GPU.
+_GPU_MEMORY_AS_NEEDED = {
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+}
+
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
@@ -24,14 +31,16 @@ def seeded(seed: int) -> Iterator[None]:
         random.seed(seed)
         np.random.seed(seed)
         if keras.backend.backend() == "torch":  # There, dropout draws from PyTorch's.
-            import torch
+            from flox.trainers.torch import machine
 
-            undo.callback(torch.set_rng_state, torch.get_rng_state())
-            torch.manual_seed(seed)
+            undo.enter_context(machine.seeded(seed))
+            undo.enter_context(machine.repeatable_cudnn())
         yield
 
 
 def build(model_fn: Callable[[], Any]) -> Any:
+    for name, value in _GPU_MEMORY_AS_NEEDED.items():
+        os.environ.setdefault(name, value)
     model = model_fn()
     if not isinstance(model, keras.Model):
         raise SettingsError(f"model_fn must return a compiled keras.Model, not {model!r:.80}")

@@ -91,7 +91,7 @@ class Corrector:
     def _corrected(self, gradient: Any, variable: Any, scale: float) -> Any:
         name = self._names[id(variable)]
         # Adding to zeros makes an embedding's sparse gradient a dense one.
-        gradient = ops.divide(ops.add(ops.zeros_like(variable), gradient), scale)
+        gradient = ops.divide(ops.add(ops.zeros(variable.shape, variable.dtype), gradient), scale)
         if name in self._offsets:
             self._sums[name].assign_add(gradient)
             gradient = ops.add(gradient, self._offsets[name])
@@ -108,9 +108,13 @@ def _rate_variable(optimizer: Any) -> Any:
         return own
     rate = optimizer.add_variable((), keras.initializers.Constant(_OWN_RATE), name="fixed_rate")
     is_schedule = isinstance(own, keras.optimizers.schedules.LearningRateSchedule)
-    optimizer.learning_rate = lambda: ops.where(
-        ops.equal(rate, _OWN_RATE), own(optimizer.iterations) if is_schedule else own(), rate
-    )
+
+    def current() -> Any:
+        fixed = ops.convert_to_tensor(rate)  # JAX takes no variable for a tensor.
+        usual = own(ops.convert_to_tensor(optimizer.iterations)) if is_schedule else own()
+        return ops.where(ops.equal(fixed, _OWN_RATE), usual, fixed)
+
+    optimizer.learning_rate = current
     return rate
 
 
