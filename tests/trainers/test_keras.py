@@ -136,6 +136,14 @@ def test_a_new_run_sees_a_changed_model_fn():
     assert not trainer.buffer_names()
 
 
+def test_a_model_fn_that_gives_one_model_again_is_warned_of():
+    model = plain_model()
+    trainer = KerasTrainer(lambda: model)
+    weights = trainer.initial_weights(0)
+    with pytest.warns(flox.FloxWarning, match="the same model twice"):
+        trainer.load_model(weights)
+
+
 def unbuilt_model():
     model = keras.Sequential([layers.Dense(1)])
     model.compile("sgd", "mse")

@@ -10,6 +10,7 @@ from torch import nn
 import flox
 from flox.client.context import TaskContext, running
 from flox.trainers import TorchTrainer
+from flox.trainers.torch.replica import Replica
 from tests.trainers.contract import CLASSES, FEATURES, bits, blobs, save
 
 DIGEST = "flox.frozen_digest"
@@ -126,6 +127,16 @@ def test_tied_weights_are_sent_once_and_stay_tied():
     assert model[1].weight is model[0].weight
     assert model[1].weight.tolist() == weights["0.weight"].tolist()
     assert list(TorchTrainer(tied, private=["1.weight"]).initial_weights(0)) == ["1.bias"]
+
+
+@pytest.mark.parametrize("trained", [True, False])
+def test_tensors_that_only_share_memory_still_do_after_a_move(trained):
+    model = tied()
+    model[1].weight = nn.Parameter(model[0].weight, requires_grad=trained)
+    # A change of dtype copies each tensor just as a change of device does.
+    Replica(model, private=(), share_frozen=True).move_to(torch.float64)
+    assert model[1].weight.data_ptr() == model[0].weight.data_ptr()
+    assert (model[1].weight is model[0].weight) == trained
 
 
 def test_frozen_tensors_stay_out_of_the_traffic(controller):

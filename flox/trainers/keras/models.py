@@ -8,11 +8,12 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakValueDictionary
 
 import keras
 import numpy as np
 
-from flox.core.errors import SettingsError, WeightsError
+from flox.core.errors import SettingsError, WeightsError, warn
 from flox.core.weights import Weights, check_structure, dtype_named
 
 #: Else the first process to make a tensor, the controller, takes most of the workers' GPU.
@@ -20,6 +21,8 @@ _GPU_MEMORY_AS_NEEDED = {
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
 }
+
+_built: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 @contextmanager
@@ -54,6 +57,12 @@ def build(model_fn: Callable[[], Any]) -> Any:
             "model_fn returned a model that has no weights yet. Begin it with keras.Input(shape), "
             "or call it once on a batch of zeros before returning it"
         )
+    if id(model) in _built:
+        warn(
+            "model_fn returned the same model twice, so a later run would start from this one's "
+            "weights and optimizer state. Build a new model at each call"
+        )
+    _built[id(model)] = model
     return model
 
 

@@ -26,9 +26,9 @@ class Optimizers:
         found = {id(o): o for o in vars(model).values() if isinstance(o, keras.Optimizer)}
         self._outer = list(found.values())
         # Under mixed precision, the inner one gets the true gradients.
-        inner = [getattr(optimizer, "inner_optimizer", optimizer) for optimizer in self._outer]
+        inner = list(map(_inner, self._outer))
         self._rates = [_rate_variable(optimizer) for optimizer in inner]
-        self.corrector = Corrector(model.optimizer, trainable, like) if like else None
+        self.corrector = Corrector(_inner(model.optimizer), trainable, like) if like else None
         if self.corrector:
             for optimizer in inner:
                 optimizer.apply = partial(self.corrector.apply, optimizer, optimizer.apply)
@@ -99,6 +99,10 @@ class Corrector:
             drift = ops.subtract(variable, self._start[name])
             gradient = ops.add(gradient, ops.cast(self._mu, variable.dtype) * drift)
         return ops.multiply(gradient, scale)
+
+
+def _inner(optimizer: Any) -> Any:
+    return getattr(optimizer, "inner_optimizer", optimizer)
 
 
 def _rate_variable(optimizer: Any) -> Any:
