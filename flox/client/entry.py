@@ -17,7 +17,7 @@ from flox.client.probe import echo
 from flox.client.state import EndpointState
 from flox.client.threads import thread_limit
 from flox.core.atomic import Bytes
-from flox.core.config import Config
+from flox.core.config import REHEARSAL_KEY, Config
 from flox.core.encoding import decode, encode
 from flox.core.errors import FloxError, PolicyError, WeightsError
 from flox.core.messages import Reply, Request
@@ -141,6 +141,7 @@ def _run(
         return guard.finish(Reply.given_up(request, overdue=task.overdue), [])
     if profile is not None:
         result[PROFILE_KEY] = profile.getvalue()
-    version = state.save() if request.kind == "train" else None
+    is_kept = request.kind == "train" and REHEARSAL_KEY not in config
+    version = state.save() if is_kept else None
     reply = Reply("ok", result=result, state_version=version)
     return guard.finish(reply, [] if weights is None else encode(weights))

@@ -64,7 +64,7 @@ def open_run(
             model = Errands(federation, tasks, watcher).initial_weights()
     if is_in_doubt(federation):
         with closing(errand_watcher("trying the trainer", progress)) as watcher:
-            tasks = TaskMaker(federation, run_id, plan.rounds, directory.path)
+            tasks = TaskMaker(federation, run_id, plan.rounds)
             rehearse(federation, model, tasks, watcher)
     initial = Checkpoint(0, model, config=settings["config"])
     record = {

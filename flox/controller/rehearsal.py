@@ -13,7 +13,7 @@ from flox.controller.handout import Handout
 from flox.controller.roster import Member
 from flox.controller.stepping import ServerStep
 from flox.controller.tasks import TaskMaker
-from flox.core.config import BALANCE_KEY, WITHIN_EPOCHS_KEY, Config
+from flox.core.config import BALANCE_KEY, REHEARSAL_KEY, WITHIN_EPOCHS_KEY, Config
 from flox.core.errors import SettingsError
 from flox.core.messages import Reply
 from flox.core.trainer import overrides
@@ -25,7 +25,7 @@ from flox.strategies.changes import NO_STEPS
 
 #: Seconds to wait for an answer. A long queue or a dead endpoint must not hold up round 1.
 PATIENCE = 60.0
-_A_FEW_STEPS: Config = {BALANCE_KEY: "trial", WITHIN_EPOCHS_KEY: True, "epochs": 1}
+_ORDERS: Config = {REHEARSAL_KEY: True, BALANCE_KEY: "trial", WITHIN_EPOCHS_KEY: True, "epochs": 1}
 
 
 def is_in_doubt(federation: Federation) -> bool:
@@ -52,7 +52,7 @@ def rehearse(federation: Federation, model: Weights, tasks: TaskMaker, watcher: 
     at = Checkpoint(1, model, config=federation.config_in(1))
     step = ServerStep(strategy, schedule, at, set(federation.trainer.buffer_names()))
     handout = Handout(at.round, model, step.extras(roster.task_count(at.config)))
-    orders = federation.strategy_config() | _A_FEW_STEPS
+    orders = federation.strategy_config() | _ORDERS
     dispatcher = Dispatcher(watcher, retries=0)
 
     def ask(members: Sequence[Member]) -> dict[str, Reply]:

@@ -41,6 +41,8 @@ SHARE_KEY = "flox_share"
 BALANCE_KEY = "flox_balance"
 #: Set where a plan gave the `local_steps`, which must then not go beyond the user's `epochs`.
 WITHIN_EPOCHS_KEY = "flox_within_epochs"
+#: Set for training that will be thrown away, so that it saves no state.
+REHEARSAL_KEY = "flox_rehearsal"
 
 #: The keys that flox itself reads, with the check that a value other than None must pass.
 BUILT_IN_KEYS: dict[str, Callable[[str, Any], Any] | None] = {

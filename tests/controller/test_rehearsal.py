@@ -1,5 +1,8 @@
 """Training that cannot do what the strategy asks is refused before round 1."""
 
+import os
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -62,6 +65,7 @@ def nova(federate, log):
 
 @pytest.mark.parametrize("asker", NEEDING_STEPS)
 def test_a_trainer_without_steps_is_refused_before_round_1(federate, tmp_path, log, asker):
+    states = set(Path(os.environ["FLOX_STATE_DIR"]).rglob("*.safetensors"))
     config = {"epochs": 5, "threads": 1}
     controller = federate(Logged(log), "ab", config=config, **NEEDING_STEPS[asker])
     told = f"Logged cannot be used with {asker}. In a rehearsal at endpoint 'a': .* steps="
@@ -69,6 +73,7 @@ def test_a_trainer_without_steps_is_refused_before_round_1(federate, tmp_path, l
         controller.run(1)
     assert log.read_text() == "a 1 8\nb 1 8\n"
     assert not (tmp_path / "run" / "run.json").exists()
+    assert set(Path(os.environ["FLOX_STATE_DIR"]).rglob("*.safetensors")) == states
 
 
 def test_the_folder_of_a_refused_run_serves_the_mended_one(nova):
@@ -77,7 +82,7 @@ def test_the_folder_of_a_refused_run_serves_the_mended_one(nova):
     assert nova({"a": {"steps": 3}}).run(1).weights["x"] == 1
 
 
-def test_a_rehearsal_leaves_no_trace_and_is_not_repeated(nova, log, tmp_path):
+def test_a_rehearsal_leaves_no_trace_and_is_not_repeated(nova, log):
     controller = nova({"a": {"steps": 3}, "b": {"steps": 3}})
     controller.run(1)
     run = controller.run(2)
