@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from flox.core.errors import WeightsError
+from flox.core.parallel import for_each
 
 Array: TypeAlias = npt.NDArray[Any]
 Weights: TypeAlias = dict[str, Array]
@@ -204,9 +205,15 @@ def check_structure(weights: Weights, model: Weights, *, model_name: str = "mode
 
 
 def check_finite(weights: Weights) -> None:
-    for names in bundles(weights):
+    suspects: set[str] = set()
+
+    def check(names: list[str]) -> None:
         if not _is_finite(joined(weights, names)):
-            name = next(name for name in names if not _is_finite(weights[name].reshape(-1)))
+            suspects.update(names)
+
+    for_each(check, bundles(weights), size=size_in_bytes(weights))
+    for name in weights if suspects else ():
+        if name in suspects and not _is_finite(weights[name].reshape(-1)):
             kind = "NaN" if np.isnan(weights[name]).any() else "infinity"
             raise WeightsError(f"tensor {name!r} is not finite: it holds {kind}")
 

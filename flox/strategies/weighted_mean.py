@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
+from flox.core.parallel import for_each
 from flox.core.trainer import Update
 from flox.core.weights import (
     BLOCK_ELEMENTS,
@@ -15,9 +17,13 @@ from flox.core.weights import (
     bundles,
     is_integral,
     joined,
+    size_in_bytes,
     working_dtype,
 )
 from flox.strategies.protocols import Fold
+
+#: Some tensors' names, and their mean.
+_Part: TypeAlias = "tuple[list[str], _RunningMean | _RoundedMean]"
 
 
 @dataclass(frozen=True)
@@ -39,8 +45,9 @@ def mean_of_rows(rows: Array) -> Array:
 class _MeanFold:
     def __init__(self, model: Weights) -> None:
         self._model = model
+        self._size = size_in_bytes(model)
         self._samples = 0
-        self._means: list[tuple[list[str], _RunningMean | _RoundedMean]] = [
+        self._means: list[_Part] = [
             ([name], _RoundedMean(array)) for name, array in model.items() if is_integral(array)
         ]
         for names in bundles(model):
@@ -49,9 +56,13 @@ class _MeanFold:
 
     def add(self, update: Update) -> None:
         self._samples += update.samples_count
-        with np.errstate(over="raise", under="ignore"):
-            for names, mean in self._means:
+
+        def add_to(part: _Part) -> None:
+            names, mean = part
+            with np.errstate(over="raise", under="ignore"):
                 mean.add(joined(update.weights, names), update.samples_count, self._samples)
+
+        for_each(add_to, self._means, size=self._size)
 
     def result(self) -> Weights:
         result = dict(self._model)
