@@ -10,7 +10,6 @@ import functools
 import hashlib
 import json
 import math
-import mmap
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ import numpy as np
 
 from flox.core.atomic import Bytes
 from flox.core.errors import WeightsError
-from flox.core.weights import DTYPE_CODES, METADATA_KEY, Weights, dtype_code, dtype_named
+from flox.core.weights import DTYPE_CODES, METADATA_KEY, Array, Weights, dtype_code, dtype_named
 
 MAX_HEADER_BYTES = 16 * 2**20
 _MAX_DIMENSIONS = 32
@@ -35,9 +34,14 @@ class _Entry(NamedTuple):
 
 
 def encode(weights: Weights) -> list[Bytes]:
-    """The chunks of the encoded weights, as views of them. They must have passed `as_weights`."""
+    """The chunks of the encoded weights, which must have passed `as_weights`. Most are views."""
     header, order = _header(tuple((name, a.dtype, a.shape) for name, a in weights.items()))
-    return [header, *(weights[name].reshape(-1).view(np.uint8).data for name in order)]
+    return [header, *(_bytes_of(weights[name]) for name in order)]
+
+
+def _bytes_of(array: Array) -> Bytes:
+    # Copying a small array is quicker than making a view of it.
+    return array.tobytes() if array.nbytes <= 2**12 else array.reshape(-1).view(np.uint8).data
 
 
 def length_of(chunks: Iterable[Bytes]) -> int:
@@ -51,7 +55,7 @@ def checksum(chunks: Iterable[Bytes]) -> str:
     return digest.hexdigest()
 
 
-def decode(buffer: Bytes | mmap.mmap) -> Weights:
+def decode(buffer: Bytes) -> Weights:
     """Arrays that are views of `buffer`, and writable if it is. The bytes need not be trusted."""
     header_length = int.from_bytes(buffer[:8], "little")
     body = 8 + header_length

@@ -53,8 +53,7 @@ def _sleep_unless_aborted(seconds: float) -> None:
 
 
 def _shifted(tensor: Array, delta: float) -> Array:
-    tensor = np.require(tensor, requirements="W")
     with np.errstate(all="ignore"):
         # Added in the tensor's own dtype: by way of floats, a large int64 would lose digits.
-        tensor += np.array(round(delta) if is_integral(tensor) else delta).astype(tensor.dtype)
-    return tensor
+        step = np.array(round(delta) if is_integral(tensor) else delta).astype(tensor.dtype)
+        return np.asarray(tensor + step)  # Not in place, which copies a mapped model page by page.

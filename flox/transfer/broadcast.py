@@ -84,4 +84,4 @@ class Broadcast:
         try:
             yield path
         finally:
-            parcel.discard()
+            parcel.take_back()

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-import mmap
 import os
+import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from flox.core.atomic import Bytes
-from flox.core.encoding import decode
+from flox.core.encoding import decode, length_of
 from flox.core.errors import BackendError, WeightsError
 from flox.core.weights import Weights
+from flox.transfer import huge_pages
 
+if sys.platform == "linux":
+    import fcntl
+
+SHARED_MEMORY = Path("/dev/shm")
 _BINARY = getattr(os, "O_BINARY", 0)
 
 
@@ -31,7 +36,7 @@ class Parcel:
         self.content = content
         self._on_discard = on_discard
         self._recycle = recycle
-        self._mapped: mmap.mmap | None = None
+        self._mapped: memoryview | None = None
 
     def open(self) -> Weights:
         """The weights, without a copy. They stay valid after `discard`."""
@@ -45,7 +50,7 @@ class Parcel:
         mapped, self._mapped = self._mapped, None
         on_discard, self._on_discard = self._on_discard, None
         if mapped is not None and self._recycle:
-            weakref.finalize(mapped, self._recycle)  # Only once no array shows its pages.
+            weakref.finalize(mapped.obj, self._recycle)  # Only once no array shows its pages.
             return
         if isinstance(content, Path):
             with suppress(OSError):
@@ -53,24 +58,49 @@ class Parcel:
         if on_discard:
             on_discard()
 
+    def take_back(self) -> None:
+        """Discard a file that was lent to other processes. It is recycled if none still maps it."""
+        if self._recycle and isinstance(self.content, Path) and _is_unmapped(self.content):
+            self.content, self._on_discard = b"", None
+            self._recycle()
+        self.discard()
+
 
 def map_weights(path: Path) -> Weights:
     """Map a file copy-on-write: processes share its pages until one of them writes."""
     return decode(_mapped(path))
 
 
-def _mapped(path: Path) -> mmap.mmap:
+def _mapped(path: Path) -> memoryview:
     try:
         with path.open("rb", buffering=0) as file:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+            if _is_in_shared_memory(path):  # The lock lasts as long as the mapping, in forks too.
+                fcntl.flock(file, fcntl.LOCK_SH)
+            return huge_pages.map_copy_on_write(file.fileno(), file.seek(0, os.SEEK_END))
     except (OSError, ValueError) as error:
         raise WeightsError(f"cannot read the weights in {path}: {error}") from error
 
 
-def write_weights(path: Path, chunks: Iterable[Bytes]) -> None:
+def _is_unmapped(path: Path) -> bool:
+    if _is_in_shared_memory(path):
+        with suppress(OSError), path.open("rb", buffering=0) as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_UN)
+            return True
+    return False
+
+
+def _is_in_shared_memory(path: Path) -> bool:
+    return sys.platform == "linux" and os.fspath(path).startswith(f"{SHARED_MEMORY}/")
+
+
+def write_weights(path: Path, chunks: Sequence[Bytes]) -> None:
     try:
         # Over what a recycled file holds: new pages cost more than the copy into them.
-        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | _BINARY, 0o666), "wb") as file:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | _BINARY, 0o666)
+        with os.fdopen(descriptor, "wb") as file:
+            if _is_in_shared_memory(path) and not os.fstat(descriptor).st_size:
+                huge_pages.allocate(descriptor, length_of(chunks))
             file.writelines(chunks)
             file.truncate()
     except OSError as error:

@@ -17,9 +17,8 @@ from flox.core.atomic import Bytes
 from flox.core.encoding import length_of
 from flox.core.errors import BackendError
 from flox.transfer.janitor import Janitor
-from flox.transfer.parcel import Parcel, write_weights
+from flox.transfer.parcel import SHARED_MEMORY, Parcel, write_weights
 
-SHARED_MEMORY = Path("/dev/shm")
 HEAP_BUDGET = 16 * 2**20
 SHARED_MEMORY_BUDGET = 2**30
 #: So many files fit however large they are: a model, and the updates of a few workers.

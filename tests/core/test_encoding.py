@@ -58,7 +58,7 @@ def test_the_layout_in_memory_does_not_change_the_values(form):
 
 
 def test_encoding_copies_nothing():
-    array = np.zeros(1000, np.float32)
+    array = np.zeros(2000, np.float32)
     assert np.shares_memory(np.frombuffer(encode({"w": array})[1], np.uint8), array)
 
 

@@ -1,12 +1,16 @@
+import os
 from contextlib import closing
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from flox.core.encoding import encode
+from flox.transfer import huge_pages
 from flox.transfer import scratch as scratch_module
 from flox.transfer.broadcast import Broadcast
+from flox.transfer.parcel import map_weights
 from flox.transfer.scratch import Scratch
 
 ENCODED = b"".join(encode({"w": np.arange(100.0)}))
@@ -52,7 +56,7 @@ def test_without_shared_memory_files_go_to_the_disk(tmp_path, monkeypatch):
     assert not path.parent.exists()
 
 
-def test_a_model_is_written_once_and_removed_after_its_round(scratch):
+def test_a_model_is_written_once_and_is_gone_after_its_round(scratch):
     model = Broadcast({"w": np.arange(100.0)})
     path = model.file_in(scratch)
     assert model.file_in(scratch) == path
@@ -74,3 +78,33 @@ def test_a_file_is_used_again_but_only_once_nobody_holds_its_weights():
         del held
         path, third = parcel_of(3.0)
         assert (path, third.open()["w"][0]) == (first_path, 3)
+
+
+@pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="there is no shared memory")
+@pytest.mark.parametrize("size", [1000, 700_001])
+def test_a_models_file_is_used_again_but_not_while_a_worker_holds_its_weights(size):
+    def lend(value):
+        with closing(Broadcast({"w": np.full(size, value)})) as model:
+            path = model.file_in(scratch)
+            return path, map_weights(path)["w"][-5:] if value == 2 else None
+
+    with closing(Scratch()) as scratch:
+        (first, _), (second, held), (third, _) = lend(1.0), lend(2.0), lend(3.0)
+        assert first == second != third
+        assert held.tolist() == [2] * 5 and not second.exists()
+
+
+@pytest.mark.parametrize("huge_page", [huge_pages.page_size(), None])
+@pytest.mark.parametrize("size", [2**21 - 128, 2**21, 5_000_001])
+def test_a_large_file_keeps_its_bytes_whatever_a_reader_writes(monkeypatch, huge_page, size):
+    monkeypatch.setattr(huge_pages, "page_size", lambda: huge_page)
+    weights = {"w": np.random.default_rng(0).integers(1, 256, size, np.uint8)}
+    with closing(Scratch()) as scratch:
+        path, _ = scratch.write(encode(weights))
+        mapped = map_weights(path)["w"]
+        assert np.array_equal(mapped, weights["w"])
+        mapped[:] = 0
+        assert path.read_bytes() == b"".join(encode(weights))
+        assert str(path) in [region.path for region in psutil.Process().memory_maps()]
+        del mapped
+        assert str(path) not in [region.path for region in psutil.Process().memory_maps()]

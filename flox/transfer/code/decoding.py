@@ -7,7 +7,7 @@ with a "kind". A node with an "id" is an object that a later "ref" node uses aga
 from __future__ import annotations
 
 import base64
-import importlib
+import sys
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, TypeAlias, TypeVar
@@ -88,9 +88,10 @@ class Decoder:
 def resolve(name: str) -> Any:
     """The object called "module:qualified.name", or the module called "module:"."""
     module, _, qualified = name.rpartition(":")
-    found: Any = importlib.import_module(module)
+    __import__(module)  # Quicker than importlib for one that is loaded, as most are.
+    found: Any = sys.modules[module]
     for part in qualified.split(".") if qualified else ():
-        if isinstance(found, ModuleType) and hasattr(found, "__path__"):
+        if isinstance(found, ModuleType) and part not in vars(found) and hasattr(found, "__path__"):
             __import__(found.__name__, fromlist=[part])  # It may be a submodule.
         found = getattr(found, part)
     return found
