@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,14 @@ from flox.core.atomic import DRAFTS, draft_of, sync_folder, write_file
 from flox.core.encoding import checksum, decode, encode, read_bytes
 from flox.core.errors import RunDirectoryError, WeightsError
 from flox.core.sources import MODEL
-from flox.core.weights import Weights, as_weights, check_structure, structure_of, zeros_of
+from flox.core.weights import (
+    Structure,
+    Weights,
+    as_weights,
+    check_structure,
+    structure_of,
+    zeros_of,
+)
 from flox.runs.formats import CHECKPOINT_FORMAT, DamagedError, read_stamped, stamped, writing_to
 
 MANIFEST = "checkpoint.json"
@@ -71,11 +79,15 @@ class CheckpointManager:
     def __init__(self, folder: str | os.PathLike[str], *, keep: Checkpoints | None = None) -> None:
         self.folder = Path(folder).expanduser()
         self._keep = keep or Checkpoints(keep_total=None)
-        self._manifests: dict[int, dict[str, Any]] = {}
+        #: Those that are whole, as far as this object has read and written them.
+        self.manifests: dict[int, dict[str, Any]] = {}
 
     def rounds(self) -> list[int]:
         """The rounds that are saved, in rising order."""
-        names = os.listdir(self.folder) if self.folder.is_dir() else []  # noqa: PTH208  (quicker)
+        try:
+            names = os.listdir(self.folder)  # noqa: PTH208  (quicker)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
         return sorted(int(name[6:]) for name in names if re.fullmatch(r"round-\d{6,}", name))
 
     def save(self, checkpoint: Checkpoint) -> None:
@@ -93,7 +105,7 @@ class CheckpointManager:
             raise RunDirectoryError(f"{self.folder} has no checkpoint{wanted}{kept}")
         manifest = self._read_manifest(number)
         if like is not None:
-            self._check_structure(like, number, manifest)
+            self._check_structure(structure_of(like), number, manifest)
         files = {name: self._read(number, name, sum) for name, sum in manifest["files"].items()}
         return Checkpoint(
             number,
@@ -110,50 +122,49 @@ class CheckpointManager:
         """Write the checkpoint out of sight, and let it appear if the block ends well."""
         number = whole_number("round", checkpoint.round, minimum=0)
         weights = as_weights(checkpoint.weights)
-        if self.path(number).exists():
+        saved = self.rounds()
+        if number in saved:
             raise RunDirectoryError(f"{self.folder} already has a checkpoint of round {number}")
-        for other, manifest in list(self.whole_manifests().items())[-1:]:
-            self._check_structure(weights, other, manifest)
-        files = {MODEL: encode(weights)}
-        if checkpoint.strategy_state:
-            files[STRATEGY] = encode(as_weights(checkpoint.strategy_state))
-        manifest = {
-            "round": number,
-            "files": {name: checksum(chunks) for name, chunks in files.items()},
-            "structure": structure_of(weights),
-            "selector_state": checkpoint.selector_state,
-            "schedule_state": checkpoint.schedule_state,
-            "endpoint_states": checkpoint.endpoint_states,
-            "config": checkpoint.config,
-        }
-        summed = {**manifest, "sha256": _sum_of(manifest)}
-        files[MANIFEST] = [stamped(summed, CHECKPOINT_FORMAT, indent=None)]
+        structure = structure_of(weights)
+        for other, manifest in list(self.read_manifests(saved).items())[-1:]:
+            self._check_structure(structure, other, manifest)
 
         draft = draft_of(self.path(number))
         try:
             with writing_to(self.folder):
                 draft.mkdir(parents=True)
-                for name, chunks in files.items():
-                    write_file(draft / name, chunks, durable=True)
-                sync_folder(draft)
+                manifest = _write(
+                    draft, replace(checkpoint, round=number, weights=weights), structure
+                )
             yield
             with writing_to(self.folder):
                 draft.rename(self.path(number))
-                sync_folder(self.folder)
-                self._manifests[number] = manifest
-                for surplus in self._keep.surplus(self.rounds()):
-                    self.remove(surplus)
-        finally:
+        except BaseException:
             shutil.rmtree(draft, ignore_errors=True)
+            raise
+        with writing_to(self.folder):
+            sync_folder(self.folder)
+            self.manifests[number] = manifest
+            for surplus in self._keep.surplus(sorted([*saved, number])):
+                self.remove(surplus)
 
     def path(self, number: int) -> Path:
         return self.folder / f"round-{number:06}"
 
     def remove(self, number: int) -> None:
-        # Renamed first, so that a crash cannot leave half a checkpoint under a real name.
-        shutil.rmtree(self.path(number).rename(draft_of(self.path(number))), ignore_errors=True)
+        manifest = self.manifests.pop(number, {"files": {}})
+        with suppress(FileNotFoundError):
+            # Renamed first, so that a crash cannot leave half a checkpoint under a real name.
+            folder = self.path(number).rename(draft_of(self.path(number)))
+            try:
+                for name in (MODEL, MANIFEST, *manifest["files"].keys() & {STRATEGY}):
+                    (folder / name).unlink()
+                folder.rmdir()
+            except OSError:
+                shutil.rmtree(folder, ignore_errors=True)
 
     def set_aside(self, number: int) -> Path:
+        self.manifests.pop(number, None)
         name = f"damaged-round-{number:06}-{os.urandom(2).hex()}"
         return self.path(number).rename(self.folder / name)
 
@@ -161,14 +172,13 @@ class CheckpointManager:
         for draft in self.folder.glob(DRAFTS):
             shutil.rmtree(draft, ignore_errors=True)
 
-    def whole_manifests(self) -> dict[int, dict[str, Any]]:
+    def read_manifests(self, rounds: list[int]) -> dict[int, dict[str, Any]]:
+        """Make `manifests` those of the saved `rounds`."""
         whole = {}
-        for number in self.rounds():
-            try:
-                whole[number] = self._manifests.get(number) or self._read_manifest(number)
-            except DamagedError:
-                continue
-        self._manifests = whole
+        for number in rounds:
+            with suppress(DamagedError):
+                whole[number] = self.manifests.get(number) or self._read_manifest(number)
+        self.manifests = whole
         return whole
 
     def _read_manifest(self, number: int) -> dict[str, Any]:
@@ -188,15 +198,40 @@ class CheckpointManager:
             raise DamagedError(f"{path} does not match its checksum")
         return decode(content)
 
-    def _check_structure(self, weights: Weights, number: int, manifest: dict[str, Any]) -> None:
-        if structure_of(weights) == manifest["structure"]:
+    def _check_structure(self, given: Structure, number: int, manifest: dict[str, Any]) -> None:
+        if given == manifest["structure"]:
             return
         try:
-            check_structure(weights, zeros_of(manifest["structure"]), model_name="checkpoint")
+            check_structure(
+                zeros_of(given), zeros_of(manifest["structure"]), model_name="checkpoint"
+            )
         except WeightsError as error:
             raise RunDirectoryError(
                 f"{self.path(number)} holds a model of another structure: {error}"
             ) from None
+
+
+def _write(folder: Path, checkpoint: Checkpoint, structure: Structure) -> dict[str, Any]:
+    """Return the manifest."""
+    files = {MODEL: checkpoint.weights}
+    if checkpoint.strategy_state:
+        files[STRATEGY] = as_weights(checkpoint.strategy_state)
+    sums = {name: hashlib.sha256() for name in files}
+    for name, arrays in files.items():
+        write_file(folder / name, encode(arrays), durable=True, on_written=sums[name].update)
+    manifest = {
+        "round": checkpoint.round,
+        "files": {name: digest.hexdigest() for name, digest in sums.items()},
+        "structure": structure,
+        "selector_state": checkpoint.selector_state,
+        "schedule_state": checkpoint.schedule_state,
+        "endpoint_states": checkpoint.endpoint_states,
+        "config": checkpoint.config,
+    }
+    summed = stamped({**manifest, "sha256": _sum_of(manifest)}, CHECKPOINT_FORMAT, indent=None)
+    write_file(folder / MANIFEST, [summed], durable=True)
+    sync_folder(folder)
+    return manifest
 
 
 def _sum_of(manifest: dict[str, Any]) -> str:

@@ -134,6 +134,7 @@ class RunDirectory:
                 if number > last_round:
                     self.checkpoints.set_aside(number)
             self.checkpoints.remove_drafts()
+            self.checkpoints.read_manifests(self.checkpoints.rounds())
             for draft in self.path.glob(DRAFTS):
                 draft.unlink()
             self._rounds.cut_after(last_round)
@@ -191,7 +192,7 @@ class RunDirectory:
     def live_state_versions(self) -> dict[str, set[str]]:
         """For each endpoint, the versions of its state that some checkpoint needs."""
         versions = defaultdict(set)
-        for manifest in self.checkpoints.whole_manifests().values():
+        for manifest in self.checkpoints.manifests.values():
             for endpoint, version in manifest["endpoint_states"].items():
                 versions[endpoint].add(version)
         return dict(versions)

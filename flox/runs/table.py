@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import csv
 import io
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, takewhile
 from pathlib import Path
 
-from flox.core.atomic import write_atomically
+from flox.core.atomic import write_atomically, write_file
 from flox.core.errors import RunDirectoryError, warn
 from flox.runs.cells import TEXT_COLUMNS, Row, from_cell, to_cell
 
@@ -55,10 +54,7 @@ class Table:
     def append(self, rows: Sequence[Row]) -> None:
         """Add rows, and any columns that they bring. Call `cut_after` once before."""
         self._widen(rows)
-        with self.path.open("ab") as file:
-            file.writelines(self._lines(rows))
-            file.flush()
-            os.fsync(file.fileno())
+        write_file(self.path, self._lines(rows), append=True, durable=True)
 
     def replace_last(self, row: Row) -> None:
         self._widen([row])

@@ -6,6 +6,7 @@ messages whose field numbers can never change. The tests read the file with Tens
 
 from __future__ import annotations
 
+import functools
 import itertools
 import struct
 import time
@@ -38,18 +39,22 @@ class EventFile:
         write_file(self._path, itertools.chain(opening, map(_scalars, rows)))
 
     def append(self, row: Row) -> None:
-        with self._path.open("ab") as file:
-            file.write(_scalars(row))
+        write_file(self._path, [_scalars(row)], append=True)
 
 
 def _scalars(row: Row) -> bytes:
     values = [
-        _bytes(1, name.encode()) + _key(2, 5) + struct.pack("<f", value)
+        _scalar_heading(name) + struct.pack("<f", value)
         for name, value in row.items()
         if name != "round" and isinstance(value, int | float) and not abs(value) > _FLOAT32_MAX
     ]
     finished = datetime.fromisoformat(row["finish_timestamp"]).timestamp()
     return _event(finished, row["round"], _summary(values))
+
+
+@functools.lru_cache(maxsize=256)
+def _scalar_heading(name: str) -> bytes:
+    return _bytes(1, name.encode()) + _key(2, 5)
 
 
 def _hparams(hparams: Mapping[str, object]) -> bytes:
