@@ -12,6 +12,8 @@ from flox.core.encoding import length_of
 
 #: Ends whatever a worker's interpreter printed while it started.
 GREETING = b"flox worker ready\n"
+#: Up to this size, an update comes back through the worker's pipe, which is quicker than a file.
+PIPE_LIMIT = 2**18
 
 
 class Channel:

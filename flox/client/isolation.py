@@ -33,7 +33,7 @@ def execute_isolated(
         cleanup.callback(scratch.close)
         worker = WorkerProcess(scratch)
         cleanup.callback(worker.stop)
-        cleanup.callback(worker.clear_abort)
+        cleanup.callback(worker.end_task)
         running = cleanup.enter_context(ThreadPoolExecutor(1)).submit(
             worker.run, request.encode(), package, model, on_start=started.set, fresh_process=True
         )

@@ -5,24 +5,31 @@ from __future__ import annotations
 import os
 import sys
 from contextlib import suppress
+from io import BufferedReader, FileIO
 from pathlib import Path
 from typing import Any
 
+from flox.client import tickets
 from flox.client.channel import GREETING, Channel
 from flox.client.context import AbortFile
 from flox.client.entry import execute, failure
+from flox.client.hardware import gpu_is_lost
+from flox.core.atomic import Bytes
 from flox.core.encoding import decode
 from flox.core.errors import BackendError
+from flox.core.weights import Weights
 from flox.transfer.code.package import Package
 from flox.transfer.parcel import map_weights, write_weights
 
 
-def serve(requests: int, replies: int) -> None:
+def serve(requests: int, replies: int, ticket_counter: int) -> None:
     """Run tasks from the `requests` descriptor until it closes."""
     _hide_from_children(requests, replies)
+    if tickets.SUPPORTED:
+        os.set_inheritable(ticket_counter, False)
     with (
         suppress(EOFError, BrokenPipeError),
-        os.fdopen(requests, "rb") as incoming,
+        BufferedReader(FileIO(requests), 2**16) as incoming,
         os.fdopen(replies, "wb", buffering=2**20) as outgoing,
     ):
         outgoing.write(GREETING)
@@ -34,29 +41,46 @@ def serve(requests: int, replies: int) -> None:
                 package = Package.from_json(order["code"])
                 sys.path[:] = order["sys_path"]
                 os.chdir(order["cwd"])
-            _run_task(channel, order, package, payload)
+            _run_order(channel, order, package, payload, ticket_counter)
 
 
-def _run_task(
-    channel: Channel, order: dict[str, Any], package: Package, payload: bytearray
+def _run_order(
+    channel: Channel, order: dict[str, Any], package: Package, model: bytearray, ticket_counter: int
 ) -> None:
-    reply, update = execute(
-        order["request"],
-        package,
-        lambda: map_weights(Path(order["model_file"])) if order["model_file"] else decode(payload),
-        abort=AbortFile(order["abort_file"]),
-        on_start=lambda: channel.send({"started": True}) if order["announce"] else None,
-        fresh_process=order["fresh_process"],
-    )
-    if update and order["update_file"]:
-        try:
-            write_weights(Path(order["update_file"]), update)
-        except BackendError as error:
-            reply = failure(error).encode()
-        update = []
-    with suppress(OSError, ValueError):  # A worker may be killed before it would flush.
-        sys.stdout.flush()
-    channel.send({"reply": reply}, update)
+    def load_model() -> Weights:
+        if order["model_file"]:
+            return map_weights(Path(order["model_file"]))
+        return decode(bytearray(model) if left else model)
+
+    left = len(order["requests"])
+    for serial, request in enumerate(order["requests"], order["serial"]):
+        left -= 1
+        reply, update = execute(
+            request,
+            package,
+            load_model,
+            abort=AbortFile(f"{order['abort_stem']}{serial}"),
+            on_start=lambda: channel.send({"started": True}) if order["announce"] else None,
+            fresh_process=order["fresh_process"],
+        )
+        if update and order["update_file"]:
+            reply, update = _stored(reply, update, Path(order["update_file"])), []
+        with suppress(OSError, ValueError):  # A worker may be killed before it would flush.
+            sys.stdout.flush()
+        is_spent = gpu_is_lost()
+        # Before the reply, after which the tickets may be those of another order.
+        goes_on = left and not is_spent and tickets.take(ticket_counter)
+        channel.send({"reply": reply, "is_spent": is_spent}, update)
+        if not goes_on:
+            return
+
+
+def _stored(reply: str, update: list[Bytes], path: Path) -> str:
+    try:
+        write_weights(path, update)
+    except BackendError as error:
+        return failure(error).encode()
+    return reply
 
 
 def _hide_from_children(*pipes: int) -> None:

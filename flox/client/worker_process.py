@@ -13,7 +13,8 @@ from io import BufferedIOBase
 from pathlib import Path
 from typing import IO, Any, cast
 
-from flox.client.channel import GREETING, Channel
+from flox.client import tickets
+from flox.client.channel import GREETING, PIPE_LIMIT, Channel
 from flox.client.threads import THREAD_VARIABLES
 from flox.core.atomic import Bytes
 from flox.core.messages import Reply
@@ -32,10 +33,10 @@ _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHO
 # Standard output carries the replies, so what the user's code prints goes to standard error.
 _BOOTSTRAP = """
 import os, sys
-pipes = os.dup(0), os.dup(1)
+pipes = os.dup(0), os.dup(1), int(sys.argv[1])
 os.dup2(2, 1)
 sys.stdout.reconfigure(line_buffering=True)
-sys.path[:] = sys.argv[1:]
+sys.path[:] = sys.argv[2:]
 del sys.argv[1:]
 from flox.client.worker import serve
 serve(*pipes)
@@ -43,19 +44,17 @@ serve(*pipes)
 
 
 class WorkerProcess:
-    """`run` and `stop` belong to one thread at a time. Any thread may `abort`."""
+    """It belongs to one thread at a time. Any other may `abort`, and withdraw its `tickets`."""
 
     def __init__(self, scratch: Scratch) -> None:
         self._janitor = scratch.janitor
-        self._abort_file = scratch.folder() / f"abort-{os.urandom(6).hex()}"
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", _BOOTSTRAP, *map(str, sys.path)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            # Each task raises the limit as far as it needs, so an idle worker has no thread pool.
-            env=_KEEP_FREED_MEMORY | os.environ | dict.fromkeys(THREAD_VARIABLES, "1"),
-            start_new_session=True,  # Ctrl-C is for the controller, which aborts its tasks.
-        )
+        self._abort_stem = f"{scratch.folder()}{os.sep}abort-{os.urandom(6).hex()}-"
+        self.tickets = tickets.Tickets()
+        try:
+            self._process = _launch(self.tickets.descriptor)
+        except BaseException:
+            self.tickets.close()
+            raise
         self._janitor.watch_group(self._process.pid)
         self._replies = cast(BufferedIOBase, self._process.stdout)
         self._requests = cast(IO[bytes], self._process.stdin)
@@ -65,12 +64,19 @@ class WorkerProcess:
         #: The code that it was last sent.
         self.package: Package | None = None
         self._has_built = False
+        #: Numbers the task that is to answer next, so that an abort cannot hit the one after it.
+        self._serial = 0
         self._killer: threading.Timer | None = None
         self._killed = False
 
     @property
     def alive(self) -> bool:
         return not self._killed and self._process.poll() is None
+
+    @property
+    def killed(self) -> bool:
+        """Unlike `alive`, this does not ask the system."""
+        return self._killed
 
     def run(
         self,
@@ -82,12 +88,25 @@ class WorkerProcess:
         on_start: Callable[[], None],
         fresh_process: bool = False,
     ) -> tuple[str, bytearray]:
-        """The encoded reply, and the encoded update unless that went to `update_file`."""
+        self.send([request], package, model, update_file=update_file, fresh_process=fresh_process)
+        return self.receive(on_start)
+
+    def send(
+        self,
+        requests: Sequence[str],
+        package: Package,
+        model: Path | Sequence[Bytes],
+        *,
+        update_file: Path | None = None,
+        fresh_process: bool = False,
+    ) -> None:
+        """Tasks to run in turn. Each but the first needs a ticket."""
         order: dict[str, Any] = {
-            "request": request,
+            "requests": requests,
+            "serial": self._serial,
             "model_file": str(model) if isinstance(model, Path) else None,
             "update_file": update_file and str(update_file),
-            "abort_file": str(self._abort_file),
+            "abort_stem": self._abort_stem,
             "fresh_process": fresh_process,
         }
         if package is not self.package:
@@ -96,13 +115,19 @@ class WorkerProcess:
             self.package, self._has_built = package, False
         # With nothing left to import, a task starts as it arrives, and need not say so.
         order["announce"] = not self._has_built
-        try:
+        with suppress(EOFError, OSError):  # It has died, and `receive` will say how.
             self._await_greeting()
             self._channel.send(order, () if isinstance(model, Path) else model)
-            if self._has_built:
-                on_start()
+
+    def receive(self, on_start: Callable[[], None]) -> tuple[str, bytearray]:
+        """The next task's encoded reply, and its update unless that went to `update_file`."""
+        if self._has_built:
+            on_start()
+        try:
             while True:
                 message, update = self._channel.receive()
+                if message.get("is_spent"):  # It could only fail the tasks that follow.
+                    self.stop()
                 if "reply" in message:
                     return message["reply"], update
                 self._has_built = True
@@ -120,13 +145,18 @@ class WorkerProcess:
             self._killer.daemon = True
             self._killer.start()
 
-    def clear_abort(self) -> None:
-        """Call after `run`, once no other thread can `abort` that task any more."""
+    def end_task(self) -> None:
+        """Call after each reply, once no other thread can `abort` that task any more."""
         killer, self._killer = self._killer, None
         if killer is not None:
             killer.cancel()
             killer.join()
             self._abort_file.unlink(missing_ok=True)
+        self._serial += 1
+
+    @property
+    def _abort_file(self) -> Path:
+        return Path(f"{self._abort_stem}{self._serial}")
 
     def ask_to_exit(self) -> None:
         with suppress(OSError):
@@ -142,6 +172,7 @@ class WorkerProcess:
         self._kill()
         self._process.wait()
         self._replies.close()
+        self.tickets.close()
         self._janitor.forget_group(self._process.pid)
 
     def _kill(self) -> None:
@@ -165,10 +196,23 @@ class WorkerProcess:
         return f"{cause}, perhaps for lack of memory" if -code == signal.SIGKILL else cause
 
 
+def _launch(ticket_counter: int) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-c", _BOOTSTRAP, str(ticket_counter), *map(str, sys.path)],
+        bufsize=2**16,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        pass_fds=[ticket_counter] if tickets.SUPPORTED else [],
+        # Each task raises the limit as far as it needs, so an idle worker has no thread pool.
+        env=_KEEP_FREED_MEMORY | os.environ | dict.fromkeys(THREAD_VARIABLES, "1"),
+        start_new_session=True,  # Ctrl-C is for the controller, which aborts its tasks.
+    )
+
+
 def _widen(pipe: BufferedIOBase) -> None:
     """Let a small update through in one write."""
     if sys.platform == "linux":
         import fcntl
 
         with suppress(OSError):
-            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 2**18)
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, PIPE_LIMIT)

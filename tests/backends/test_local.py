@@ -1,6 +1,8 @@
 import os
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -158,3 +160,22 @@ def test_nothing_outlives_a_killed_controller(tmp_path):
     assert wait_until(lambda: all(is_gone(process.pid) for process in family))
     assert len(mapped) == 2 and not any(map(os.path.exists, mapped))
     assert list(temporary.iterdir()) == []
+
+
+def test_a_worker_that_has_lost_its_gpu_is_replaced(federate):
+    class Crashing(Shift):
+        def lose_the_gpu(self, weights):
+            def synchronize(gpu):
+                raise RuntimeError("CUDA error: device-side assert triggered")
+
+            sys.modules["torch.cuda"] = SimpleNamespace(
+                is_initialized=lambda: True,
+                device_count=lambda: 1,
+                memory_reserved=lambda gpu: 2**20,
+                synchronize=synchronize,
+            )
+
+    configs = {"a": {"act": "lose_the_gpu", "act_in": [2]}}
+    run = federate(Crashing(), configs, backend=flox.LocalBackend(1)).run(4)
+    first, second, third, fourth = (task["train_pid"] for task in run.tasks)
+    assert first == second != third == fourth

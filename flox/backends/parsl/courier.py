@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 
 from flox.backends.base import Outcome, Task
-from flox.backends.local import PIPE_LIMIT
 from flox.backends.parsl.notices import Notices
+from flox.client.channel import PIPE_LIMIT
 from flox.client.parsl.task import Answer, Order
 from flox.core.messages import Reply
 from flox.transfer.code.package import Package

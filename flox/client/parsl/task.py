@@ -102,7 +102,7 @@ class _Supervisor:
         try:
             reply, update = self._watch(child, order, request, isolate=isolate)
         finally:
-            child.clear_abort()
+            child.end_task()
             if isolate:
                 child.stop()
         return answer(reply=reply, update=update, seconds=time.monotonic() - began)

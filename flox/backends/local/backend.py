@@ -1,0 +1,46 @@
+"""The backend for this machine. Its `Pool` lives from first use until it is closed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from flox.backends.base import Backend, Report, Route, Task
+from flox.backends.local.pool import Pool
+from flox.client.allocation import available_cores
+from flox.core.arguments import boolean, whole_number
+
+
+class LocalBackend(Backend):
+    """Runs tasks in `workers` processes, by default one for each core that this process may use.
+
+    Any number of endpoints share the workers, which are kept from round to round. With
+    `isolate`, each task gets a new process instead, so that GPU memory is returned after it.
+    """
+
+    def __init__(self, workers: int | None = None, *, isolate: bool = False) -> None:
+        super().__init__()
+        self.workers = available_cores() if workers is None else whole_number("workers", workers)
+        self.isolate = boolean("isolate", isolate)
+        self._pool: Pool | None = None
+
+    def abort(self, task: Task) -> None:
+        if pool := self._pool:
+            pool.abort(task)
+
+    def route(self, model_bytes: int, round_trip: float) -> Route:
+        return Route("mapped file")
+
+    def describe(self) -> dict[str, Any]:
+        return {**super().describe(), "isolate": self.isolate}
+
+    def _start(self) -> None:
+        self._pool = Pool(self.workers, isolate=self.isolate)
+
+    def _submit(self, task: Task, report: Report) -> None:
+        assert self._pool is not None
+        self._pool.submit(task, report)
+
+    def _stop(self) -> None:
+        pool, self._pool = self._pool, None
+        assert pool is not None
+        pool.close()

@@ -1,0 +1,63 @@
+"""A batch on its way to its worker, and the outcomes that come back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from flox.backends.base import RUNNING, STARTING, Outcome, Task
+from flox.backends.local.line import Job
+from flox.client.channel import PIPE_LIMIT
+from flox.client.worker_process import WorkerProcess
+from flox.core.atomic import Bytes
+from flox.core.messages import Reply
+from flox.transfer.code.package import Package
+from flox.transfer.parcel import Parcel
+from flox.transfer.scratch import Scratch
+
+#: Up to this size, a model goes out with its tasks, which is quicker than mapping it.
+INLINE_LIMIT = 2**15
+
+
+class Delivery:
+    """Making one sends the jobs. They share their model, and one with a large update is alone."""
+
+    def __init__(
+        self,
+        jobs: Sequence[Job],
+        package: Package,
+        worker: WorkerProcess,
+        scratch: Scratch,
+        *,
+        isolated: bool,
+    ) -> None:
+        self._worker = worker
+        self._scratch = scratch
+        self._requests = {job: job.task.request.encode() for job in jobs}
+        self._update_file: Path | None = None
+        self._parcel: Parcel | None = None
+        lead = jobs[0].task
+        model = self._model_of(lead)
+        if lead.update_size > PIPE_LIMIT:
+            self._update_file, self._parcel = scratch.reserve(lead.update_size)
+        if package is not worker.package:
+            jobs[0].report(STARTING)
+        requests = list(self._requests.values())
+        worker.send(requests, package, model, update_file=self._update_file, fresh_process=isolated)
+
+    def outcome_of(self, job: Job) -> Outcome:
+        text, piped = self._worker.receive(on_start=lambda: job.report(RUNNING))
+        reply, model = Reply.decode(text), job.task.model
+        sent, received = len(self._requests[job]) + (model.size if model else 0), len(text)
+        if reply.status == "ok" and self._update_file:
+            return Outcome(reply, self._parcel, sent, received + self._update_file.stat().st_size)
+        if self._parcel:
+            self._parcel.discard()
+        update = self._scratch.keep(piped) if piped else None
+        return Outcome(reply, update, sent, received + len(piped))
+
+    def _model_of(self, task: Task) -> Path | list[Bytes]:
+        if task.model is None:
+            return []
+        is_tiny = task.model.size <= INLINE_LIMIT
+        return [task.model.joined()] if is_tiny else task.model.file_in(self._scratch)

@@ -1,0 +1,127 @@
+"""Worker processes, and the threads that feed them."""
+
+from __future__ import annotations
+
+import math
+import threading
+from contextlib import closing
+
+from flox.backends.base import Outcome, Report, Task
+from flox.backends.local.delivery import Delivery
+from flox.backends.local.line import Batch, Job, Line
+from flox.client import tickets
+from flox.client.channel import PIPE_LIMIT
+from flox.client.entry import failure
+from flox.client.worker_process import WorkerProcess
+from flox.core.arguments import is_finite_number
+from flox.core.messages import Reply
+from flox.transfer.scratch import Scratch
+
+#: About the seconds that a worker spends on a task beside its `task_runtime`.
+_OVERHEAD = 0.0005
+
+
+class Pool:
+    """A thread for each task that may run at once; each borrows a process to run it in.
+
+    Pools from libraries fail every task when one worker dies, and cannot kill just one.
+    """
+
+    def __init__(self, size: int, *, isolate: bool) -> None:
+        self._size = size
+        self._isolate = isolate
+        self._scratch = Scratch()
+        self._line = Line()
+        self._threads: list[threading.Thread] = []
+        self._lock = threading.Lock()
+        self._idle: list[WorkerProcess] = []
+        #: How long each endpoint's last task of each kind took.
+        self._seconds: dict[tuple[str, str], float] = {}
+
+    def submit(self, task: Task, report: Report) -> None:
+        if len(self._threads) < min(self._size, len(self._line) + 1):
+            thread = threading.Thread(target=self._serve, name="flox-local", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+        self._line.join(Job(task, report, self._seconds_in_batch(task)))
+
+    def abort(self, task: Task) -> None:
+        self._line.abort(task)
+
+    def close(self) -> None:
+        # If a second Ctrl-C cuts this short, closing the scratch has the workers killed.
+        with closing(self._scratch):
+            self._line.close()
+            for thread in self._threads:
+                thread.join()
+            for worker in self._idle:
+                worker.ask_to_exit()
+            for worker in self._idle:
+                worker.stop()
+
+    def _serve(self) -> None:
+        while batch := self._line.next():
+            self._run(batch)
+            del batch  # Or an idle thread would keep the last round's model alive.
+
+    def _run(self, batch: Batch) -> None:
+        isolated = self._is_isolated(batch.jobs[0].task)
+        delivery, goes_on = None, True
+        while goes_on:
+            job = batch.jobs[0]
+            try:
+                if delivery is None and job.aborted:
+                    outcome = Outcome(Reply.given_up(job.task.request, overdue=False))
+                else:
+                    delivery = delivery or self._send(batch, isolated=isolated)
+                    outcome = delivery.outcome_of(job)
+            except Exception as error:
+                outcome = Outcome(failure(error))
+                if batch.worker:
+                    batch.worker.stop()  # It may be out of step. The other jobs go back in line.
+            goes_on = self._line.advance(batch)
+            if batch.worker and not goes_on:
+                self._give_back(batch.worker, retire=isolated)
+            self._note_seconds(job.task, outcome.reply)
+            job.report(outcome)
+
+    def _send(self, batch: Batch, *, isolated: bool) -> Delivery:
+        package = batch.jobs[0].task.program.package()
+        worker = self._borrow(fresh=isolated)
+        jobs = self._line.hand_over(batch, worker)
+        return Delivery(jobs, package, worker, self._scratch, isolated=isolated)
+
+    def _is_isolated(self, task: Task) -> bool:
+        return self._isolate or bool(task.request.config.get("isolate"))
+
+    def _seconds_in_batch(self, task: Task) -> float:
+        if not tickets.SUPPORTED or task.update_size > PIPE_LIMIT or self._is_isolated(task):
+            return math.inf
+        return self._seconds.get(_sort_of(task), math.inf)
+
+    def _note_seconds(self, task: Task, reply: Reply) -> None:
+        runtime = reply.result.get("task_runtime", math.inf)
+        is_known = is_finite_number(runtime) and runtime >= 0
+        self._seconds[_sort_of(task)] = runtime + _OVERHEAD if is_known else math.inf
+
+    def _borrow(self, *, fresh: bool) -> WorkerProcess:
+        while not fresh:
+            with self._lock:
+                if not self._idle:
+                    break
+                worker = self._idle.pop()
+            if worker.alive:
+                return worker
+            worker.stop()
+        return WorkerProcess(self._scratch)
+
+    def _give_back(self, worker: WorkerProcess, *, retire: bool) -> None:
+        if retire or worker.killed:
+            worker.stop()
+        else:
+            with self._lock:
+                self._idle.append(worker)
+
+
+def _sort_of(task: Task) -> tuple[str, str]:
+    return task.request.kind, task.request.config.get("endpoint", "")
