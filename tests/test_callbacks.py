@@ -77,3 +77,20 @@ def test_a_best_round_whose_model_is_gone_gives_way_to_the_best_that_is_kept(con
     controller().run(9)
     with pytest.warns(flox.FloxWarning, match="round 4 was the best, but its model is gone"):
         assert best_value(controller().run(10, callbacks=[KeepBest()])) == 6
+
+
+@pytest.mark.parametrize(
+    ("metric", "best_round"),
+    [("MSE", 1), ("Loss", 1), ("binary_crossentropy", 1), ("f1/ERROR", 2), ("Accuracy", 2)],
+)
+def test_the_direction_follows_the_metrics_name(federate, metric, best_round):
+    keeper = KeepBest(f"test_{metric}")
+    controller = federate(DeltaTrainer(), evaluate_fn=lambda weights, round: {metric: round})
+    controller.run(2, callbacks=[keeper])
+    assert keeper.round == best_round
+
+
+def test_a_run_that_is_stopped_between_evaluations_shows_its_final_scores(controller):
+    handle = controller().start(10, rounds_per_eval=5, callbacks=[lambda event: event.stop()])
+    handle.wait()
+    assert handle._board.curves.latest["test_loss"] == (1, LOSSES[1])

@@ -75,7 +75,9 @@ class RoundLoop:
             self._recorder.add_tasks(self._stop_tasks(self.latest.round))
             if self._row and not self._is_scored(self._row):
                 tasks: list[Row] = []
-                self._directory.amend_last_round(self._row, self._scores(self.latest, tasks), tasks)
+                scores = self._scores(self.latest, tasks)
+                self._directory.amend_last_round(self._row, scores, tasks)
+                self._watcher.round_scored(scores)
         except BaseException:
             unfinished = self._stop_tasks(self.latest.round + 1)
             self._recorder.close()

@@ -51,7 +51,7 @@ def overheads(attempt: Attempt) -> tuple[float | None, float | None]:
     """
     runtime: Any = attempt.reply.result.get("task_runtime")
     if not is_finite_number(runtime):
-        return None, None
+        return attempt.seen_running and attempt.seen_running - attempt.submitted, None
     overhead = max(attempt.seconds - runtime, 0.0)
     if attempt.seen_running is None:
         return None, overhead

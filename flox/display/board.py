@@ -97,6 +97,10 @@ class Board(Watcher):
         for listener in list(self.listeners):
             listener(row)
 
+    def round_scored(self, scores: Row) -> None:
+        self.curves.add({"round": self.rounds_done, **scores})
+        self.last_row = self.last_row | scores
+
     def run_ended(self, ending: Ending, last_words: Sequence[str]) -> None:
         self._end, self.last_words, self.ending = time.monotonic(), last_words, ending
 

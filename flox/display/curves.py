@@ -14,7 +14,9 @@ _SOURCES = ("train", "test", "eval")
 _FIRST = ("loss", "accuracy", "f1")
 _BOOKKEEPING = ("moving_loss", "statistical_utility", "participants", "samples_count")
 _MOST_COLUMNS = 100
-_LOWER_IS_BETTER = re.compile(r"loss|error|perplexity|seconds|(?<![a-z])(r?mse|mae)(?![a-z])")
+_LOWER_IS_BETTER = re.compile(
+    r"loss|error|cross_?entropy|perplexity|seconds|(?<![a-z])(r?mse|mae)(?![a-z])"
+)
 
 
 def is_drawable(value: object) -> TypeGuard[float]:
@@ -28,7 +30,9 @@ def is_score(value: object) -> TypeGuard[float]:
 
 
 def lower_is_better(metric: str) -> bool:
-    return bool(_LOWER_IS_BETTER.search(metric))
+    # Capitals count only in a whole name. In a part they may be a class's, as in "f1/ERROR".
+    is_named_so = _LOWER_IS_BETTER.fullmatch(measure_of(metric).lower())
+    return bool(is_named_so or _LOWER_IS_BETTER.search(metric))
 
 
 def source_of(column: str) -> str:

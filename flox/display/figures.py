@@ -105,7 +105,7 @@ def cross_site(result: CrossEvaluation, metric: str | None) -> Figure:
     for_names = 0.08 * max(max(len(_label(name)) for name in endpoints) - 8, 0)
     figure = _Figure(figsize=(size[0] + for_names, size[1] + for_names), layout="constrained")
     chart: Any = figure.subplots()
-    shades = "Blues_r" if lower_is_better(metric.lower()) else "Blues"
+    shades = "Blues_r" if lower_is_better(metric) else "Blues"
     image = chart.imshow(values, shades, aspect="auto")
     figure.colorbar(image).outline.set_visible(False)
     step = -(-len(endpoints) // _MOST_TICKS)

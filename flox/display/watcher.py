@@ -26,4 +26,7 @@ class Watcher:
     def round_finished(self, row: Row) -> None:
         """It is saved. That may be told from another thread, when the next has started."""
 
+    def round_scored(self, scores: Row) -> None:
+        """The last round is scored after all, because the run has stopped there."""
+
     def close(self) -> None: ...

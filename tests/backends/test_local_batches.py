@@ -102,6 +102,7 @@ def test_a_fault_costs_only_its_own_task(play, tmp_path, first, status):
     run, statuses = play(first, timeout=1)
     assert (statuses, starts(tmp_path)) == ([status] + ["ok"] * 5, NAMES)
     assert run.weights["w"].tolist() == [2, 3, 4, 5]
+    assert all(task["queue_seconds"] >= 0 for task in run.tasks)
 
 
 def test_what_is_given_up_in_a_batch_is_never_begun(play, tmp_path):

@@ -59,7 +59,7 @@ def _heat_map(metric: str, matrix: Mapping[str, Mapping[str, Any]]) -> Html:
     endpoints = list(next(iter(matrix.values())))
     shown = {model: list(scores.values()) for model, scores in matrix.items()}
     values = [value for row in shown.values() for value in row if is_drawable(value)] or [0]
-    worst, best = sorted([min(values), max(values)], reverse=lower_is_better(metric.lower()))
+    worst, best = sorted([min(values), max(values)], reverse=lower_is_better(metric))
     style = "padding:5px 12px;text-align:right;white-space:nowrap"
 
     def name(text: str) -> Html:
