@@ -41,8 +41,8 @@ class DeltaTrainer(Trainer):
         delta = real_number("delta", setting(config, "delta", self.delta))
         samples_count = whole_number("num_samples", setting(config, "num_samples", 1))
         _sleep_unless_aborted(real_number("sleep", setting(config, "sleep", self.sleep), minimum=0))
-        shifted = {name: _shifted(tensor, delta) for name, tensor in weights.items()}
-        return Update(shifted, samples_count, steps=1)
+        weights.update({name: _shifted(tensor, delta) for name, tensor in weights.items()})
+        return Update(dict(weights), samples_count, steps=1)
 
 
 def _sleep_unless_aborted(seconds: float) -> None:
@@ -53,7 +53,10 @@ def _sleep_unless_aborted(seconds: float) -> None:
 
 
 def _shifted(tensor: Array, delta: float) -> Array:
+    # Writing to a mapped model would copy it page by page, which is far slower than a new array.
+    shifted = tensor if tensor.flags.owndata and tensor.flags.writeable else np.empty_like(tensor)
     with np.errstate(all="ignore"):
         # Added in the tensor's own dtype: by way of floats, a large int64 would lose digits.
         step = np.array(round(delta) if is_integral(tensor) else delta).astype(tensor.dtype)
-        return np.asarray(tensor + step)  # Not in place, which copies a mapped model page by page.
+        np.add(tensor, step, out=shifted)
+    return shifted
