@@ -22,7 +22,7 @@ from flox.transfer.parcel import SHARED_MEMORY, Parcel, write_weights
 HEAP_BUDGET = 16 * 2**20
 SHARED_MEMORY_BUDGET = 2**30
 #: So many files fit however large they are: a model, and the updates of a few workers.
-SHARED_MEMORY_FILES = 4
+SHARED_MEMORY_FILES = 6
 
 
 @dataclass

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -9,7 +10,9 @@ import pytest
 import threadpoolctl
 
 import flox
+from flox.backends.local import flow
 from flox.client.allocation import available_cores
+from flox.core.seeds import derive_seed, shuffled
 from tests.backends.contract import BackendContract
 from tests.backends.contract_trainers import Shift
 from tests.rigs.processes import is_gone, run_script, wait_until, write_script
@@ -179,3 +182,42 @@ def test_a_worker_that_has_lost_its_gpu_is_replaced(federate):
     run = federate(Crashing(), configs, backend=flox.LocalBackend(1)).run(4)
     first, second, third, fourth = (task["train_pid"] for task in run.tasks)
     assert first == second != third == fourth
+
+
+class Counted(Shift):
+    """Leaves a file for each task. The first waits until there are `awaited` of them."""
+
+    def __init__(self, folder, awaited=0):
+        super().__init__(100_000)
+        self.folder, self.awaited = folder, awaited
+
+    def fit(self, weights, data, config):
+        is_first = config["endpoint"] == shuffled("abcdefghij", derive_seed(0, 1, 1))[0]
+        (self.folder / f"task-{config['endpoint']}").touch()
+        if is_first:
+            wait_until(lambda: len(list(self.folder.glob("task-*"))) >= self.awaited)
+        return super().fit(weights, data, config)
+
+
+def test_workers_do_not_run_ahead_of_a_controller_that_is_folding(federate, tmp_path, monkeypatch):
+    begun = []
+
+    class Slow(flox.strategies.FedAvg):
+        def observe(self, endpoint, update, start, state):
+            if not begun:
+                before = len(list(tmp_path.glob("task-*")))
+                time.sleep(1)
+                begun.extend([before, len(list(tmp_path.glob("task-*")))])
+
+    monkeypatch.setattr(flow, "_BYTES", 0)
+    run = federate(
+        Counted(tmp_path), "abcdefghij", backend=flox.LocalBackend(1), strategy=Slow()
+    ).run(1)
+    assert begun[1] <= begun[0] + 1
+    assert run.rounds[0]["participants"] == 10
+
+
+def test_updates_that_wait_for_a_slow_endpoint_hold_up_no_task(federate, tmp_path, monkeypatch):
+    monkeypatch.setattr(flow, "_BYTES", 0)
+    run = federate(Counted(tmp_path, awaited=10), "abcdefghij", backend=flox.LocalBackend(2)).run(1)
+    assert [task["status"] for task in run.tasks] == ["ok"] * 10

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 import threading
 from contextlib import closing
+from dataclasses import replace
 
 from flox.backends.base import Outcome, Report, Task
 from flox.backends.local.delivery import Delivery
+from flox.backends.local.flow import Flow
 from flox.backends.local.line import Batch, Job, Line
 from flox.client import tickets
 from flox.client.channel import PIPE_LIMIT
@@ -32,6 +34,7 @@ class Pool:
         self._isolate = isolate
         self._scratch = Scratch()
         self._line = Line()
+        self._flow = Flow()
         self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()
         self._idle: list[WorkerProcess] = []
@@ -51,6 +54,7 @@ class Pool:
     def close(self) -> None:
         # If a second Ctrl-C cuts this short, closing the scratch has the workers killed.
         with closing(self._scratch):
+            self._flow.close()
             self._line.close()
             for thread in self._threads:
                 thread.join()
@@ -83,10 +87,15 @@ class Pool:
             if batch.worker and not goes_on:
                 self._give_back(batch.worker, retire=isolated)
             self._note_seconds(job.task, outcome.reply)
+            if outcome.update and job.task.update_size > PIPE_LIMIT:
+                outcome = replace(outcome, update=self._flow.watched(outcome.update))
             job.report(outcome)
 
     def _send(self, batch: Batch, *, isolated: bool) -> Delivery:
-        package = batch.jobs[0].task.program.package()
+        lead = batch.jobs[0].task
+        package = lead.program.package()
+        if lead.update_size > PIPE_LIMIT:
+            self._flow.await_room(lead.update_size)
         worker = self._borrow(fresh=isolated)
         jobs = self._line.hand_over(batch, worker)
         return Delivery(jobs, package, worker, self._scratch, isolated=isolated)
