@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from flox.client.context import AbortFile, Flag, TaskContext, running
 from flox.client.correction import correction_for
 from flox.client.guard import Guard, new_guard
-from flox.client.hardware import machine_facts
+from flox.client.hardware import gpu_is_lost, machine_facts
 from flox.client.jobs import Job
 from flox.client.probe import echo
 from flox.client.state import EndpointState
@@ -52,7 +52,8 @@ def execute(
             on_start()
             facts = {**machine_facts(), **echo(request), **guard.facts()}
             return guard.finish(Reply("ok", result=facts), [])
-        if request.config.get("isolate") and not fresh_process:
+        # A Globus or executor worker whose GPU is lost cannot be replaced.
+        if not fresh_process and (request.config.get("isolate") or gpu_is_lost()):
             from flox.client.isolation import execute_isolated
 
             package = code if isinstance(code, Package) else code.package()

@@ -9,7 +9,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import suppress
-from pathlib import Path
+from io import FileIO
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,8 @@ import psutil
 from flox.client.allocation import available_cores, available_memory
 from flox.core.version import __version__
 
-_CLEAR_REFS = Path("/proc/self/clear_refs")
-_STATUS = Path("/proc/self/status")
+_CLEAR_REFS = "/proc/self/clear_refs"
+_STATUS = "/proc/self/status"
 
 
 @functools.cache
@@ -79,13 +79,13 @@ def gpu_is_lost() -> bool:
 
 
 def reset_peak_memory() -> None:
-    with suppress(OSError), _CLEAR_REFS.open("wb", buffering=0) as file:
+    with suppress(OSError), FileIO(_CLEAR_REFS, "w") as file:
         file.write(b"5")
 
 
 def peak_memory() -> int:
     """Resident bytes at their highest: since the reset on Linux, elsewhere in this process."""
-    with suppress(OSError, IndexError), _STATUS.open("rb", buffering=0) as file:
+    with suppress(OSError, IndexError), FileIO(_STATUS) as file:
         return int(file.read(4096).partition(b"VmHWM:")[2].split(None, 1)[0]) * 1024
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
