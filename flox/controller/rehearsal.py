@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from contextlib import closing
 
@@ -23,8 +24,10 @@ from flox.runs.cells import one_line
 from flox.runs.checkpoints import Checkpoint
 from flox.strategies.changes import NO_STEPS
 
-#: Seconds to wait for an answer. A long queue or a dead endpoint must not hold up round 1.
+#: Seconds for all of it. A long queue or a dead endpoint must not hold up round 1.
 PATIENCE = 60.0
+#: The endpoints that are tried in turn, while they fail for reasons of their own.
+_MOST_TRIED = 3
 _ORDERS: Config = {REHEARSAL_KEY: True, BALANCE_KEY: "trial", WITHIN_EPOCHS_KEY: True, "epochs": 1}
 
 
@@ -54,34 +57,37 @@ def rehearse(federation: Federation, model: Weights, tasks: TaskMaker, watcher: 
     handout = Handout(at.round, model, step.extras(roster.task_count(at.config)))
     orders = federation.strategy_config() | _ORDERS
     dispatcher = Dispatcher(watcher, retries=0)
+    deadline = time.monotonic() + min(PATIENCE, schedule.round_timeout or PATIENCE)
 
-    def ask(members: Sequence[Member]) -> dict[str, Reply]:
+    def ask(members: Sequence[Member]) -> list[Reply]:
         attempts = [tasks.errand("train", m, at, handout.broadcast, orders) for m in members]
-        dispatcher.see_through(attempts, min(PATIENCE, schedule.round_timeout or PATIENCE))
+        dispatcher.see_through(attempts, deadline - time.monotonic())
         for attempt in attempts:
             attempt.discard_update()
-        return {a.member.name: _judged(a.reply, federation) for a in attempts}
+        return [_judged(attempt.reply, federation) for attempt in attempts]
 
-    first, *others = (member.split(at.config)[0] for member in roster.members.values())
+    members = [member.split(at.config)[0] for member in roster.members.values()]
     with closing(handout):
-        replies = ask([first])
-        # If it is slow, the others may be too, and would still be busy when round 1 begins.
-        if replies[first.name].status in ("rejected", "error", "lost"):
-            replies |= ask(others)
-    if any(reply.status == "ok" for reply in replies.values()):
-        return
-    # An error, or a site's refusal, says nothing of the trainer. Round 1 will report it.
-    for name, reply in replies.items():
-        if reply.status == "rejected" and not reply.foreseen:
+        for asked, member in enumerate(members[:_MOST_TRIED], 1):
+            (reply,) = ask([member])
+            if reply.status not in ("rejected", "error", "lost"):
+                return  # It has passed, or time is up.
+            # An error, or a site's refusal, says nothing of the trainer. Round 1 will report it.
+            if reply.status != "rejected" or reply.foreseen:
+                continue
+            if any(other.status == "ok" for other in ask(members[asked:])):
+                return
             asker = "balance=True" if schedule.balance else type(strategy).__name__
             raise SettingsError(
-                f"{type(federation.trainer).__name__} cannot be used with {asker}. In a rehearsal "
-                f"at endpoint {name!r}: {one_line(reply.error)}"
+                f"{type(federation.trainer).__name__} failed its rehearsal for {asker}, at "
+                f"endpoint {member.name!r}: {one_line(reply.error)}"
             )
 
 
 def _judged(reply: Reply, federation: Federation) -> Reply:
     """The endpoint itself has rejected training that ignored the correction."""
-    if reply.status == "ok" and federation.needs_steps and steps_in(reply.result) is None:
+    # So short a task may take no step at all, and still show that they are counted.
+    counts_steps = steps_in(reply.result) is not None or reply.result.get("steps") == 0
+    if reply.status == "ok" and federation.needs_steps and not counts_steps:
         return Reply("rejected", NO_STEPS)
     return reply

@@ -68,7 +68,7 @@ def test_a_trainer_without_steps_is_refused_before_round_1(federate, tmp_path, l
     states = set(Path(os.environ["FLOX_STATE_DIR"]).rglob("*.safetensors"))
     config = {"epochs": 5, "threads": 1}
     controller = federate(Logged(log), "ab", config=config, **NEEDING_STEPS[asker])
-    told = f"Logged cannot be used with {asker}. In a rehearsal at endpoint 'a': .* steps="
+    told = f"Logged failed its rehearsal for {asker}, at endpoint 'a': .* steps="
     with pytest.raises(flox.FloxError, match=told):
         controller.run(1)
     assert log.read_text() == "a 1 8\nb 1 8\n"
@@ -107,7 +107,7 @@ def test_a_promise_does_not_cover_an_override_of_fit(federate):
         def fit(self, weights, data, config):
             return weights
 
-    with pytest.raises(flox.FloxError, match="Silent cannot be used with FedNova"):
+    with pytest.raises(flox.FloxError, match="Silent failed its rehearsal for FedNova"):
         federate(Silent(), strategy=FedNova()).run(1)
 
 
@@ -116,7 +116,7 @@ def test_a_promise_does_not_cover_an_override_of_fit(federate):
     [(FedProx, "never read current_task"), (Scaffold, "never read"), (FedNova, "number of steps")],
 )
 def test_a_hook_that_bypasses_the_trainer_is_refused(federate, log, strategy, cause):
-    with pytest.raises(flox.FloxError, match=f"with {strategy.__name__}. In a rehearsal.*{cause}"):
+    with pytest.raises(flox.FloxError, match=f"rehearsal for {strategy.__name__}.*{cause}"):
         federate(Promising(log), client=Bypassing(), strategy=strategy()).run(1)
 
 
@@ -127,7 +127,7 @@ def test_one_endpoint_that_passes_is_enough(nova):
 
 
 def test_an_endpoint_that_fails_hides_nothing_and_proves_nothing(nova):
-    with pytest.raises(flox.FloxError, match="rehearsal at endpoint 'b'"):
+    with pytest.raises(flox.FloxError, match=r"rehearsal .* at endpoint 'b'"):
         nova({"a": {"broken": True}, "b": {}}).run(1)
     with pytest.raises(flox.FloxError, match=r"(?s)round 1.*no disk"):
         nova({"a": {"broken": True}}).run(1)
@@ -141,4 +141,23 @@ def test_a_silent_endpoint_does_not_hold_up_round_1(federate, monkeypatch):
     schedule = flox.Asynchronous(buffer_size=1)
     configs = {"asleep": {"sleep": 600}, "awake": {}}
     run = federate(Unpromising(), configs, strategy=FedNova(), schedule=schedule).run(1)
+    assert run.weights["values"][0] == 1
+
+
+def test_a_broken_first_endpoint_costs_one_more_rehearsal(nova, log):
+    configs = {"a": {"broken": True}} | {name: {"steps": 3} for name in "bcdef"}
+    with pytest.warns(flox.FloxWarning, match="no disk"):
+        nova(configs).run(1)
+    assert [line for line in log.read_text().splitlines() if line.endswith("8")] == [
+        "a 1 8",
+        "b 1 8",
+    ]
+
+
+def test_a_trainer_that_takes_no_step_in_one_epoch_passes(federate):
+    class WarmingUp(DeltaTrainer):
+        def fit(self, weights, data, config):
+            return flox.Update({"values": weights["values"] + 1}, 1, steps=config["epochs"] - 1)
+
+    run = federate(WarmingUp(), config={"epochs": 3}, strategy=FedNova()).run(1)
     assert run.weights["values"][0] == 1
