@@ -32,6 +32,8 @@ class Task:
     #: A backend whose tasks outlive the controller keeps there what it needs to collect them:
     #: the resumed controller submits a task with the same id.
     journal: Path | None = None
+    #: Whether it may wait for a busy controller. Not if that could make it miss its round.
+    may_wait: bool = False
 
 
 @dataclass(frozen=True)

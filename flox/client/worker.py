@@ -52,7 +52,7 @@ def _run_order(
             return map_weights(Path(order["model_file"]))
         return decode(bytearray(model) if left else model)
 
-    left = len(order["requests"])
+    left, pid = len(order["requests"]), os.getpid()
     for serial, request in enumerate(order["requests"], order["serial"]):
         left -= 1
         reply, update = execute(
@@ -67,6 +67,8 @@ def _run_order(
             reply, update = _stored(reply, update, Path(order["update_file"])), []
         with suppress(OSError, ValueError):  # A worker may be killed before it would flush.
             sys.stdout.flush()
+        if os.getpid() != pid:  # A trainer's fork has ended up here, and must take no ticket.
+            return
         is_spent = gpu_is_lost()
         # Before the reply, after which the tickets may be those of another order.
         goes_on = left and not is_spent and tickets.take(ticket_counter)

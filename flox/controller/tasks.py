@@ -57,7 +57,8 @@ class TaskMaker:
             sorted({*kept_states, state_version} if state_version else kept_states),
         )
         journal, model = self._run_dir and self._run_dir / JOURNAL, handout.broadcast
-        return Attempt(member, Task(request, self._program, model, model.size, journal))
+        may_wait = self._federation.schedule.round_timeout is None
+        return Attempt(member, Task(request, self._program, model, model.size, journal, may_wait))
 
     def errand(
         self,

@@ -10,6 +10,7 @@ import ctypes
 import functools
 import mmap
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,7 +23,8 @@ _MADV_COLLAPSE = 25
 def page_size() -> int | None:
     """None where the system has no huge pages, or its owner has turned them off."""
     with suppress(OSError, ValueError):
-        if "[never]" not in (_SETTINGS / "enabled").read_text():
+        # With 32 bits, the C libraries disagree on the type of mmap's offset.
+        if sys.maxsize > 2**32 and "[never]" not in (_SETTINGS / "enabled").read_text():
             return int((_SETTINGS / "hpage_pmd_size").read_text())
     return None
 

@@ -1,8 +1,11 @@
+import itertools
 import os
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from types import SimpleNamespace
 
 import psutil
@@ -11,7 +14,9 @@ import threadpoolctl
 
 import flox
 from flox.backends.local import flow
+from flox.backends.local.line import Job, Line
 from flox.client.allocation import available_cores
+from flox.core.errors import BackendError
 from flox.core.seeds import derive_seed, shuffled
 from tests.backends.contract import BackendContract
 from tests.backends.contract_trainers import Shift
@@ -221,3 +226,49 @@ def test_updates_that_wait_for_a_slow_endpoint_hold_up_no_task(federate, tmp_pat
     monkeypatch.setattr(flow, "_BYTES", 0)
     run = federate(Counted(tmp_path, awaited=10), "abcdefghij", backend=flox.LocalBackend(2)).run(1)
     assert [task["status"] for task in run.tasks] == ["ok"] * 10
+
+
+def test_a_slow_fold_makes_nobody_miss_the_round(federate, tmp_path, monkeypatch):
+    class Slow(flox.strategies.FedAvg):
+        def observe(self, endpoint, update, start, state):
+            wait_until(lambda: len(list(tmp_path.glob("task-*"))) == 10)
+
+    monkeypatch.setattr(flow, "_BYTES", 0)
+    options = {"strategy": Slow(), "schedule": flox.Synchronous(round_timeout=100)}
+    assert federate(Counted(tmp_path), "abcdefghij", **options).run(1).rounds[0]["failures"] == 0
+
+
+def test_a_model_that_cannot_be_written_costs_no_worker(federate, monkeypatch):
+    def full(path, chunks):
+        raise BackendError("no room")
+
+    with flox.LocalBackend(1) as backend:
+        (pid,) = pids(federate(Shift(), backend=backend).run(1))
+        monkeypatch.setattr("flox.transfer.scratch.write_weights", full)
+        with pytest.raises(flox.FloxError, match="no room"):
+            federate(Shift(100_000), backend=backend, folder="large").run(1)
+        assert not is_gone(pid)
+
+
+def test_an_interrupt_at_any_moment_leaves_the_line_unlocked():
+    def interrupted_at(step):
+        line, steps = Line(), itertools.count()
+
+        def trace(frame, event, argument):
+            # A signal is handled as a function starts or returns.
+            if event in ("call", "return") and next(steps) == step:
+                raise KeyboardInterrupt
+            return trace
+
+        job, before = Job(object(), print), sys.gettrace()
+        with suppress(KeyboardInterrupt):
+            sys.settrace(trace)
+            line.join(job)
+            sys.settrace(None)
+        sys.settrace(before)
+        closer = threading.Thread(target=line.close, daemon=True)
+        closer.start()
+        closer.join(20)
+        return closer.is_alive()
+
+    assert not any(map(interrupted_at, range(12)))

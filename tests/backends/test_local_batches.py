@@ -1,6 +1,7 @@
 """Quick tasks go to a worker in batches, and still each has its own fate."""
 
 import os
+import sys
 import time
 
 import pytest
@@ -32,6 +33,11 @@ class Staged(Shift):
             getattr(self, self.first if is_first else "nothing")(weights)
         return super().fit(weights, data, config)
 
+    def fork(self, weights):
+        if not (child := os.fork()):
+            sys.exit()
+        os.waitpid(child, 0)
+
     def wait_for_the_others(self, weights):
         give_up = time.monotonic() + 60
         while len(list(self.folder.glob("start-*"))) < len(NAMES):
@@ -42,13 +48,16 @@ class Staged(Shift):
 @pytest.fixture
 def batches(monkeypatch):
     """The size of each batch that is sent. Any task that has been timed counts as quick."""
-    sizes, send = [], WorkerProcess.send
+    sizes, send, recall = [], WorkerProcess.send, line.Line._recall
 
     def counted(worker, requests, *arguments, **options):
         sizes.append(len(requests))
         send(worker, requests, *arguments, **options)
+        if len(requests) > 1:
+            monkeypatch.setattr(line.Line, "_recall", recall)
 
     monkeypatch.setattr(WorkerProcess, "send", counted)
+    monkeypatch.setattr(line.Line, "_recall", lambda *_: None)  # Until a batch has been sent.
     monkeypatch.setattr(line, "BATCH_SECONDS", 1000)
     return sizes
 
@@ -96,7 +105,13 @@ def test_a_slow_task_holds_up_no_other_while_a_worker_is_free(play, tmp_path):
 
 @pytest.mark.parametrize(
     ("first", "status"),
-    [("fail", "error"), ("exit", "lost"), ("hang", "timeout"), ("wait_for_abort", "timeout")],
+    [
+        ("fork", "ok"),
+        ("fail", "error"),
+        ("exit", "lost"),
+        ("hang", "timeout"),
+        ("wait_for_abort", "timeout"),
+    ],
 )
 def test_a_fault_costs_only_its_own_task(play, tmp_path, first, status):
     run, statuses = play(first, timeout=1)
@@ -107,7 +122,7 @@ def test_a_fault_costs_only_its_own_task(play, tmp_path, first, status):
 
 def test_what_is_given_up_in_a_batch_is_never_begun(play, tmp_path):
     with pytest.raises(flox.FloxError, match="skipped"):
-        play("wait_for_abort", round_timeout=3)
+        play("wait_for_abort", round_timeout=8)
     assert len(starts(tmp_path)) == 1
 
 

@@ -1,4 +1,5 @@
 import os
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -94,6 +95,7 @@ def test_a_models_file_is_used_again_but_not_while_a_worker_holds_its_weights(si
         assert held.tolist() == [2] * 5 and not second.exists()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="huge pages are Linux's")
 @pytest.mark.parametrize("huge_page", [huge_pages.page_size(), None])
 @pytest.mark.parametrize("size", [2**21 - 128, 2**21, 5_000_001])
 def test_a_large_file_keeps_its_bytes_whatever_a_reader_writes(monkeypatch, huge_page, size):

@@ -11,7 +11,6 @@ from flox.client.channel import PIPE_LIMIT
 from flox.client.worker_process import WorkerProcess
 from flox.core.atomic import Bytes
 from flox.core.messages import Reply
-from flox.transfer.code.package import Package
 from flox.transfer.parcel import Parcel
 from flox.transfer.scratch import Scratch
 
@@ -20,33 +19,32 @@ INLINE_LIMIT = 2**15
 
 
 class Delivery:
-    """Making one sends the jobs. They share their model, and one with a large update is alone."""
+    """For tasks with the code and model of `lead`. One with a large update goes alone."""
 
-    def __init__(
-        self,
-        jobs: Sequence[Job],
-        package: Package,
-        worker: WorkerProcess,
-        scratch: Scratch,
-        *,
-        isolated: bool,
-    ) -> None:
-        self._worker = worker
+    def __init__(self, lead: Task, scratch: Scratch) -> None:
         self._scratch = scratch
-        self._requests = {job: job.task.request.encode() for job in jobs}
+        self._package = lead.program.package()
+        self._model = self._model_of(lead)
+        self._requests: dict[Job, str] = {}
         self._update_file: Path | None = None
         self._parcel: Parcel | None = None
-        lead = jobs[0].task
-        model = self._model_of(lead)
         if lead.update_size > PIPE_LIMIT:
             self._update_file, self._parcel = scratch.reserve(lead.update_size)
-        if package is not worker.package:
-            jobs[0].report(STARTING)
-        requests = list(self._requests.values())
-        worker.send(requests, package, model, update_file=self._update_file, fresh_process=isolated)
 
-    def outcome_of(self, job: Job) -> Outcome:
-        text, piped = self._worker.receive(on_start=lambda: job.report(RUNNING))
+    def send(self, jobs: Sequence[Job], worker: WorkerProcess, *, isolated: bool) -> None:
+        self._requests = {job: job.task.request.encode() for job in jobs}
+        if self._package is not worker.package:
+            jobs[0].report(STARTING)
+        worker.send(
+            list(self._requests.values()),
+            self._package,
+            self._model,
+            update_file=self._update_file,
+            fresh_process=isolated,
+        )
+
+    def outcome_of(self, job: Job, worker: WorkerProcess) -> Outcome:
+        text, piped = worker.receive(on_start=lambda: job.report(RUNNING))
         reply, model = Reply.decode(text), job.task.model
         sent, received = len(self._requests[job]) + (model.size if model else 0), len(text)
         if reply.status == "ok" and self._update_file:

@@ -23,7 +23,8 @@ class Flow:
     """
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # Entered directly, as in `Line`.
+        self._changed = threading.Condition(self._lock)
         # Weak, so that a parcel which an interrupt made someone drop holds nobody up.
         self._unused: WeakSet[Parcel] = WeakSet()
         self._in_use: WeakSet[Parcel] = WeakSet()
@@ -32,21 +33,21 @@ class Flow:
 
     def watched(self, parcel: Parcel) -> Parcel:
         """`parcel`, as it is to be given to the controller."""
-        with self._changed:
+        with self._lock:
             self._unused.add(watched := _Watched(parcel, self))
             return watched
 
     def await_room(self, size: int) -> None:
-        with self._changed:
+        with self._lock:
             while len(self._unused) >= max(_FEWEST, _BYTES // size) and self._is_folding():
                 self._changed.wait(_GAP)
 
     def opened(self, parcel: Parcel) -> None:
-        with self._changed:
+        with self._lock:
             self._in_use.add(parcel)
 
     def discarded(self, parcel: Parcel) -> None:
-        with self._changed:
+        with self._lock:
             self._in_use.discard(parcel)
             self._unused.discard(parcel)
             self._last_use = time.monotonic()

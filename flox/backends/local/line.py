@@ -43,7 +43,9 @@ class Line:
     """
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        # Never `with self._changed`: that is Python code, in which Ctrl-C can leave the lock held.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._waiting: deque[Job] = deque()
         self._batches: list[Batch] = []
         self._unfinished: dict[Task, Job] = {}
@@ -53,14 +55,14 @@ class Line:
         return len(self._unfinished)
 
     def join(self, job: Job) -> None:
-        with self._changed:
+        with self._lock:
             self._unfinished[job.task] = job
             self._waiting.append(job)
             self._changed.notify()
 
     def next(self) -> Batch | None:
         """Wait for work. None once the line is closed and empty."""
-        with self._changed:
+        with self._lock:
             while True:
                 for batch in reversed(self._holding()):
                     if time.monotonic() - batch.began >= LONGEST_HOLD:
@@ -77,7 +79,7 @@ class Line:
 
     def hand_over(self, batch: Batch, worker: WorkerProcess) -> list[Job]:
         """The jobs to send. From now on, it takes a ticket to begin or recall any but the first."""
-        with self._changed:
+        with self._lock:
             batch.worker = worker
             if len(batch.jobs) > 1:
                 worker.tickets.issue(len(batch.jobs) - 1)
@@ -86,7 +88,7 @@ class Line:
 
     def advance(self, batch: Batch) -> bool:
         """The batch's first job has ended. Return whether its worker will answer another."""
-        with self._changed:
+        with self._lock:
             del self._unfinished[batch.jobs.popleft().task]
             if batch.worker:
                 batch.worker.end_task()
@@ -99,7 +101,7 @@ class Line:
             return bool(batch.jobs)
 
     def abort(self, task: Task) -> None:
-        with self._changed:
+        with self._lock:
             if job := self._unfinished.get(task):
                 job.aborted, job.seconds = True, math.inf
                 for batch in self._batches:
@@ -108,7 +110,7 @@ class Line:
                         self._heed_abort(batch)
 
     def close(self) -> None:
-        with self._changed:
+        with self._lock:
             for task in self._unfinished:
                 self.abort(task)
             self._closed = True

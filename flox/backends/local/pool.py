@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 
@@ -69,36 +70,41 @@ class Pool:
             del batch  # Or an idle thread would keep the last round's model alive.
 
     def _run(self, batch: Batch) -> None:
-        isolated = self._is_isolated(batch.jobs[0].task)
-        delivery, goes_on = None, True
-        while goes_on:
-            job = batch.jobs[0]
-            try:
-                if delivery is None and job.aborted:
-                    outcome = Outcome(Reply.given_up(job.task.request, overdue=False))
-                else:
-                    delivery = delivery or self._send(batch, isolated=isolated)
-                    outcome = delivery.outcome_of(job)
-            except Exception as error:
-                outcome = Outcome(failure(error))
-                if batch.worker:
-                    batch.worker.stop()  # It may be out of step. The other jobs go back in line.
-            goes_on = self._line.advance(batch)
-            if batch.worker and not goes_on:
-                self._give_back(batch.worker, retire=isolated)
-            self._note_seconds(job.task, outcome.reply)
-            if outcome.update and job.task.update_size > PIPE_LIMIT:
-                outcome = replace(outcome, update=self._flow.watched(outcome.update))
-            job.report(outcome)
+        first = batch.jobs[0]
+        if first.task.may_wait and first.task.update_size > PIPE_LIMIT:
+            self._flow.await_room(first.task.update_size)
+        if first.aborted:
+            self._end_first(batch, Outcome(Reply.given_up(first.task.request, overdue=False)))
+            return
+        for outcome in self._outcomes_of(batch):
+            if not self._end_first(batch, outcome):
+                return
 
-    def _send(self, batch: Batch, *, isolated: bool) -> Delivery:
+    def _outcomes_of(self, batch: Batch) -> Iterator[Outcome]:
+        """One for whichever job is first, each time."""
         lead = batch.jobs[0].task
-        package = lead.program.package()
-        if lead.update_size > PIPE_LIMIT:
-            self._flow.await_room(lead.update_size)
-        worker = self._borrow(fresh=isolated)
-        jobs = self._line.hand_over(batch, worker)
-        return Delivery(jobs, package, worker, self._scratch, isolated=isolated)
+        try:
+            delivery, isolated = Delivery(lead, self._scratch), self._is_isolated(lead)
+            worker = self._borrow(fresh=isolated)
+            delivery.send(self._line.hand_over(batch, worker), worker, isolated=isolated)
+            while True:
+                yield delivery.outcome_of(batch.jobs[0], worker)
+        except Exception as error:
+            if batch.worker:
+                batch.worker.stop()  # It may be out of step. The other jobs go back in line.
+            yield Outcome(failure(error))
+
+    def _end_first(self, batch: Batch, outcome: Outcome) -> bool:
+        """Report the batch's first job. Return whether its worker will answer another."""
+        job = batch.jobs[0]
+        goes_on = self._line.advance(batch)
+        if batch.worker and not goes_on:
+            self._give_back(batch.worker, retire=self._is_isolated(job.task))
+        self._note_seconds(job.task, outcome.reply)
+        if outcome.update and job.task.update_size > PIPE_LIMIT:
+            outcome = replace(outcome, update=self._flow.watched(outcome.update))
+        job.report(outcome)
+        return goes_on
 
     def _is_isolated(self, task: Task) -> bool:
         return self._isolate or bool(task.request.config.get("isolate"))
