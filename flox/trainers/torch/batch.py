@@ -8,6 +8,7 @@ from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -17,6 +18,7 @@ from flox.trainers.torch.tensors import float_dtype
 #: The label of a position that does not count, in PyTorch and at Hugging Face.
 IGNORED = -100
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+_methods: WeakKeyDictionary[object, tuple[frozenset[str], bool]] = WeakKeyDictionary()
 
 
 def on_device(batch: Any, device: torch.device) -> Any:
@@ -113,9 +115,17 @@ def _is_float(value: object) -> bool:
 
 def _parameters(model: torch.nn.Module) -> tuple[frozenset[str], bool]:
     """The names that `forward` takes, and whether it takes any other too."""
-    uncompiled = getattr(model, "_orig_mod", model)
+    forward = getattr(model, "_orig_mod", model).forward
+    if inspect.ismethod(forward) and inspect.isfunction(function := forward.__func__):
+        if function not in _methods:  # Reading a signature is 1% of a small model's step.
+            _methods[function] = _parameters_of(forward)
+        return _methods[function]
+    return _parameters_of(forward)
+
+
+def _parameters_of(forward: Callable[..., Any]) -> tuple[frozenset[str], bool]:
     try:
-        found = inspect.signature(uncompiled.forward).parameters
+        found = inspect.signature(forward).parameters
     except ValueError:  # TorchScript has no signature.
         return frozenset(), True
     return frozenset(found), any(p.kind is p.VAR_KEYWORD for p in found.values())

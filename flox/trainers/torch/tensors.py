@@ -37,5 +37,9 @@ def widened(tensor: torch.Tensor) -> torch.Tensor:
 
 def float_dtype(model: torch.nn.Module) -> torch.dtype:
     """What the model's first layer computes in. A lone scale or bias may be of another dtype."""
-    floats = [parameter for parameter in model.parameters() if parameter.is_floating_point()]
-    return min(floats, key=lambda parameter: parameter.ndim < 2).dtype if floats else torch.float32
+    lone = None
+    for parameter in (each for each in model.parameters() if each.is_floating_point()):
+        if parameter.ndim >= 2:
+            return parameter.dtype
+        lone = lone or parameter.dtype
+    return lone or torch.float32
