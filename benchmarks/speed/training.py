@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "examples" / "fashion_mnist")
 import idx
 from torch_cnn import CNN, momentum_sgd
 
-ENDPOINTS, WORKERS, BATCH_SIZE, TURNS = 10, 2, 64, 4
+ENDPOINTS, WORKERS, BATCH_SIZE, TURNS = 10, 2, 64, 16
 
 
 def bare_epoch(site):
@@ -54,9 +54,12 @@ def main():
             bare.append(time.perf_counter() - start)
             if steps != sum(task["steps"] for task in run.tasks[-ENDPOINTS:]):
                 sys.exit("the two sides took different numbers of steps")
-        ours = statistics.median(row["round_seconds"] for row in run.rounds[1:])
-    theirs = statistics.median(bare[1:])
-    figure = f"{ours:.2f} s against {theirs:.2f} s: {ours / theirs - 1:+.1%}"
+        rounds = [row["round_seconds"] for row in run.rounds[1:]]
+    ours, theirs = statistics.mean(rounds), statistics.mean(bare[1:])
+    # A shared machine's speed changes from turn to turn, so say how sure the figure is.
+    gaps = [(one - other) / theirs for one, other in zip(rounds, bare[1:], strict=True)]
+    error = statistics.stdev(gaps) / len(gaps) ** 0.5
+    figure = f"{ours:.2f} s against {theirs:.2f} s: {ours / theirs - 1:+.1%} ± {error:.1%}"
     print(f"| A CNN at 10 endpoints: a round, against two bare processes | {figure} |")
 
 
