@@ -1,7 +1,7 @@
 """Three sites fine-tune DistilBERT to find identifiers in their notes, which stay where they are.
 
 pip install ".[torch]" transformers
-python examples/deidentify/deidentify.py [--notes 96] [--rounds 3]
+python examples/deidentify/deidentify.py [--notes 96] [--rounds 3] [--no-isolate]
 
 The notes come from a few templates, so the scores say nothing about real clinical text.
 """
@@ -53,6 +53,12 @@ def main(arguments: Sequence[str] | None = None) -> flox.Run:
     parser.add_argument("--model", default=MODEL, help="a DistilBERT's name or folder")
     parser.add_argument("--notes", type=int, default=96, help="for each site and split")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--isolate",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="a process for each task, which is slower but leaves no memory in use",
+    )
     parser.add_argument("--output-dir")
     options = parser.parse_args(arguments)
 
@@ -67,8 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> flox.Run:
         run = flox.Controller(
             [make_site(Path(folder, site), tokenizer, options.notes) for site in TEMPLATES],
             trainer,
-            # With isolate, each task has a process of its own, and leaves no memory in use.
-            config={"batch_size": 8, "isolate": True, "evaluate": True},
+            config={"batch_size": 8, "isolate": options.isolate, "evaluate": True},
             output_dir=options.output_dir,
         ).run(options.rounds, rounds_per_eval=options.rounds)
 

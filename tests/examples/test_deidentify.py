@@ -54,7 +54,8 @@ def test_the_labels_give_back_the_identifiers(load, tokenizer):
 
 
 def test_three_sites_train_the_top_of_distilbert(load, tokenizer, tmp_path):
-    run = load("deidentify").main(["--notes=32", "--rounds=1", f"--output-dir={tmp_path / 'run'}"])
+    options = ["--notes=32", "--rounds=1", "--no-isolate", f"--output-dir={tmp_path / 'run'}"]
+    run = load("deidentify").main(options)
     (row,) = run.rounds
     assert (row["participants"], row["eval_samples_count"]) == (3, 96)
     assert min(row["eval_precision"], row["eval_recall"]) > 0
