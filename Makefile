@@ -9,9 +9,10 @@ demo: $(VENV)/.core
 	$(BIN)/flox demo
 
 # The tests start many interpreters, which must not each compile flox anew. They wait so much
-# that three files at a time suit even two cores.
+# that three files at a time suit even two cores. In the folders' order, the slow files come first.
 test: $(VENV)/.dev
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 3 --dist loadfile $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 3 --dist loadgroup \
+		--no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -30,9 +31,9 @@ $(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) --editable .
 	touch $@
 
-# pip finds a CPU build of torch where there is one. uv installs the rest in a tenth of pip's time.
+# pip finds a CPU build of torch where there is one. uv installs the rest, and compiles it all, far sooner.
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(PIP) uv torch
+	$(PIP) --no-compile uv torch
 	$(BIN)/uv pip install --quiet --compile-bytecode --system-certs --python $(BIN)/python \
 		--constraint constraints.txt --editable ".[dev]"
 	touch $@ $(VENV)/.core

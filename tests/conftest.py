@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import pytest
@@ -10,6 +11,23 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # A shell starts a background job with Ctrl-C ignored, which the tests' processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)  # Before xdist reads the groups.
+def pytest_collection_modifyitems(items):
+    """A process takes a whole file, or all that share the Globus engine, which is dear to run."""
+    on_the_engine = {
+        item.path
+        for item in items
+        if item.path.parent.name == "globus" and "engine" in item.fixturenames
+    }
+    for item in items:
+        group = "globus" if item.path in on_the_engine else item.nodeid.partition("::")[0]
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection goes through all of PyTorch and TensorFlow.
 
 
 @pytest.fixture(scope="session", autouse=True)
