@@ -39,9 +39,14 @@ def private_state_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def shared_workers():
+def shared_workers(private_state_folder, tmp_path_factory):
     """Two real worker processes, started once."""
     with flox.LocalBackend(2) as backend:
+        # A first task now, or they would keep the variables that the first test has set.
+        endpoints, folder = [flox.Endpoint("a", backend=backend)], tmp_path_factory.mktemp("first")
+        flox.Controller(endpoints, flox.trainers.DeltaTrainer(), output_dir=folder).run(
+            1, progress=False
+        )
         yield backend
 
 

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from io import BufferedIOBase
 from pathlib import Path
@@ -46,12 +46,12 @@ serve(*pipes)
 class WorkerProcess:
     """It belongs to one thread at a time. Any other may `abort`, and withdraw its `tickets`."""
 
-    def __init__(self, scratch: Scratch) -> None:
+    def __init__(self, scratch: Scratch, variables: Mapping[str, str] = os.environ) -> None:
         self._janitor = scratch.janitor
         self._abort_stem = f"{scratch.folder()}{os.sep}abort-{os.urandom(6).hex()}-"
         self.tickets = tickets.Tickets()
         try:
-            self._process = _launch(self.tickets.descriptor)
+            self._process = _launch(self.tickets.descriptor, variables)
         except BaseException:
             self.tickets.close()
             raise
@@ -196,7 +196,7 @@ class WorkerProcess:
         return f"{cause}, perhaps for lack of memory" if -code == signal.SIGKILL else cause
 
 
-def _launch(ticket_counter: int) -> subprocess.Popen[bytes]:
+def _launch(ticket_counter: int, variables: Mapping[str, str]) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         [sys.executable, "-c", _BOOTSTRAP, str(ticket_counter), *map(str, sys.path)],
         bufsize=2**16,
@@ -204,7 +204,7 @@ def _launch(ticket_counter: int) -> subprocess.Popen[bytes]:
         stdout=subprocess.PIPE,
         pass_fds=[ticket_counter] if tickets.SUPPORTED else [],
         # Each task raises the limit as far as it needs, so an idle worker has no thread pool.
-        env=_KEEP_FREED_MEMORY | os.environ | dict.fromkeys(THREAD_VARIABLES, "1"),
+        env={**_KEEP_FREED_MEMORY, **variables, **dict.fromkeys(THREAD_VARIABLES, "1")},
         start_new_session=True,  # Ctrl-C is for the controller, which aborts its tasks.
     )
 

@@ -50,14 +50,38 @@ def test_a_backend_entered_with_with_lasts_across_controllers(federate):
     assert is_gone(pid)
 
 
-def test_a_worker_that_dies_while_idle_costs_no_task(federate):
-    def kill_the_worker(event):
-        (task,) = flox.Run.open(event.path).tasks[-1:]
-        psutil.Process(task["train_pid"]).kill()
-        os.waitid(os.P_PID, task["train_pid"], os.WEXITED | os.WNOWAIT)  # For all its threads.
+def kill_the_worker(event):
+    (task,) = flox.Run.open(event.path).tasks[-1:]
+    psutil.Process(task["train_pid"]).kill()
+    os.waitid(os.P_PID, task["train_pid"], os.WEXITED | os.WNOWAIT)  # For all its threads.
 
+
+def test_a_worker_that_dies_while_idle_costs_no_task(federate):
     run = federate(Shift(), backend=None).run(2, callbacks=[kill_the_worker])
     assert [task["status"] for task in run.tasks] == ["ok", "ok"]
+
+
+def test_a_late_worker_finds_the_state_of_an_early_one(federate, tmp_path, monkeypatch):
+    def move_the_state_and_kill_the_worker(event):
+        monkeypatch.setenv("FLOX_STATE_DIR", str(tmp_path / "elsewhere"))
+        kill_the_worker(event)
+
+    controller = federate(Shift(), backend=None, config={"keep_local_model": True})
+    run = controller.run(2, callbacks=[move_the_state_and_kill_the_worker])
+    assert [task["status"] for task in run.tasks] == ["ok", "ok"]
+    assert len(pids(run)) == 2
+
+
+def test_an_isolated_task_has_the_variables_of_the_moment(federate, monkeypatch):
+    class Reading(Shift):
+        def fit(self, weights, data, config):
+            return flox.Update(weights, 1, {"setting": int(os.environ["SETTING"])})
+
+    with flox.LocalBackend(isolate=True) as backend:
+        for setting in "12":
+            monkeypatch.setenv("SETTING", setting)
+            run = federate(Reading(), backend=backend, folder=setting).run(1)
+            assert run.tasks[0]["train_setting"] == int(setting)
 
 
 def test_isolate_ends_each_process_with_its_task(federate):

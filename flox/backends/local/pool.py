@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import closing
@@ -33,6 +34,8 @@ class Pool:
     def __init__(self, size: int, *, isolate: bool) -> None:
         self._size = size
         self._isolate = isolate
+        #: Kept workers start at any time, and must agree on such things as the state folder.
+        self._variables = dict(os.environ)
         self._scratch = Scratch()
         self._line = Line()
         self._flow = Flow()
@@ -85,7 +88,7 @@ class Pool:
         lead = batch.jobs[0].task
         try:
             delivery, isolated = Delivery(lead, self._scratch), self._is_isolated(lead)
-            worker = self._borrow(fresh=isolated)
+            worker = WorkerProcess(self._scratch) if isolated else self._borrow()
             delivery.send(self._line.hand_over(batch, worker), worker, isolated=isolated)
             while True:
                 yield delivery.outcome_of(batch.jobs[0], worker)
@@ -119,8 +122,8 @@ class Pool:
         is_known = is_finite_number(runtime) and runtime >= 0
         self._seconds[_sort_of(task)] = runtime + _OVERHEAD if is_known else math.inf
 
-    def _borrow(self, *, fresh: bool) -> WorkerProcess:
-        while not fresh:
+    def _borrow(self) -> WorkerProcess:
+        while True:
             with self._lock:
                 if not self._idle:
                     break
@@ -128,7 +131,7 @@ class Pool:
             if worker.alive:
                 return worker
             worker.stop()
-        return WorkerProcess(self._scratch)
+        return WorkerProcess(self._scratch, self._variables)
 
     def _give_back(self, worker: WorkerProcess, *, retire: bool) -> None:
         if retire or worker.killed:
