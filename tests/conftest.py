@@ -1,5 +1,7 @@
 import gc
+import os
 import signal
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -31,22 +33,21 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_state_folder(tmp_path_factory):
+def usual_variables(tmp_path_factory):
     """Endpoints keep a cache in `~/.flox`, which must not be the developer's own."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FLOX_STATE_DIR", str(tmp_path_factory.mktemp("state")))
-        yield
+        yield dict(os.environ)
 
 
 @pytest.fixture(scope="session")
-def shared_workers(private_state_folder, tmp_path_factory):
-    """Two real worker processes, started once."""
+def shared_workers(usual_variables, tmp_path_factory):
+    """Two real worker processes. No variable that a test sets reaches them, whichever is first."""
     with flox.LocalBackend(2) as backend:
-        # A first task now, or they would keep the variables that the first test has set.
-        endpoints, folder = [flox.Endpoint("a", backend=backend)], tmp_path_factory.mktemp("first")
-        flox.Controller(endpoints, flox.trainers.DeltaTrainer(), output_dir=folder).run(
-            1, progress=False
-        )
+        endpoints, trainer = [flox.Endpoint("a", backend=backend)], flox.trainers.DeltaTrainer()
+        first = flox.Controller(endpoints, trainer, output_dir=tmp_path_factory.mktemp("first"))
+        with mock.patch.dict(os.environ, usual_variables, clear=True):
+            first.run(1, progress=False)
         yield backend
 
 
