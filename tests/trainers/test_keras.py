@@ -117,7 +117,8 @@ def test_nothing_is_built_traced_or_kept_anew_over_100_rounds(tmp_path):
         flox.Controller(
             [flox.Endpoint("a", backend=backend, path_dir=save(tmp_path / "a", *blobs(200)))],
             KerasTrainer(counting_model),
-            config=lambda round: {"batch_size": 50 + round, "learning_rate": 0.1 / round},
+            # Few sizes, because on some processors TensorFlow keeps kernels for each.
+            config=lambda round: {"batch_size": 50 + round % 5, "learning_rate": 0.1 / round},
             test_data=blobs(),
             output_dir=tmp_path / "run",
         ).run(100, callbacks=[note], progress=False)
