@@ -30,8 +30,8 @@ class Asynchronous(Schedule):
 
     def __init__(
         self,
-        buffer_size: int,
         *,
+        buffer_size: int,
         max_staleness: int | None = None,
         timeout: float | None = None,
         retries: int = 1,

@@ -107,7 +107,7 @@ def test_a_run_goes_on_after_an_interrupt_with_each_round_and_state_once(federat
         if event.row["round"] == 4:
             raise KeyboardInterrupt
 
-    controller = federate(Counting(sleep=0.01), "ab", schedule=flox.Asynchronous(2))
+    controller = federate(Counting(sleep=0.01), "ab", schedule=flox.Asynchronous(buffer_size=2))
     with pytest.raises(KeyboardInterrupt):
         controller.run(8, callbacks=[interrupt])
     run = controller.run(8)
