@@ -145,7 +145,8 @@ class Foreman:
 
     def _settle(self, trip: _Trip, future: Future[Answer]) -> None:
         ticket, error = trip.ticket, future.exception()
-        self._notices.forget(trip.number, trip.job if error else future.result().job)
+        job = self._job_of_lost(trip) if error else future.result().job
+        self._notices.forget(trip.number, job)
         if self._out.get(ticket.task) is not trip:  # It was reported lost with its job.
             trip.shipment.discard()
             return
@@ -153,16 +154,20 @@ class Foreman:
             self._take_back(trip, future.result())
             return
         del self._out[ticket.task]
+        if job is not None and trip.job is None:  # Too quick to be seen running.
+            ticket.tell(Progress("running", backend_task_id=self._fleet.job_id(job)))
         try:
             answer = future.result()
             self._courier.shares_folder &= answer.sees_folder
-            if trip.job is None:  # Too quick to be seen running.
-                ticket.tell(Progress("running", backend_task_id=self._fleet.job_id(answer.job)))
             outcome = self._courier.unpack(ticket.task, trip.shipment, answer)
         except Exception as cause:
             trip.shipment.discard()
             outcome = replace(_outcome_of(cause), bytes_sent=trip.shipment.bytes_sent)
         ticket.report(outcome)
+
+    def _job_of_lost(self, trip: _Trip) -> str | None:
+        """A task can start and die between two reviews."""
+        return trip.job or self._notices.read().started.get(trip.number)
 
     def _take_back(self, trip: _Trip, answer: Answer) -> None:
         ticket = trip.ticket

@@ -5,6 +5,7 @@ from parsl.launchers import WrappedLauncher
 from parsl.providers import LocalProvider
 
 import flox
+from flox.backends.parsl.foreman import Foreman
 from flox.transfer.scratch import Scratch
 from tests.backends.contract import BackendContract, by_endpoint
 from tests.backends.contract_trainers import Shift
@@ -58,6 +59,18 @@ class TestOnSlurm(ParslContract):
         with pytest.raises(flox.FloxError, match=r"\(lost\): a Parsl worker on .* died"):
             federate(Reporter(), configs, schedule=schedule).run(1)
         assert len(flox.Run.open(tmp_path / "run").tasks) == 1
+
+    def test_a_task_that_dies_before_it_is_seen_to_start_names_its_job_and_leaves_nothing(
+        self, federate, backend, cluster, tmp_path, monkeypatch
+    ):
+        federate(Shift(), {"a": {}}, folder="warm-up").run(1)
+        monkeypatch.setattr(Foreman, "review", lambda foreman: None)
+        config = {"act": "kill_parsl_worker_after_its_notice", "shared": backend.shared_dir}
+        with pytest.raises(flox.FloxError, match="lost"):
+            federate(Reporter(), {"a": config}, schedule=flox.Synchronous(retries=0)).run(1)
+        (task,) = flox.Run.open(tmp_path / "run").tasks
+        assert [str(task["backend_task_id"])] == cluster.jobs()
+        assert not list(backend.shared_dir.glob("*/notices/start-*"))
 
     def test_hundreds_of_endpoints_read_one_file_a_round(self, federate, backend, monkeypatch):
         written, write = [], Scratch.write

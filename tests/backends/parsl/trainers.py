@@ -44,6 +44,11 @@ class Reporter(Shift):
         os.kill(os.getppid(), signal.SIGKILL)
         time.sleep(120)
 
+    def kill_parsl_worker_after_its_notice(self, weights):
+        while not list(Path(self.config["shared"]).glob("*/notices/start-*")):
+            time.sleep(0.01)
+        self.kill_parsl_worker(weights)
+
     def meet(self, weights):
         """Wait for a second task, which must then be in another worker."""
         folder = Path(self.config["meeting"])
