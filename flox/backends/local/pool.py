@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Generator
+from contextlib import closing, nullcontext
 from dataclasses import replace
 
 from flox.backends.base import Outcome, Report, Task
+from flox.backends.local.courtesy import waiting_its_turn
 from flox.backends.local.delivery import Delivery
 from flox.backends.local.flow import Flow
 from flox.backends.local.line import Batch, Job, Line
@@ -79,19 +80,22 @@ class Pool:
         if first.aborted:
             self._end_first(batch, Outcome(Reply.given_up(first.task.request, overdue=False)))
             return
-        for outcome in self._outcomes_of(batch):
-            if not self._end_first(batch, outcome):
-                return
+        with closing(self._outcomes_of(batch)) as outcomes:
+            for outcome in outcomes:
+                if not self._end_first(batch, outcome):
+                    return
 
-    def _outcomes_of(self, batch: Batch) -> Iterator[Outcome]:
+    def _outcomes_of(self, batch: Batch) -> Generator[Outcome, None, None]:
         """One for whichever job is first, each time."""
         lead = batch.jobs[0].task
         try:
             delivery, isolated = Delivery(lead, self._scratch), self._is_isolated(lead)
             worker = WorkerProcess(self._scratch) if isolated else self._borrow()
             delivery.send(self._line.hand_over(batch, worker), worker, isolated=isolated)
-            while True:
-                yield delivery.outcome_of(batch.jobs[0], worker)
+            # Each reply wakes this thread on the worker's core, where the next task is to begin.
+            with waiting_its_turn() if len(batch.jobs) > 1 else nullcontext():
+                while True:
+                    yield delivery.outcome_of(batch.jobs[0], worker)
         except Exception as error:
             if batch.worker:
                 batch.worker.stop()  # It may be out of step. The other jobs go back in line.
