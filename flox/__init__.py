@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from flox.controller.endpoint import Endpoint
     from flox.controller.synchronous import Synchronous
     from flox.core.errors import FloxError, FloxWarning
+    from flox.core.metrics.auc import LogitHistogram
     from flox.core.trainer import Evaluation, Trainer, Update
     from flox.core.weights import Weights
     from flox.display.run import Run, plot_runs
@@ -43,6 +44,7 @@ else:
             "FloxWarning": "flox.core.errors",
             "GlobusBackend": "flox.backends.globus.backend",
             "LocalBackend": "flox.backends.local",
+            "LogitHistogram": "flox.core.metrics.auc",
             "ParslBackend": "flox.backends.parsl.backend",
             "Run": "flox.display.run",
             "Synchronous": "flox.controller.synchronous",
@@ -72,6 +74,7 @@ __all__ = [
     "FloxWarning",
     "GlobusBackend",
     "LocalBackend",
+    "LogitHistogram",
     "ParslBackend",
     "Run",
     "Synchronous",

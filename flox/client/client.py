@@ -13,7 +13,7 @@ from flox.client.hardware import machine_facts, peak_memory, reset_peak_memory
 from flox.core.clock import utc_now
 from flox.core.config import SHARE_KEY, Config
 from flox.core.errors import ArrayError, DataError, FloxError, SettingsError, WeightsError
-from flox.core.trainer import Trainer, Update, evaluate_with
+from flox.core.trainer import Evaluation, Trainer, Update, evaluate_with
 from flox.core.weights import Weights, as_weights
 from flox.datasets.reading import load_arrays
 from flox.datasets.rows import draw_rows, row_count, share_of
@@ -83,6 +83,7 @@ class Client:
                 "samples_count": evaluation.samples_count,
                 "metrics": dict(evaluation.metrics or {}),
                 "counts": dict(evaluation.counts or {}),
+                **_denominators(evaluation),
                 "task_runtime": time.perf_counter() - start,
                 "task_start_timestamp": start_timestamp,
                 "task_finish_timestamp": utc_now(),
@@ -192,5 +193,10 @@ def _result(update: Update, measurements: dict[str, Any]) -> dict[str, Any]:
         "model_weights": update.weights,
         "samples_count": update.samples_count,
         "metrics": dict(update.metrics or {}),
+        **_denominators(update),
         **{renamed.get(key, key): value for key, value in measurements.items()},
     }
+
+
+def _denominators(scored: Update | Evaluation) -> dict[str, Any]:
+    return {"denominators": dict(scored.denominators)} if scored.denominators else {}

@@ -17,7 +17,7 @@ from flox.client.probe import echo
 from flox.client.state import EndpointState
 from flox.client.threads import thread_limit
 from flox.core.atomic import Bytes
-from flox.core.config import REHEARSAL_KEY, Config
+from flox.core.config import REHEARSAL_KEY, TaskConfig
 from flox.core.encoding import decode, encode
 from flox.core.errors import FloxError, PolicyError, WeightsError
 from flox.core.messages import Reply, Request
@@ -117,7 +117,7 @@ def _run(
 ) -> tuple[str, list[Bytes]]:
     objects = guard.build(code, request.state_dir)
     threads = request.config.get("threads") or machine_facts()["endpoint_available_cores"]
-    config: Config = {**request.config, "threads": threads}
+    config = TaskConfig(request.config, threads=threads)
     state, extras = EndpointState(request), Weights()
     if request.comes_with_model:
         config["weights"], extras = split_extras(load_model())

@@ -32,7 +32,8 @@ def accepted_update(outcome: Outcome, model: Weights, sent_extras: Weights) -> U
         check_finite(extras)
     except WeightsError as error:
         raise WeightsError(f"extras: {error}") from None
-    return Update(weights, count, metrics, steps=steps_in(result), extras=extras)
+    steps, denominators = steps_in(result), _denominators(result)
+    return Update(weights, count, metrics, steps=steps, extras=extras, denominators=denominators)
 
 
 def accepted_evaluation(outcome: Outcome) -> Evaluation:
@@ -40,7 +41,9 @@ def accepted_evaluation(outcome: Outcome) -> Evaluation:
     counts = result.get("counts") or {}
     if not isinstance(counts, dict) or not all(map(is_finite_number, counts.values())):
         raise WeightsError("counts must be a dict of finite numbers")
-    return Evaluation(_samples_count(result), _metrics(result), counts=counts)
+    return Evaluation(
+        _samples_count(result), _metrics(result), counts=counts, denominators=_denominators(result)
+    )
 
 
 def accepted_weights(outcome: Outcome, model: Weights) -> Weights:
@@ -80,6 +83,15 @@ def _metrics(result: dict[str, Any]) -> dict[str, Any]:
             f"the result has {entries:,} metrics and keys; the limit is {MAX_RESULT_ENTRIES:,}"
         )
     return metrics
+
+
+def _denominators(result: dict[str, Any]) -> dict[str, float]:
+    given = result.get("denominators") or {}
+    if not isinstance(given, dict) or not all(
+        is_finite_number(n) and n >= 0 for n in given.values()
+    ):
+        raise WeightsError("denominators must be a dict of finite numbers, none of them negative")
+    return given
 
 
 def _weights(outcome: Outcome, sent_bytes: float) -> Weights:

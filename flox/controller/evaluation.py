@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from flox.core.config import Config
 from flox.core.errors import ArrayError, DataError, SettingsError
 from flox.core.messages import plain_json
-from flox.core.trainer import Trainer, evaluate_with
+from flox.core.trainer import Trainer, evaluate_with, summary_of
 from flox.core.weights import Weights, copy_of
 from flox.runs.cells import Row, column_name
 
@@ -57,5 +57,4 @@ class Evaluator:
         except ArrayError as error:
             source = self.sources.get(error.part, error.part)
             raise DataError(error.describe(f"test_data: {source}")) from None
-        summary = trainer.summarize(evaluation.counts) if evaluation.counts else {}
-        return {**evaluation.metrics, **summary}
+        return {**evaluation.metrics, **summary_of(trainer, evaluation.counts)}

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
+from fractions import Fraction
 from typing import Any
 
 from flox.controller.acceptance import accepted_evaluation
 from flox.controller.attempt import Attempt
 from flox.controller.federation import Federation
-from flox.controller.tally import MetricMeans
+from flox.controller.metric_means import MetricMeans
 from flox.controller.task_rows import task_row
 from flox.core.errors import WeightsError
 from flox.core.messages import plain_json
+from flox.core.trainer import summary_of
 from flox.runs.cells import Row, column_name
 
 
@@ -60,17 +62,13 @@ class Scoreboard:
             "samples_count": count,
         }
         weight = self._federation.capped(attempt.member, count)
-        self._metrics.add(evaluation.metrics, weight)
+        self._metrics.add(evaluation, Fraction(weight, count))
         for name, total in (evaluation.counts or {}).items():
             self._counts[name] += total if weight == count else total * weight / count
         return summary
 
     def _summary(self, counts: Mapping[str, float] | None) -> dict[str, Any]:
-        return (
-            dict(plain_json(dict(self._federation.trainer.summarize(dict(counts)))))
-            if counts
-            else {}
-        )
+        return dict(plain_json(summary_of(self._federation.trainer, counts)))
 
 
 def _as_columns(scores: Mapping[str, Any]) -> Row:

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Mapping
-from fractions import Fraction
-from typing import Any
-
 from flox.controller.attempt import Attempt
+from flox.controller.metric_means import MetricMeans
 from flox.controller.task_rows import task_row
 from flox.core.arguments import is_finite_number
 from flox.core.messages import Reply
@@ -29,7 +25,8 @@ class Tally:
         self.state_versions: dict[str, str] = {}
         self.aggregation_seconds = 0.0
         self._samples = 0
-        self._metrics = MetricMeans()
+        # One endpoint's NaN must not blank the whole training curve.
+        self._metrics = MetricMeans(finite_only=True)
 
     @property
     def failures(self) -> dict[str, Reply]:
@@ -48,7 +45,7 @@ class Tally:
         self._samples += update.samples_count
         if attempt.reply.state_version:
             self.state_versions[attempt.member.label] = attempt.reply.state_version
-        self._metrics.add(update.metrics or {}, update.samples_count)
+        self._metrics.add(update)
 
     def round_row(self) -> Row:
         accepted = [task for task in self.tasks if task["status"] == "ok"]
@@ -74,24 +71,3 @@ class Tally:
             "bytes_received": sum(task["bytes_received"] for task in self.tasks),
             **{column_name("train_", name): mean for name, mean in self._metrics.result().items()},
         }
-
-
-class MetricMeans:
-    """Each metric's mean over endpoints, by sample count."""
-
-    def __init__(self) -> None:
-        self._weighted: dict[str, list[tuple[int, float]]] = defaultdict(list)
-
-    def add(self, metrics: Mapping[str, Any], samples_count: int) -> None:
-        for name, value in metrics.items():
-            if is_finite_number(value):  # One endpoint's NaN must not blank the whole curve.
-                self._weighted[name].append((samples_count, value))
-
-    def result(self) -> dict[str, float]:
-        return {name: _mean(weighted) for name, weighted in self._weighted.items()}
-
-
-def _mean(weighted: list[tuple[int, float]]) -> float:
-    # Exact, so that equal values give that value, and huge ones cannot overflow.
-    total = sum(Fraction(value) * count for count, value in weighted)
-    return float(total / sum(count for count, _ in weighted))

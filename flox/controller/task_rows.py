@@ -32,6 +32,7 @@ def task_row(round_number: int, attempt: Attempt) -> Row:
     if attempt.member.shares > 1:
         row["share"] = attempt.member.share
     result = dict(reply.result)
+    result.pop("denominators", None)
     if kind == "evaluate":
         result.pop("counts", None)
     metrics = result.pop("metrics", None)

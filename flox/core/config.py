@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from itertools import takewhile
 from typing import Any, TypeAlias
@@ -55,6 +55,7 @@ BUILT_IN_KEYS: dict[str, Callable[[str, Any], Any] | None] = {
     "tasks_per_endpoint": whole_number,
     "isolate": boolean,
     "evaluate": boolean,
+    "auc": boolean,
     "keep_local_model": boolean,
     "data_source": None,
     "dataset_name": None,
@@ -68,6 +69,39 @@ BUILT_IN_KEYS: dict[str, Callable[[str, Any], Any] | None] = {
 
 class TypoWarning(FloxWarning):
     """A config key is nearly one that flox reads."""
+
+
+class TaskConfig(dict[str, Any]):
+    """A task's config, which notes the keys that are read, so that ignored ones can be named."""
+
+    def __init__(self, *args: Any, **keys: Any) -> None:
+        super().__init__(*args, **keys)
+        self.read: set[str] = set()
+
+    def __getitem__(self, key: str) -> Any:
+        self.read.add(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.read.add(key)
+        return super().get(key, default)
+
+    def __iter__(self) -> Iterator[str]:
+        # With this overridden, `**config` and `dict(config)` go through `__getitem__`.
+        return super().__iter__()
+
+    def items(self) -> Any:
+        self.read.update(self)
+        return super().items()
+
+
+def watched(config: Config) -> TaskConfig:
+    return config if isinstance(config, TaskConfig) else TaskConfig(config)
+
+
+def keys_read(config: Config) -> Collection[str]:
+    """All of them for a plain dict, such as a user's copy, of which nothing is known."""
+    return config.read if isinstance(config, TaskConfig) else config
 
 
 def checked_config(config: object, owner: str, *, warn_of_typos: bool = True) -> Config:

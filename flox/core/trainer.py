@@ -9,7 +9,13 @@ from typing import Any
 
 from flox.core.config import Config
 from flox.core.errors import SettingsError
+from flox.core.metrics.auc import auc
+from flox.core.metrics.confusion import is_count_of_a_class, precision_recall_f1
+from flox.core.metrics.perplexity import perplexity
 from flox.core.weights import Weights
+
+#: The prefix of the counts that flox keeps for its own metrics.
+OWN_COUNTS = "flox/"
 
 
 @dataclass
@@ -18,6 +24,7 @@ class Update:
 
     `samples_count` is the number of rows trained on, and the update's weight in the mean.
     `steps` is the number of optimizer steps taken. `extras` are arrays for the strategy.
+    `denominators` are as in `Evaluation`.
     """
 
     weights: Weights
@@ -26,20 +33,23 @@ class Update:
     _: KW_ONLY
     steps: int | None = None
     extras: Weights | None = None
+    denominators: Mapping[str, float] | None = None
 
 
 @dataclass
 class Evaluation:
     """A model's scores on `samples_count` rows.
 
-    `metrics` are means over those rows. `counts` are totals, such as true positives, that
-    `Trainer.summarize` turns into metrics that cannot be averaged, such as F1.
+    `metrics` are means over those rows. For one that is a mean over something else, such as
+    tokens, `denominators` says how many of those there were. `counts` are totals, such as true
+    positives, that `Trainer.summarize` turns into metrics that cannot be averaged, such as F1.
     """
 
     samples_count: int
     metrics: Mapping[str, float]
     _: KW_ONLY
     counts: Mapping[str, float] | None = None
+    denominators: Mapping[str, float] | None = None
 
 
 class Trainer(ABC):
@@ -77,8 +87,20 @@ class Trainer(ABC):
         raise NotImplementedError
 
     def summarize(self, counts: Mapping[str, float]) -> Mapping[str, float]:
-        """Metrics computed from the summed `Evaluation.counts`."""
-        return {}
+        """Metrics computed from the summed `Evaluation.counts`.
+
+        By default these are the totals themselves, and precision, recall and F1 if it can.
+        """
+        totals = {
+            name: total
+            for name, total in counts.items()
+            if not (name.startswith(OWN_COUNTS) or is_count_of_a_class(name))
+        }
+        return {**totals, **precision_recall_f1(counts), **self.summarize_own_counts(counts)}
+
+    def summarize_own_counts(self, counts: Mapping[str, float]) -> Mapping[str, float]:
+        """The metrics from the counts named `flox/...`, which no override of `summarize` loses."""
+        return auc(counts) | perplexity(counts)
 
     def buffer_names(self) -> set[str]:
         """The tensors that no gradient trains, which are only ever averaged."""
@@ -100,3 +122,10 @@ def evaluate_with(trainer: Trainer, weights: Weights, data: Any, config: Config)
             f"not {type(evaluation).__name__}"
         )
     return evaluation
+
+
+def summary_of(trainer: Trainer, counts: Mapping[str, float] | None) -> dict[str, float]:
+    """All the metrics that come from `counts`."""
+    theirs = {name: n for name, n in (counts or {}).items() if not name.startswith(OWN_COUNTS)}
+    own = trainer.summarize_own_counts(counts or {})
+    return {**own, **(trainer.summarize(theirs) if theirs else {})}

@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from flox.core.metrics.confusion import Confusion
 from flox.core.weights import Array
-from flox.trainers.confusion import Confusion
 from flox.trainers.features import FloatRows
 from flox.trainers.labels import class_numbers
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -17,7 +17,6 @@ from flox.core.errors import SettingsError, WeightsError, suggest
 from flox.core.trainer import Evaluation, Trainer, Update
 from flox.core.weights import Array, Weights, check_structure, copy_of
 from flox.trainers.batches import batches
-from flox.trainers.confusion import precision_recall_f1
 from flox.trainers.features import FloatRows, as_pair
 from flox.trainers.losses import LOSSES, Loss
 from flox.trainers.meters import Means, TrainingMeter
@@ -112,9 +111,6 @@ class MLPTrainer(Trainer):
                 means.add(_per_row(sums, len(rows)), len(rows))
                 loss.tally(outputs, rows)
         return Evaluation(len(x), means.result(), counts=loss.counts())
-
-    def summarize(self, counts: Mapping[str, float]) -> Mapping[str, float]:
-        return precision_recall_f1(counts)
 
     def check_data(self, weights: Weights, data: Any, config: Config) -> None:
         x, loss = self._examples(data)

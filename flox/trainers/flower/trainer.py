@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,7 +14,6 @@ from flox.core.references import CallableOrName, resolved
 from flox.core.sources import WeightsSource, weights_in
 from flox.core.trainer import Evaluation, Trainer, Update
 from flox.core.weights import Array, Weights, check_structure
-from flox.trainers.confusion import precision_recall_f1
 from flox.trainers.flower.children import allow_repeated_start_method
 from flox.trainers.flower.clients import argument_kind, built_client
 from flox.trainers.flower.configs import scalar_config
@@ -90,9 +89,6 @@ class FlowerTrainer(Trainer):
             )
         with self._client(config) as client:
             return as_evaluation(client.evaluate(as_parameters(weights), scalar_config(config)))
-
-    def summarize(self, counts: Mapping[str, float]) -> Mapping[str, float]:
-        return precision_recall_f1(counts)
 
     def check_data(self, weights: Weights, data: Any, config: Config) -> None:
         if not weights:

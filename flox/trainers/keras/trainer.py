@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -11,11 +10,11 @@ import keras
 from flox.client.context import task_or_idle
 from flox.core.config import Config
 from flox.core.errors import SettingsError
+from flox.core.metrics.confusion import Confusion
 from flox.core.references import CallableOrName, resolved
 from flox.core.sources import WeightsSource, weights_in
 from flox.core.trainer import Evaluation, Trainer, Update
 from flox.core.weights import Weights
-from flox.trainers.confusion import Confusion, precision_recall_f1
 from flox.trainers.keras import models
 from flox.trainers.keras.cache import kept_model, turn
 from flox.trainers.keras.examples import examples_for, rows_in
@@ -96,9 +95,6 @@ class KerasTrainer(Trainer):
                         accuracy.add({"accuracy": (predicted == labels).mean()}, len(labels))
         metrics = logs | loss.result() | accuracy.result()
         return Evaluation(loss.rows, metrics, counts=confusion.counts() if confusion else None)
-
-    def summarize(self, counts: Mapping[str, float]) -> Mapping[str, float]:
-        return precision_recall_f1(counts)
 
     def buffer_names(self) -> set[str]:
         with kept_model(self._key, self.model_fn) as kept:

@@ -9,11 +9,11 @@ import numpy as np
 from scipy import sparse
 
 from flox.core.errors import ArrayError
+from flox.core.metrics.confusion import Confusion
 from flox.core.weights import Array
 from flox.datasets.arrays import as_rows
 from flox.datasets.classes import one_label_per_row
 from flox.datasets.listing import listed
-from flox.trainers.confusion import Confusion
 from flox.trainers.features import FloatRows, as_pair, is_numeric
 from flox.trainers.labels import class_numbers
 

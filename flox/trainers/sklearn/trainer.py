@@ -20,7 +20,6 @@ from flox.core.trainer import Evaluation, Trainer, Update
 from flox.core.weights import Weights
 from flox.datasets.rows import row_chunks
 from flox.trainers.batches import batches
-from flox.trainers.confusion import precision_recall_f1
 from flox.trainers.meters import Means, TrainingMeter
 from flox.trainers.settings import TrainingSettings, setting
 from flox.trainers.sklearn import estimators
@@ -99,9 +98,6 @@ class SklearnTrainer(Trainer):
             losses, metrics = examples.score(examples.x[rows], rows)
             means.add({"loss": losses.mean(dtype=np.float64), **metrics}, len(rows))
         return Evaluation(examples.count, means.result(), counts=examples.counts())
-
-    def summarize(self, counts: Mapping[str, float]) -> Mapping[str, float]:
-        return precision_recall_f1(counts)
 
     def check_data(self, weights: Weights, data: Any, config: Config) -> None:
         estimator = self.load_model(weights or self.initial_weights_at_endpoint(data, config))

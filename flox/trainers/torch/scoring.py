@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 
 from flox.core.errors import DataError, SettingsError
-from flox.trainers.confusion import Confusion
+from flox.core.metrics.confusion import Confusion
 from flox.trainers.torch.batch import IGNORED
 from flox.trainers.torch.classes import Classes, aligned_classes, checked_classes
 from flox.trainers.torch.tensors import as_array, widened

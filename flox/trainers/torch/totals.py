@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from flox.core.metrics.confusion import Confusion
 from flox.core.trainer import Evaluation
-from flox.trainers.confusion import Confusion
 from flox.trainers.torch.scoring import Score, measured
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -16,7 +16,6 @@ from flox.core.references import CallableOrName, resolved
 from flox.core.sources import WeightsSource, weights_in
 from flox.core.trainer import Evaluation, Trainer, Update, overrides
 from flox.core.weights import Weights, as_weights
-from flox.trainers.confusion import precision_recall_f1
 from flox.trainers.meters import TrainingMeter
 from flox.trainers.settings import TrainingSettings
 from flox.trainers.torch.batch import (
@@ -160,9 +159,6 @@ class TorchTrainer(Trainer):
             for batch in bench.feed.one_pass():
                 totals.add(self._score(bench, batch, training=False), rows_in(batch))
             return totals.evaluation(bench.feed.rows)
-
-    def summarize(self, counts: Mapping[str, float]) -> Mapping[str, float]:
-        return precision_recall_f1(counts)
 
     @tidy_gpu()
     def check_data(self, weights: Weights, data: Any, config: Config) -> None:

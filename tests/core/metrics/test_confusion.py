@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from flox.trainers.confusion import MAX_COUNTED_CLASSES, Confusion, precision_recall_f1
+from flox.core.metrics.confusion import MAX_COUNTED_CLASSES, Confusion, precision_recall_f1
 
 pytestmark = pytest.mark.filterwarnings("error")
 

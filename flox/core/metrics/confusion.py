@@ -34,6 +34,10 @@ class Confusion:
         }
 
 
+def is_count_of_a_class(name: str) -> bool:
+    return name.startswith(tuple(f"{kind}/" for kind in _KINDS))
+
+
 def precision_recall_f1(counts: Mapping[str, float]) -> dict[str, float]:
     """Of the second class if there are two. Else the mean over the classes that occur.
 

@@ -1,0 +1,1 @@
+"""Metrics that are no mean over rows, and so come from counts summed over endpoints."""
