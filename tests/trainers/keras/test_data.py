@@ -16,7 +16,7 @@ from tests.trainers.contract import (
     bits,
     blobs,
 )
-from tests.trainers.keras_models import (
+from tests.trainers.keras.models import (
     PLAIN,
     STATEFUL,
     on_tensorflow,

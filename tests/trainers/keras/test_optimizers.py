@@ -14,7 +14,7 @@ from tests.trainers.contract import (
     blobs,
     flat,
 )
-from tests.trainers.keras_models import (
+from tests.trainers.keras.models import (
     PLAIN,
     on_tensorflow,
     plain_model,

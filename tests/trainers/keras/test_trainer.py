@@ -22,7 +22,7 @@ from tests.trainers.contract import (
     flat,
     save,
 )
-from tests.trainers.keras_models import (
+from tests.trainers.keras.models import (
     PLAIN,
     STATEFUL,
     on_tensorflow,
