@@ -9,9 +9,9 @@ import torch
 
 import flox
 from flox.trainers import TorchTrainer
-from tests.trainers import gpu_models as models
 from tests.trainers.contract import CLASSES, blobs
-from tests.trainers.gpu_models import WORDS, Net, Watched, nvidia_smi
+from tests.trainers.torch import gpu_models as models
+from tests.trainers.torch.gpu_models import WORDS, Net, Watched, nvidia_smi
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),

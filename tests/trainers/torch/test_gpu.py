@@ -12,9 +12,9 @@ from torch.nn import functional
 import flox
 from flox.strategies import FedAvg, FedNova, FedProx, Scaffold
 from flox.trainers import TorchTrainer
-from tests.trainers import gpu_models as models
 from tests.trainers.contract import CLASSES, bits, blobs, flat
-from tests.trainers.gpu_models import WORDS, Net, on_gpu
+from tests.trainers.torch import gpu_models as models
+from tests.trainers.torch.gpu_models import WORDS, Net, on_gpu
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
