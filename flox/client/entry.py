@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import errno
-import traceback
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from flox.client.context import AbortFile, Flag, TaskContext, running
 from flox.client.correction import correction_for
-from flox.client.guard import Guard, new_guard
+from flox.client.failures import failure as failure
+from flox.client.guard import Guard, answers_to_another_party, new_guard
 from flox.client.hardware import gpu_is_lost, machine_facts
 from flox.client.jobs import Job
 from flox.client.probe import echo
@@ -18,12 +17,13 @@ from flox.client.state import EndpointState
 from flox.client.threads import thread_limit
 from flox.core.atomic import Bytes
 from flox.core.config import REHEARSAL_KEY, TaskConfig
+from flox.core.disclosure import withholding
 from flox.core.encoding import decode, encode
-from flox.core.errors import FloxError, PolicyError, WeightsError
+from flox.core.errors import WeightsError
 from flox.core.messages import Reply, Request
 from flox.core.profiles import PROFILE_KEY, profiled
 from flox.core.weights import Weights, split_extras
-from flox.transfer.code.package import Package, missing_package_hint
+from flox.transfer.code.package import Package
 
 if TYPE_CHECKING:
     from flox.transfer.code.program import Program
@@ -43,30 +43,22 @@ def execute(
     Whatever goes wrong is in the reply. `load_model` gives writable arrays of this task's own,
     if one comes with the request. `on_start` is called once the user's code has been imported.
     """
-    guard = Guard()
-    try:
-        guard = new_guard()
-        request = Request.decode(request_text)
-        guard.admit(request)
-        if request.kind == "echo":
-            on_start()
-            facts = {**machine_facts(), **echo(request), **guard.facts()}
-            return guard.finish(Reply("ok", result=facts), [])
-        # A Globus or executor worker whose GPU is lost cannot be replaced.
-        if not fresh_process and (request.config.get("isolate") or gpu_is_lost()):
-            from flox.client.isolation import execute_isolated
-
-            package = code if isinstance(code, Package) else code.package()
-            text, update = execute_isolated(
-                request, package, load_model, abort=abort, on_start=on_start
-            )
-            # A process that answered had a guard of its own.
-            reply = Reply.decode(text)
-            was_cut_off = reply.status in ("lost", "timeout", "aborted")
-            return guard.finish(reply, []) if was_cut_off else (text, update)
-        return _run(request, guard, code, load_model, abort, on_start)
-    except BaseException as error:  # Even sys.exit() in a trainer must not end the worker.
-        return guard.finish(failure(error), [], error)
+    with withholding() if answers_to_another_party() else nullcontext():
+        guard = Guard()
+        try:
+            guard = new_guard()
+            request = Request.decode(request_text)
+            guard.admit(request)
+            if request.kind == "echo":
+                on_start()
+                facts = {**machine_facts(), **echo(request), **guard.facts()}
+                return guard.finish(Reply("ok", result=facts), [])
+            # A Globus or executor worker whose GPU is lost cannot be replaced.
+            is_isolated = not fresh_process and (request.config.get("isolate") or gpu_is_lost())
+            run = _run_isolated if is_isolated else _run
+            return run(request, guard, code, load_model, abort, on_start)
+        except BaseException as error:  # Even sys.exit() in a trainer must not end the worker.
+            return guard.finish(failure(error), [], error)
 
 
 def execute_bytes(
@@ -87,24 +79,22 @@ def execute_bytes(
     return reply, b"".join(update)
 
 
-def failure(error: BaseException) -> Reply:
-    """The reply for a task that raised `error`."""
-    if isinstance(error, PolicyError):
-        return Reply("rejected", str(error), foreseen=True)
-    if isinstance(error, FloxError):
-        cause = str(error)
-    elif isinstance(error, ModuleNotFoundError):
-        cause = missing_package_hint(error)
-    else:
-        cause = f"{type(error).__name__}: {error}".removesuffix(": ")
-    system_error = getattr(error.__cause__, "errno", None)
-    return Reply(
-        "error",
-        cause,
-        "".join(traceback.format_exception(error)),
-        foreseen=isinstance(error, FloxError | ModuleNotFoundError),
-        disk_full=isinstance(error, FloxError) and system_error in (errno.ENOSPC, errno.EDQUOT),
-    )
+def _run_isolated(
+    request: Request,
+    guard: Guard,
+    code: Package | Program,
+    load_model: Callable[[], Weights],
+    abort: Flag | None,
+    on_start: Callable[[], None],
+) -> tuple[str, list[Bytes]]:
+    from flox.client.isolation import execute_isolated
+
+    package = code if isinstance(code, Package) else code.package()
+    text, update = execute_isolated(request, package, load_model, abort=abort, on_start=on_start)
+    # A process that answered had a guard of its own.
+    reply = Reply.decode(text)
+    was_cut_off = reply.status in ("lost", "timeout", "aborted")
+    return guard.finish(reply, []) if was_cut_off else (text, update)
 
 
 def _run(
@@ -135,7 +125,7 @@ def _run(
                     result, weights = guard.run(request.kind, job)
             except WeightsError as error:
                 if not task.aborted:
-                    return guard.finish(Reply("rejected", str(error)), [], error)
+                    return guard.finish(Reply("rejected", failure(error).error), [], error)
 
     # A trainer that was told to stop returns half-trained weights, which must not count.
     if task.aborted:

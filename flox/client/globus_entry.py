@@ -18,10 +18,12 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from flox.client.entry import execute, failure
+from flox.client.entry import execute
+from flox.client.failures import failure
 from flox.client.folders import cache_dir, plain_name
 from flox.client.guard import Guard, new_guard
 from flox.core.atomic import Bytes
+from flox.core.disclosure import withholding
 from flox.core.encoding import checksum, decode, length_of
 from flox.core.errors import ProtocolError
 from flox.core.version import PROTOCOL_VERSION, __version__
@@ -36,6 +38,11 @@ def answer(message: Message) -> Message:
     """Whatever goes wrong is in the answer, as a reply under `failure`."""
     if message.get("protocol") != PROTOCOL_VERSION:
         return _introduction()
+    with withholding():
+        return _introduction() | _guarded(message)
+
+
+def _guarded(message: Message) -> Message:
     guard = Guard()
     try:
         guard = new_guard()
@@ -46,9 +53,9 @@ def answer(message: Message) -> Message:
             _cache(state_dir).drop(plain_name(name))
         if message["op"] not in _OPERATIONS:
             raise ProtocolError(f"{message['op']!r:.80} is not an operation of flox")
-        return _introduction() | _OPERATIONS[message["op"]](message)
+        return _OPERATIONS[message["op"]](message)
     except Exception as error:
-        return _introduction() | {"failure": guard.finish(failure(error), [], error)[0]}
+        return {"failure": guard.finish(failure(error), [], error)[0]}
 
 
 def _introduction() -> Message:

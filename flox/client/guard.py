@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import json
 import os
+import sys
+from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from flox.client.folders import POLICY_VARIABLE, cache_dir
 from flox.client.jobs import JOBS, Done, Job
 from flox.core.atomic import Bytes
-from flox.core.messages import Kind, Reply, Request
+from flox.core.clock import utc_now
+from flox.core.disclosure import is_withholding, withheld
+from flox.core.messages import MAX_ERROR_CHARACTERS, Kind, Reply, Request
 from flox.transfer.code.package import Package
 
 if TYPE_CHECKING:
@@ -36,7 +42,28 @@ class Guard:
         self, reply: Reply, update: list[Bytes], error: BaseException | None = None
     ) -> tuple[str, list[Bytes]]:
         """What leaves the endpoint. `error` is what the task raised."""
+        if reply.error and (kept := withheld()):
+            line = {"time": utc_now(), "id": os.urandom(8).hex(), "error": reply.error}
+            log_in_worker(line | {"withheld": kept})
+            reply = pointing_to_log(reply, line["id"])
         return reply.encode(), update
+
+
+def pointing_to_log(reply: Reply, line_id: str) -> Reply:
+    pointer = f". The site keeps the details, as {line_id}"
+    cause = reply.error[: MAX_ERROR_CHARACTERS - len(pointer)].rstrip(". ")
+    return replace(reply, error=cause + pointer)
+
+
+def log_in_worker(line: dict[str, Any]) -> None:
+    """The site's log, where it has no audit log."""
+    with suppress(OSError, ValueError):
+        print(json.dumps(line), file=sys.stderr, flush=True)
+
+
+def answers_to_another_party() -> bool:
+    """Whether the site has a policy, or the task came through Globus."""
+    return POLICY_VARIABLE in os.environ or is_withholding()
 
 
 def new_guard() -> Guard:

@@ -12,6 +12,7 @@ from typing import Any
 from flox.client.client import Client, load_data, naming_files
 from flox.client.folders import cache_dir, plain_name
 from flox.core.config import Config
+from flox.core.disclosure import confidential
 from flox.core.errors import FloxError
 from flox.core.messages import Request
 from flox.core.trainer import Trainer
@@ -79,7 +80,8 @@ def _shapes(data: Any) -> str:
     if hasattr(data, "shape") and hasattr(data, "dtype"):
         return f"{getattr(data.dtype, 'name', data.dtype)}{list(data.shape)}"
     if isinstance(data, Mapping) and len(data) <= 8:
-        return "{" + ", ".join(f"{key}: {_shapes(part)}" for key, part in data.items()) + "}"
+        parts = (confidential(f"{key}: ") + _shapes(part) for key, part in data.items())
+        return "{" + ", ".join(parts) + "}"
     if isinstance(data, tuple) and len(data) <= 8:
         return ", ".join(map(_shapes, data))
     return type(data).__name__

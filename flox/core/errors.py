@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
+from flox.core.disclosure import confidential
+
 _NOT_USERS = ("flox.", "contextlib")
 
 
@@ -39,14 +41,14 @@ class ArrayError(DataError):
     """A trainer cannot use the features or the labels.
 
     A trainer does not know where its arrays came from, so whoever loaded them names the file.
-    `example` holds anything that quotes the data, so that it can be withheld.
+    `example` holds anything that quotes the data. It is confidential, and `cause` is not.
     """
 
     def __init__(self, part: Literal["x", "y"], cause: str, example: str = "") -> None:
-        super().__init__(part, cause, example)
+        self.example = confidential(example)
+        super().__init__(part, cause, self.example)
         self.part = part
         self.cause = cause
-        self.example = example
 
     def __str__(self) -> str:
         return self.describe(self.part)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from flox.client.context import current_task
-from flox.client.guard import Guard
+from flox.client.guard import Guard, log_in_worker, pointing_to_log
 from flox.client.jobs import Done, Job
 from flox.client.policy import release
 from flox.client.policy.code import allowed, build_allowed
@@ -19,6 +18,7 @@ from flox.client.policy.rules import Policy
 from flox.core.atomic import Bytes
 from flox.core.clock import utc_now
 from flox.core.config import VARIATES_KEY, checked_built_in_keys
+from flox.core.disclosure import withheld
 from flox.core.encoding import checksum, length_of
 from flox.core.errors import PolicyError
 from flox.core.messages import Kind, Reply, Request
@@ -90,7 +90,6 @@ class SiteGuard(Guard):
     def run(self, kind: Kind, job: Job) -> Done:
         policy, config = self._policy, job.config
         task = current_task()
-        task.quotes_data = False
         if policy.min_samples:
             shares = (kind in ("train", "probe") and config.get("tasks_per_endpoint")) or 1
             task.check_loaded = partial(release.check_loaded, policy.min_samples, shares)
@@ -109,12 +108,17 @@ class SiteGuard(Guard):
     def finish(
         self, reply: Reply, update: list[Bytes], error: BaseException | None = None
     ) -> tuple[str, list[Bytes]]:
-        details = {"error": reply.error, "traceback": reply.traceback} if reply.error else {}
+        details: dict[str, Any] = {}
+        if reply.error:
+            details = {"error": reply.error, "traceback": reply.traceback, "withheld": withheld()}
+        keeps_details = bool(details.get("withheld"))
         if not self._policy.send_tracebacks:
             reply.result.pop(PROFILE_KEY, None)
             if error is not None and not isinstance(error, PolicyError):
-                kept = f"{type(error).__name__}. The site keeps the details, as {self._line['id']}"
-                reply = replace(reply, error=kept, traceback="", foreseen=True)
+                reply = replace(reply, error=type(error).__name__, traceback="", foreseen=True)
+                keeps_details = True
+        if keeps_details:
+            reply = pointing_to_log(reply, self._line["id"])
         text = reply.encode()
         line = self._line | {"status": reply.status, "files": list(self._files.read)}
         line |= {"bytes_out": len(text) + length_of(update), **details}
@@ -122,8 +126,8 @@ class SiteGuard(Guard):
             self._write_line(json.dumps(line) + "\n")
         except PolicyError as refusal:
             return Reply("rejected", str(refusal), foreseen=True).encode(), []
-        if details and not self._policy.audit_log and not self._policy.send_tracebacks:
-            print(json.dumps(line), file=sys.stderr)  # The worker's log, for want of another.
+        if keeps_details and not self._policy.audit_log:
+            log_in_worker(line)
         return text, update
 
     def _resolving(self) -> Any:
