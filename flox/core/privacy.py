@@ -4,12 +4,28 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
+from itertools import islice
 
 import numpy as np
 
 from flox.core.errors import WeightsError
 from flox.core.weights import Array, Weights, blocks, change_from, norm_of
+
+#: Which buffers change can depend on the data, so a refusal names a few and does not count them.
+_MOST_NAMED = 6
+
+
+def buffer_complaint(start: Weights, end: Weights, trained: Container[str]) -> str | None:
+    """Why the update cannot be made private, if it changes a tensor that is not `trained`."""
+    changed = (n for n in start if n not in trained and not np.array_equal(start[n], end[n]))
+    if not (names := [repr(name[:150]) for name in islice(changed, _MOST_NAMED)]):
+        return None
+    return (
+        f"training changes buffers, which clipping and noise do not cover: {', '.join(names)}"
+        f"{', and perhaps more' if len(names) == _MOST_NAMED else ''}. Use GroupNorm or LayerNorm "
+        "in place of BatchNorm, freeze such layers, or keep them private to each endpoint"
+    )
 
 
 def clipped_change(start: Weights, end: Weights, names: Iterable[str], limit: float) -> Weights:
@@ -20,8 +36,11 @@ def clipped_change(start: Weights, end: Weights, names: Iterable[str], limit: fl
         if not math.isfinite(norm):
             raise WeightsError("the update's norm is not finite")
         if norm > limit:
+            scale = limit / norm
+            # In float32 a tiny scale has few digits, and could leave the norm well over the limit.
+            dtype = np.float64 if scale < np.finfo(np.float32).tiny else None
             for tensor in change.values():
-                tensor *= limit / norm
+                np.multiply(tensor, scale, out=tensor, dtype=dtype)
     return change
 
 

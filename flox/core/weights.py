@@ -102,6 +102,17 @@ def change_from(start: Array, end: Array) -> Array:
     return np.asarray(np.subtract(end, start, dtype=working_dtype(start)), order="C")
 
 
+def moved(start: Array, change: Array) -> Array:
+    """`start + change`, except that a change of zero leaves -0.0 as it is."""
+    return np.asarray(start - (0 - change))
+
+
+def largest_finite(dtype: np.dtype[Any]) -> float:
+    # In every float format it is the bit pattern before infinity's.
+    bits = np.full(1, np.inf, dtype).view(f"u{dtype.itemsize}") - 1
+    return float(bits.view(dtype)[0])
+
+
 def norm_of(tensor: Array) -> float:
     flat = tensor.reshape(-1)
     return math.hypot(*(np.linalg.norm(flat[b].astype(np.float64)) for b in blocks(flat.size)))

@@ -48,8 +48,8 @@ class Buffered(flox.Trainer):
         return {"mean"}
 
     def fit(self, weights, data, config):
-        for tensor in weights.values():
-            tensor += 5
+        for name in config.get("changed", ["w"]):
+            weights[name] += 5
         return flox.Update(weights, 1, extras={"x": np.ones(1)} if config.get("extras") else None)
 
 

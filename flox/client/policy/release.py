@@ -15,8 +15,17 @@ from flox.core.arguments import is_finite_number
 from flox.core.config import BALANCE_KEY, DEFAULT_BATCH_SIZE, Config
 from flox.core.errors import PolicyError
 from flox.core.messages import plain_json
-from flox.core.privacy import add_noise, clipped_change
-from flox.core.weights import Weights, check_structure, is_integral, split_extras
+from flox.core.privacy import add_noise, buffer_complaint, clipped_change
+from flox.core.weights import (
+    Array,
+    Weights,
+    blocks,
+    check_structure,
+    is_integral,
+    largest_finite,
+    moved,
+    split_extras,
+)
 
 
 def check_request(min_samples: int, config: Config) -> None:
@@ -49,19 +58,53 @@ def check_result(min_samples: int, result: dict[str, Any]) -> None:
         raise _too_few(min_samples, "this task has fewer")
 
 
-def privatized(update: Weights, start: Weights, buffers: Set[str], privacy: SitePrivacy) -> Weights:
-    """`start`, with its trained tensors moved by the update's clipped change and by noise."""
+def privacy_columns(privacy: SitePrivacy) -> dict[str, float]:
+    """For tasks.csv. Only the settings: whether an update was clipped would tell of the data."""
+    return {"site_clip_norm": privacy.clip_norm, "site_noise_multiplier": privacy.noise_multiplier}
+
+
+def privatized(
+    update: Weights,
+    start: Weights,
+    buffers: Set[str],
+    privacy: SitePrivacy,
+    seed: int | None = None,
+) -> Weights:
+    """`start`, with its trained tensors moved by the update's clipped change and by noise.
+
+    `seed` serves only the rounding, which need not be secret.
+    """
     weights, extras = split_extras(update)
     if extras:
         raise PolicyError("privacy", "the update has extras, which would leave without noise")
     check_structure(weights, start)
-    trained = [name for name, w in start.items() if name not in buffers and not is_integral(w)]
-    released = dict(start)
+    trained = {n: w for n, w in start.items() if n not in buffers and not is_integral(w)}
+    if complaint := buffer_complaint(start, weights, trained):
+        raise PolicyError("privacy", complaint)
+    released, rng = dict(start), np.random.default_rng(seed)
     for name, change in clipped_change(start, weights, trained, privacy.clip_norm).items():
         # The task chose `start`. Rounding to it comes after the noise, so it can reveal nothing.
         add_noise(change, privacy.noise_multiplier * privacy.clip_norm)
-        released[name] = np.asarray(start[name] + change, start[name].dtype)
+        released[name] = _rounded_at_random(start[name], change, rng)
     return released
+
+
+def _rounded_at_random(start: Array, change: Array, rng: np.random.Generator) -> Array:
+    """Their sum, rounded up or down with the odds that make it right on average.
+
+    A clipped change is often under half a unit in the last place, and the nearest value is `start`.
+    """
+    result, most = np.empty(start.size, start.dtype), largest_finite(start.dtype)
+    starts, changes = start.reshape(-1), change.reshape(-1)
+    for block in blocks(start.size):
+        with np.errstate(all="ignore"):
+            exact = moved(starts[block].astype(np.float64), changes[block]).clip(-most, most)
+            nearest = exact.astype(start.dtype)
+            error = exact - nearest.astype(np.float64)
+            other = np.nextafter(nearest, np.copysign(most, error).astype(start.dtype))
+            gap = other.astype(np.float64) - nearest.astype(np.float64)
+            result[block] = np.where(rng.random(exact.size) < error / gap, other, nearest)
+    return result.reshape(start.shape)
 
 
 def _too_few(min_samples: int, cause: str) -> PolicyError:
