@@ -9,19 +9,14 @@ from pathlib import Path
 from flox.controller.event import RoundEvent
 from flox.controller.profiler import Profiler
 from flox.core.arguments import real_number, whole_number
-from flox.core.atomic import write_atomically
-from flox.core.encoding import encode
 from flox.core.errors import SettingsError, suggest, warn
-from flox.core.weights import Weights
 from flox.display.curves import lower_is_better
+from flox.runs.best import BestModels
 from flox.runs.cells import Row
-from flox.runs.checkpoints import CheckpointManager
-from flox.runs.directory import CHECKPOINTS
-from flox.runs.formats import writing_to
+from flox.runs.directory import ROUNDS
+from flox.runs.table import numbered_rows
 
 __all__ = ["EarlyStopping", "KeepBest", "Profiler"]
-
-_BEST_MODEL = "best.safetensors"
 
 
 class EarlyStopping:
@@ -53,32 +48,38 @@ class KeepBest:
 
     def __init__(self, metric: str = "test_loss", *, mode: str | None = None) -> None:
         self._best = _Best(metric, mode)
+        self._round: int | None = None
 
     @property
     def round(self) -> int | None:
-        """The best round so far."""
-        return self._best.round
+        """The best round so far, whose model the file holds."""
+        return self._round
 
     def __call__(self, event: RoundEvent) -> None:
         self._best.follow(event)
-        if self.round == event.row["round"]:
-            self._save(event.path, event.weights)
+        if self._best.round == event.row["round"]:
+            BestModels(event.path).keep(event.row, event.weights)
+            self._round = self._best.round
 
     def recall(self, rounds: Sequence[Row], path: Path) -> bool:
-        self._best.restart(rounds)
-        checkpoints = CheckpointManager(path / CHECKPOINTS)
-        kept = checkpoints.rounds()
-        if self.round and self.round not in kept and not (path / _BEST_MODEL).exists():
-            warn(f"round {self.round} was the best, but its model is gone; KeepBest leaves it out")
-            self._best.restart([row for row in rounds if row["round"] in kept])
-        # The controller may have died between that round's checkpoint and this callback.
-        if self.round in kept:
-            self._save(path, checkpoints.load(self.round).weights)
+        models, self._round = BestModels(path), None
+        # The table still has the rounds after the checkpoint, of which the file may hold one.
+        if written := self._best_of(numbered_rows(path / ROUNDS)):
+            models.migrate(written)
+        kept = models.rewind(rounds)
+        best = chosen = self._best_of(rounds)
+        while chosen and not (chosen["round"] in kept and models.restore(chosen)):
+            kept.discard(chosen["round"])
+            chosen = self._best_of([row for row in rounds if row["round"] in kept])
+        if best and best is not chosen:
+            gone = best["round"]
+            warn(f"round {gone} was the best, but its model is gone; KeepBest leaves it out")
+        self._round = self._best.round
         return False
 
-    def _save(self, folder: Path, weights: Weights) -> None:
-        with writing_to(folder):
-            write_atomically(folder / _BEST_MODEL, encode(weights), durable=True)
+    def _best_of(self, rounds: Sequence[Row]) -> Row | None:
+        self._best.restart(rounds)
+        return next((row for row in rounds if row["round"] == self._best.round), None)
 
 
 class _Best:

@@ -20,7 +20,7 @@ from flox.runs.cells import Row
 from flox.runs.checkpoints import Checkpoint, CheckpointManager, Checkpoints
 from flox.runs.formats import RUN_FORMAT, DamagedError, read_stamped, stamped, writing_to
 from flox.runs.lock import exclusive
-from flox.runs.table import Table, write_table
+from flox.runs.table import Table, numbered_rows, write_table
 from flox.runs.tensorboard import EventFile
 
 RECORD = "run.json"
@@ -99,8 +99,7 @@ class RunDirectory:
         return any(self.checkpoints.rounds()) or any(self._rounds.rows())
 
     def rounds_until(self, last_round: int) -> list[Row]:
-        rows = self._rounds.rows()
-        return [row for row in rows if type(row.get("round")) is int and row["round"] <= last_round]
+        return [row for row in numbered_rows(self._rounds.path) if row["round"] <= last_round]
 
     def latest_whole(self, like: Weights | None) -> Checkpoint:
         faults: list[str] = []

@@ -88,6 +88,11 @@ def write_table(path: Path, rows: Sequence[Row]) -> None:
     Table(path, [column for row in rows for column in row]).rewrite(rows)
 
 
+def numbered_rows(path: Path) -> list[Row]:
+    """The rows of a table that name their round."""
+    return [row for row in Table(path, []).rows() if type(row.get("round")) is int]
+
+
 def parse(lines: Iterable[bytes]) -> Iterator[Row]:
     """Typed rows, each with every column."""
     records = _cells(lines)
