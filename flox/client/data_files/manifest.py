@@ -1,0 +1,106 @@
+"""The files behind a fingerprint, for a controller on the same disk to look at again."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from flox.client.data_files.digests import Digester, Version, version_of
+from flox.core.atomic import write_atomically
+
+FOLDER = "data_files"
+_FORMAT = 1
+CODE_SUFFIXES = (".py", ".pyc", ".ipynb", ".so")
+
+
+class Source(NamedTuple):
+    """A file that was opened, or a folder that was searched for files."""
+
+    #: The path as the task had it, which may be relative.
+    name: str
+    path: str
+    is_folder: bool = False
+    #: The files of a folder that count. With none, all do.
+    suffixes: tuple[str, ...] = ()
+    with_subfolder_names: bool = False
+
+    def digest(self, digester: Digester, version: Version | None = None) -> str | None:
+        """None if it cannot be found. A file is taken in that `version`, if one is given."""
+        if not self.is_folder:
+            version = version or version_of(self.path)
+            return version and digester.of_file(self.name, self.path, version)
+        try:
+            with os.scandir(self.path) as listing:
+                entries = sorted(listing, key=lambda entry: entry.name)
+            return digester.of(self.name, *filter(None, (self._of(e, digester) for e in entries)))
+        except OSError:
+            return None
+
+    def _of(self, entry: os.DirEntry[str], digester: Digester) -> str | None:
+        if entry.name.startswith((".", "__")) or entry.name.endswith(CODE_SUFFIXES):
+            return None
+        if entry.is_dir():
+            return entry.name if self.with_subfolder_names else None
+        if self.suffixes and not entry.name.lower().endswith(self.suffixes):
+            return None
+        return Source(entry.name, entry.path).digest(digester)
+
+
+class Manifest(NamedTuple):
+    key_folder: Path
+    fingerprint: str
+    digests: dict[Source, str | None]
+
+    @classmethod
+    def take(cls, sources: Iterable[tuple[Source, Version | None]], key_folder: Path) -> Manifest:
+        digester = Digester(key_folder)
+        digests = {source: source.digest(digester, version) for source, version in sources}
+        return cls(key_folder, f"k{digester.key_id}-{digester.of(*digests.values())}", digests)
+
+    def save(self, run_dir: Path) -> None:
+        """Where the run is out of sight, its controller says that it cannot compare the data."""
+        path = run_dir / FOLDER / f"{self.fingerprint}.json"
+        with suppress(OSError):
+            if not path.exists() and (run_dir / "run.json").exists():
+                path.parent.mkdir(exist_ok=True)
+                write_atomically(path, [self._encoded()])
+
+    def _encoded(self) -> bytes:
+        sources = [{**source._asdict(), "digest": d} for source, d in self.digests.items()]
+        stored = {"format_version": _FORMAT, "key_folder": str(self.key_folder), "sources": sources}
+        return json.dumps(stored).encode()
+
+    @classmethod
+    def load(cls, run_dir: Path, fingerprint: str) -> Manifest | None:
+        try:
+            stored = json.loads((run_dir / FOLDER / f"{fingerprint}.json").read_bytes())
+            digests = {}
+            for entry in stored["sources"]:
+                digest = entry.pop("digest")
+                digests[Source(**entry | {"suffixes": tuple(entry["suffixes"])})] = digest
+            known = stored["format_version"] == _FORMAT
+            return cls(Path(stored["key_folder"]), fingerprint, digests) if known else None
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+            return None
+
+    def changed_now(self) -> list[str] | None:
+        """The names of the sources that have changed. None if that cannot be told from here."""
+        digester = Digester(self.key_folder, make_key=False)
+        if key_of(self.fingerprint) != f"k{digester.key_id}":
+            return None
+        # A relative name means what it means here, unless only the task's own path leads anywhere.
+        now = {
+            source: source._replace(path=source.name).digest(digester) or source.digest(digester)
+            for source in self.digests
+        }
+        changed = [s.name for s, digest in now.items() if digest and digest != self.digests[s]]
+        return changed if changed or all(now.values()) else None
+
+
+def key_of(fingerprint: str) -> str:
+    """Only fingerprints with the same key say anything about each other."""
+    return fingerprint.partition("-")[0]
