@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from flox.backends.base import Backend
 from flox.backends.local import LocalBackend
 from flox.controller.endpoint import Endpoint
-from flox.core.config import SHARE_KEY, Config
+from flox.core.config import DATA_SEED_KEY, SHARE_KEY, Config
 from flox.core.errors import SettingsError
 from flox.core.seeds import derive_seed
 
@@ -92,6 +92,7 @@ class Roster:
             "total_rounds": total_rounds,
             "split": "train",
             "seed": derive_seed(seed, round, member.label),
+            DATA_SEED_KEY: derive_seed(seed, "data", endpoint.name),
         }
 
 
