@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 from flox.client.context import running, task_or_idle
+from flox.client.data_files import data_is_loaded
+from flox.client.generators import repeatable, seeded
 from flox.client.hardware import machine_facts, peak_memory, reset_peak_memory
 from flox.core.clock import utc_now
-from flox.core.config import SHARE_KEY, Config
+from flox.core.config import DATA_SEED_KEY, SHARE_KEY, Config
 from flox.core.errors import ArrayError, DataError, FloxError, SettingsError, WeightsError
-from flox.core.trainer import Evaluation, Trainer, Update, evaluate_with
+from flox.core.trainer import Evaluation, Trainer, Update, evaluate_with, overrides
 from flox.core.weights import Weights, as_weights
 from flox.datasets.reading import load_arrays
 from flox.datasets.rows import draw_rows, row_count, share_of
+
+_RETRIEVAL_HOOKS = ("on_data_retrieve", "retrieve_local_data", "retrieve_framework_data")
 
 
 class Client:
@@ -159,11 +163,32 @@ class Client:
 
 
 def load_data(client: Client, config: Config, trainer: Trainer) -> Any:
-    data = client.on_data_retrieve(config) if trainer.needs_data else None
+    data = _retrieved(client, config) if trainer.needs_data else None
+    if data is not None:
+        data_is_loaded()
     task_or_idle().check_loaded(data)
     if data is not None and SHARE_KEY in config:
         data = share_of(data, config[SHARE_KEY], config["tasks_per_endpoint"])
-    return client.on_data_process(data, config)
+    draws = overrides(client, Client, "on_data_process")
+    with seeded(config.get("seed") or 0) if draws else nullcontext():
+        return client.on_data_process(data, config)
+
+
+def _retrieved(client: Client, config: Config) -> Any:
+    """The same rows in every task, or a random split would let test rows into training."""
+    if not any(overrides(client, Client, hook) for hook in _RETRIEVAL_HOOKS):
+        return client.on_data_retrieve(config)
+    task_seed = config.get("seed")
+    config["seed"] = seed = data_seed(config)
+    try:
+        return repeatable(lambda: client.on_data_retrieve(config), seed)
+    finally:
+        config["seed"] = task_seed or 0
+
+
+def data_seed(config: Config) -> int:
+    """A seed that is the same in every task of the endpoint."""
+    return int(config.get(DATA_SEED_KEY, config.get("seed") or 0))
 
 
 @contextmanager
@@ -174,7 +199,7 @@ def naming_files(*, with_examples: bool = True) -> Iterator[None]:
     except ArrayError as error:
         task = task_or_idle()
         source = task.sources.get(error.part, error.part)
-        named = DataError(error.describe(source, with_example=with_examples and task.quotes_data))
+        named = DataError(error.describe(source, with_example=with_examples))
         raise named.with_traceback(error.__traceback__) from None
 
 
@@ -194,6 +219,7 @@ def _result(update: Update, measurements: dict[str, Any]) -> dict[str, Any]:
         "samples_count": update.samples_count,
         "metrics": dict(update.metrics or {}),
         **_denominators(update),
+        **({"update_counts": dict(update.counts)} if update.counts else {}),
         **{renamed.get(key, key): value for key, value in measurements.items()},
     }
 

@@ -77,8 +77,8 @@ def test_the_hooks_are_called_in_order(play):
 
     class Spy(flox.Client):
         def __getattribute__(self, name):
-            called.append(name)
-            return super().__getattribute__(name)
+            hook = super().__getattribute__(name)
+            return lambda *args, **keys: called.append(name) or hook(*args, **keys)
 
     play(Spy())
     assert called == ["run_round", *hooks]
