@@ -57,4 +57,5 @@ class Evaluator:
         except ArrayError as error:
             source = self.sources.get(error.part, error.part)
             raise DataError(error.describe(f"test_data: {source}")) from None
-        return {**evaluation.metrics, **summary_of(trainer, evaluation.counts)}
+        metrics = evaluation.metrics or {}
+        return {**metrics, **summary_of(trainer, evaluation.counts, metrics)}

@@ -12,13 +12,16 @@ from flox.runs.cells import Row
 
 
 class RoundEvent:
-    """`row` is the round's row of rounds.csv, and `path` the run directory.
+    """`row` is the round's row of rounds.csv, `tasks` are those of tasks.csv, and `path` the run.
 
     `weights` is the new global model. It is read-only and never changes, so it can be kept.
     """
 
-    def __init__(self, row: Row, weights: Weights, path: Path, *, is_scored: bool) -> None:
+    def __init__(
+        self, row: Row, weights: Weights, path: Path, *, is_scored: bool, tasks: Sequence[Row] = ()
+    ) -> None:
         self.row = dict(row)
+        self.tasks = tasks
         self.weights = read_only(weights)
         self.path = path
         # False in a round that `rounds_per_eval` leaves out.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
@@ -10,17 +9,13 @@ from typing import Any
 from flox.controller.acceptance import accepted_evaluation
 from flox.controller.attempt import Attempt
 from flox.controller.federation import Federation
-from flox.controller.metric_means import MetricMeans
+from flox.controller.pooled_scores import PooledScores
 from flox.controller.task_rows import task_row
 from flox.core.errors import WeightsError
-from flox.core.messages import plain_json
-from flox.core.trainer import summary_of
 from flox.runs.cells import Row, column_name
 
 
 class Scoreboard:
-    """Metrics are averaged by sample count. Ratios such as F1 come from the summed counts."""
-
     def __init__(self, round_number: int, federation: Federation) -> None:
         self.tasks: list[Row] = []
         self.failed: list[Attempt] = []
@@ -28,8 +23,7 @@ class Scoreboard:
         self.by_endpoint: dict[str, dict[str, Any]] = {}
         self._round = round_number
         self._federation = federation
-        self._metrics = MetricMeans()
-        self._counts: dict[str, float] = defaultdict(int)
+        self._scores = PooledScores(federation.trainer)
 
     def add(self, attempt: Attempt) -> None:
         summary = {}
@@ -47,28 +41,20 @@ class Scoreboard:
             "participants": len(self.by_endpoint),
             "samples_count": sum(scores["samples_count"] for scores in self.by_endpoint.values()),
         }
-        return _as_columns(self._metrics.result() | self._summary(self._counts) | totals)
+        return _as_columns(self._scores.result() | totals)
 
     def _take(self, attempt: Attempt) -> dict[str, Any]:
         evaluation = accepted_evaluation(attempt.outcome)
-        try:
-            summary = self._summary(evaluation.counts)
-        except Exception as error:  # This endpoint's counts may be unlike the others'.
-            raise WeightsError(f"its counts made summarize raise {error!r:.200}") from None
-        count = evaluation.samples_count
+        summary, count = self._scores.summary(evaluation), evaluation.samples_count
         self.by_endpoint[attempt.member.name] = {
             **evaluation.metrics,
             **summary,
             "samples_count": count,
         }
-        weight = self._federation.capped(attempt.member, count)
-        self._metrics.add(evaluation, Fraction(weight, count))
-        for name, total in (evaluation.counts or {}).items():
-            self._counts[name] += total if weight == count else total * weight / count
+        self._scores.add(
+            evaluation, Fraction(self._federation.capped(attempt.member, count), count)
+        )
         return summary
-
-    def _summary(self, counts: Mapping[str, float] | None) -> dict[str, Any]:
-        return dict(plain_json(summary_of(self._federation.trainer, counts)))
 
 
 def _as_columns(scores: Mapping[str, Any]) -> Row:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from flox.controller.attempt import Attempt
-from flox.controller.metric_means import MetricMeans
+from flox.controller.pooled_scores import PooledScores
 from flox.controller.task_rows import task_row
 from flox.core.arguments import is_finite_number
+from flox.core.errors import WeightsError
 from flox.core.messages import Reply
-from flox.core.trainer import Update
+from flox.core.trainer import Trainer, Update
 from flox.runs.cells import Row, column_name
 
 
 class Tally:
     """Keeps of each attempt only its row, so an update's memory is free once it is folded."""
 
-    def __init__(self, round_number: int) -> None:
+    def __init__(self, round_number: int, trainer: Trainer | None = None) -> None:
         self.round = round_number
         self.tasks: list[Row] = []
         self.participants: set[str] = set()
@@ -26,7 +29,7 @@ class Tally:
         self.aggregation_seconds = 0.0
         self._samples = 0
         # One endpoint's NaN must not blank the whole training curve.
-        self._metrics = MetricMeans(finite_only=True)
+        self._scores = PooledScores(trainer, finite_only=True)  # type: ignore[arg-type]
 
     @property
     def failures(self) -> dict[str, Reply]:
@@ -45,7 +48,11 @@ class Tally:
         self._samples += update.samples_count
         if attempt.reply.state_version:
             self.state_versions[attempt.member.label] = attempt.reply.state_version
-        self._metrics.add(update)
+        try:
+            self._scores.summary(update)
+        except WeightsError:  # Bad counts are no reason to lose the weights.
+            update = replace(update, counts=None)
+        self._scores.add(update)
 
     def round_row(self) -> Row:
         accepted = [task for task in self.tasks if task["status"] == "ok"]
@@ -69,5 +76,5 @@ class Tally:
             "checkpoint_seconds": None,
             "bytes_sent": sum(task["bytes_sent"] for task in self.tasks),
             "bytes_received": sum(task["bytes_received"] for task in self.tasks),
-            **{column_name("train_", name): mean for name, mean in self._metrics.result().items()},
+            **{column_name("train_", name): score for name, score in self._scores.result().items()},
         }

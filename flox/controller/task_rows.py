@@ -33,8 +33,7 @@ def task_row(round_number: int, attempt: Attempt) -> Row:
         row["share"] = attempt.member.share
     result = dict(reply.result)
     result.pop("denominators", None)
-    if kind == "evaluate":
-        result.pop("counts", None)
+    result.pop("counts" if kind == "evaluate" else "update_counts", None)
     metrics = result.pop("metrics", None)
     metrics = metrics if isinstance(metrics, dict) else {}
     if len(result) + len(metrics) <= MAX_RESULT_ENTRIES:

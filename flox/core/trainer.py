@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from flox.core.config import Config
+from flox.core.config import Config, TaskConfig
 from flox.core.errors import SettingsError
 from flox.core.metrics.auc import auc
 from flox.core.metrics.confusion import is_count_of_a_class, precision_recall_f1
@@ -24,7 +24,7 @@ class Update:
 
     `samples_count` is the number of rows trained on, and the update's weight in the mean.
     `steps` is the number of optimizer steps taken. `extras` are arrays for the strategy.
-    `denominators` are as in `Evaluation`.
+    `counts` and `denominators` are as in `Evaluation`.
     """
 
     weights: Weights
@@ -33,6 +33,7 @@ class Update:
     _: KW_ONLY
     steps: int | None = None
     extras: Weights | None = None
+    counts: Mapping[str, float] | None = None
     denominators: Mapping[str, float] | None = None
 
 
@@ -115,17 +116,29 @@ def overrides(instance: object, base: type, method: str) -> bool:
 
 
 def evaluate_with(trainer: Trainer, weights: Weights, data: Any, config: Config) -> Evaluation:
+    config = TaskConfig(config)
     evaluation = trainer.evaluate(weights, data, config)
     if not isinstance(evaluation, Evaluation):
         raise SettingsError(
             f"{type(trainer).__name__}.evaluate must return a flox.Evaluation, "
             f"not {type(evaluation).__name__}"
         )
+    if "auc" not in config.read and config.get("auc"):
+        raise SettingsError(
+            f"the config has auc: true, but {type(trainer).__name__}.evaluate does not read it. "
+            "Add the counts of a flox.LogitHistogram to its Evaluation, or remove the key"
+        )
     return evaluation
 
 
-def summary_of(trainer: Trainer, counts: Mapping[str, float] | None) -> dict[str, float]:
-    """All the metrics that come from `counts`."""
+def summary_of(
+    trainer: Trainer, counts: Mapping[str, float] | None, metrics: Collection[str] = ()
+) -> dict[str, float]:
+    """All the metrics that come from `counts`. A mere total replaces none of `metrics`."""
     theirs = {name: n for name, n in (counts or {}).items() if not name.startswith(OWN_COUNTS)}
+    summary = trainer.summarize(theirs) if theirs else {}
     own = trainer.summarize_own_counts(counts or {})
-    return {**own, **(trainer.summarize(theirs) if theirs else {})}
+    if overrides(trainer, Trainer, "summarize"):
+        return {**own, **summary}
+    taken = theirs.keys() & metrics
+    return {**{name: n for name, n in summary.items() if name not in taken}, **own}

@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from flox.core.errors import SettingsError
+from flox.core.metrics.auc import LogitHistogram
 from flox.core.metrics.confusion import Confusion
 from flox.core.weights import Array
 from flox.trainers.features import FloatRows
@@ -23,7 +25,7 @@ class Score(NamedTuple):
 class Loss(Protocol):
     """A loss that holds one data set's labels, checked against the model's outputs."""
 
-    def __init__(self, y: Array, outputs: int) -> None: ...
+    def __init__(self, y: Array, outputs: int, *, auc: bool) -> None: ...
 
     def check_all(self) -> None:
         """Raise if any label is unusable."""
@@ -39,9 +41,12 @@ class Loss(Protocol):
 
 
 class SoftmaxCrossEntropy:
-    def __init__(self, y: Array, outputs: int) -> None:
+    def __init__(self, y: Array, outputs: int, *, auc: bool) -> None:
+        if auc and outputs != 2:
+            raise SettingsError(f"auc needs two classes, but the model has {outputs}")
         self._labels = class_numbers(y, outputs)
         self._confusion = Confusion(outputs)
+        self._histogram = LogitHistogram() if auc else None
 
     def check_all(self) -> None:
         """The labels were all checked as they were converted."""
@@ -60,15 +65,19 @@ class SoftmaxCrossEntropy:
 
     def tally(self, outputs: Array, rows: Array) -> None:
         self._confusion.add(outputs.argmax(axis=1), self._labels[rows])
+        if self._histogram:
+            self._histogram.add(outputs[:, 1] - outputs[:, 0], self._labels[rows])
 
     def counts(self) -> dict[str, float] | None:
-        return self._confusion.counts()
+        return self._confusion.counts() | (self._histogram.counts() if self._histogram else {})
 
 
 class MeanSquaredError:
     """A row's loss is the mean over its outputs."""
 
-    def __init__(self, y: Array, outputs: int) -> None:
+    def __init__(self, y: Array, outputs: int, *, auc: bool) -> None:
+        if auc:
+            raise SettingsError("auc needs two classes, but the model's task is regression")
         self._targets = FloatRows(y, "y", outputs)
 
     def check_all(self) -> None:

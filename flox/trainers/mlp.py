@@ -12,7 +12,7 @@ import numpy as np
 from flox.client.context import task_or_idle
 from flox.client.correction import Correction
 from flox.core.arguments import whole_number
-from flox.core.config import Config
+from flox.core.config import Config, watched
 from flox.core.errors import SettingsError, WeightsError, suggest
 from flox.core.trainer import Evaluation, Trainer, Update
 from flox.core.weights import Array, Weights, check_structure, copy_of
@@ -21,11 +21,13 @@ from flox.trainers.features import FloatRows, as_pair
 from flox.trainers.losses import LOSSES, Loss
 from flox.trainers.meters import Means, TrainingMeter
 from flox.trainers.settings import TrainingSettings
+from flox.trainers.unused_keys import refuse_unused_keys
 
 # A batch goes through the network in pieces of about this many activations, so that even a
 # full batch needs little memory, but of enough rows to keep the matrix products efficient.
 _PIECE_VALUES = 1 << 19
 _PIECE_LEAST_ROWS = 128
+_PLAIN_SGD = {"optimizer": ["sgd"]}
 
 
 class MLPTrainer(Trainer):
@@ -69,7 +71,8 @@ class MLPTrainer(Trainer):
 
     def fit(self, weights: Weights, data: Any, config: Config) -> Update:
         settings = TrainingSettings.from_config(config)
-        x, loss = self._examples(data)
+        refuse_unused_keys(watched(config), _PLAIN_SGD)
+        x, loss = self._examples(data, config)
         meter = TrainingMeter()
         # Weights that diverge are returned as they are: the controller rejects them by name.
         with np.errstate(all="ignore"):
@@ -100,7 +103,7 @@ class MLPTrainer(Trainer):
         return Update(trained, len(x), meter.metrics(len(x)), steps=meter.steps)
 
     def evaluate(self, weights: Weights, data: Any, config: Config) -> Evaluation:
-        x, loss = self._examples(data)
+        x, loss = self._examples(data, config)
         means = Means()
         with np.errstate(all="ignore"):
             parameters = list(self._parameters(weights).values())
@@ -113,7 +116,7 @@ class MLPTrainer(Trainer):
         return Evaluation(len(x), means.result(), counts=loss.counts())
 
     def check_data(self, weights: Weights, data: Any, config: Config) -> None:
-        x, loss = self._examples(data)
+        x, loss = self._examples(data, config)
         x.check_all()
         loss.check_all()
 
@@ -134,9 +137,10 @@ class MLPTrainer(Trainer):
             raise WeightsError(f"the weights do not fit layers {self.layers}: {error}") from None
         return {name: given[name] for name in model}
 
-    def _examples(self, data: Any) -> tuple[FloatRows, Loss]:
+    def _examples(self, data: Any, config: Config) -> tuple[FloatRows, Loss]:
         x, y = as_pair(data)
-        return FloatRows(x, "x", self.layers[0]), LOSSES[self.task](y, self.layers[-1])
+        features = FloatRows(x, "x", self.layers[0])
+        return features, LOSSES[self.task](y, self.layers[-1], auc=bool(config.get("auc")))
 
     def _pieces(self, rows: Array) -> Iterator[Array]:
         size = max(_PIECE_LEAST_ROWS, _PIECE_VALUES // sum(self.layers))
