@@ -24,7 +24,7 @@ from flox.core.clock import utc_now
 from flox.core.config import Config
 from flox.core.errors import RunDirectoryError
 from flox.core.profiles import PROFILE_KEY, profiled
-from flox.core.trainer import Update
+from flox.core.trainer import Trainer, Update
 from flox.display.watcher import Watcher
 from flox.runs.cells import Row
 from flox.runs.checkpoints import Checkpoint
@@ -48,6 +48,7 @@ class RoundLoop:
         self.finished = opening.finished
         self.complaints = Complaints(directory)
         self._row = opening.row
+        self._task_rows: list[Row] = []
         self._federation = federation
         self._plan = plan
         self._directory = directory
@@ -100,7 +101,10 @@ class RoundLoop:
         """`orders` are reserved keys for every task's config."""
         start, number = time.perf_counter(), self.latest.round + 1
         self._watcher.round_started(number)
-        tally, is_last = _WatchedTally(number, self._watcher), number == self._plan.rounds
+        tally, is_last = (
+            _WatchedTally(number, self._federation.trainer, self._watcher),
+            number == self._plan.rounds,
+        )
         try:
             after = self._train(tally, orders)
             row = tally.round_row()
@@ -120,7 +124,7 @@ class RoundLoop:
         # A callback may look at the run directory.
         at_once = is_last or bool(self._plan.callbacks)
         self._recorder.commit(row, tally.tasks, after, save=save, at_once=at_once)
-        self.latest = after
+        self.latest, self._task_rows = after, tally.tasks
         self.complaints.warn_of(tally)
         return row
 
@@ -176,15 +180,17 @@ class RoundLoop:
         if not self._plan.callbacks:
             return False
         path, is_scored = self._directory.path, self._is_scored(row)
-        event = RoundEvent(row, self.latest.weights, path, is_scored=is_scored)
+        event = RoundEvent(
+            row, self.latest.weights, path, is_scored=is_scored, tasks=self._task_rows
+        )
         for callback in self._plan.callbacks:
             callback(event)
         return event.stopped
 
 
 class _WatchedTally(Tally):
-    def __init__(self, round_number: int, watcher: Watcher) -> None:
-        super().__init__(round_number)
+    def __init__(self, round_number: int, trainer: Trainer, watcher: Watcher) -> None:
+        super().__init__(round_number, trainer)
         self._watcher = watcher
 
     def add(self, attempt: Attempt, update: Update | None = None) -> None:

@@ -30,8 +30,8 @@ class BestModels:
         self._checkpoints = CheckpointManager(run / CHECKPOINTS)
         self._stored = CheckpointManager(run / CHECKPOINTS / "best")
 
-    def keep(self, row: Row, weights: Weights) -> None:
-        """Make the round of `row`, which has just ended, the best."""
+    def keep(self, row: Row, weights: Weights, *, also: int | None = None) -> None:
+        """Make the round of `row`, which has just ended, the best. Round `also` may be so again."""
         if row["round"] in self._stored.rounds():
             raise SettingsError(f"only one KeepBest can write {self._file}, and there are several")
         self._store(row, weights)
@@ -41,7 +41,7 @@ class BestModels:
             max((number for number in stored if number <= end), default=None)
             for end in (*self._checkpoints.rounds()[-_CHECKPOINTS_COVERED:], row["round"])
         }
-        for number in set(stored) - needed:
+        for number in set(stored) - needed - {also}:
             self._stored.remove(number)
 
     def migrate(self, row: Row) -> None:
