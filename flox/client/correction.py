@@ -49,5 +49,7 @@ def renew_variates(correction: Correction, steps: object, state: EndpointState) 
         for name, like in correction.offsets.items()
     }
     check_structure(new, correction.offsets)
-    state.parts["strategy"] = new
-    return {name: np.asarray(c - old.get(name, 0)) for name, c in new.items()}
+    change = {name: np.asarray(c - old.get(name, 0)) for name, c in new.items()}
+    # What the controller makes of the rounded change, or the two would drift apart for good.
+    state.parts["strategy"] = {name: np.asarray(old.get(name, 0) + c) for name, c in change.items()}
+    return change

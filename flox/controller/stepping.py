@@ -6,6 +6,7 @@ from collections.abc import Set
 
 import numpy as np
 
+from flox.controller.acceptance import MAX_SAMPLES_COUNT
 from flox.controller.schedule import Schedule
 from flox.core.errors import RoundError, WeightsError
 from flox.core.trainer import Update, overrides
@@ -18,16 +19,21 @@ from flox.core.weights import (
     is_integral,
     read_only,
     section,
+    widened,
 )
 from flox.runs.checkpoints import Checkpoint
 from flox.strategies.changes import ChangeFold
-from flox.strategies.fedavg import FedAvg
+from flox.strategies.fedavg import FedAvg, ServerOptimizer
 from flox.strategies.gradual_nova import GradualNova
+from flox.strategies.overflow import OverflowCheck
 from flox.strategies.private_mean import PrivateMean
 from flox.strategies.protocols import Fold
+from flox.strategies.remainders import round_and_carry
+from flox.strategies.unrounded import Unrounded, unrounded_result
 
-#: The section of a checkpoint's strategy state that is not the strategy's own.
-_BALANCE = "flox_balance"
+#: The sections of a checkpoint's strategy state that are not the strategy's own.
+_BALANCE, _REMAINDERS = "flox_balance", "flox_remainders"
+_AGGREGATE_REMAINDERS = f"{_REMAINDERS}/aggregate"
 
 
 class ServerStep:
@@ -47,38 +53,53 @@ class ServerStep:
         self._schedule = schedule
         self._before = before
         state, model = before.strategy_state, before.weights
-        self._state = read_only({n: a for n, a in state.items() if not n.startswith(_BALANCE)})
+        self._state = read_only(
+            {name: a for name, a in state.items() if not name.startswith((_BALANCE, _REMAINDERS))}
+        )
         self._trained = read_only(
             {name: a for name, a in model.items() if name not in buffers and not is_integral(a)}
         )
         self._fold: GradualNova | ChangeFold | Fold
+        self._overflow: OverflowCheck | None = None
 
     def begin(self, *, selected: int) -> None:
         strategy, schedule, aggregator = self._strategy, self._schedule, self._strategy.aggregator
         state, model = self._before.strategy_state, self._before.weights
         trained, per_step = self._trained.keys(), strategy.normalizes_steps
+        overflow: OverflowCheck | None = OverflowCheck(strategy, self._trained)
         if schedule.balance and overrides(strategy, FedAvg, "step"):
             # What GradualNova owes acts as momentum. With a server optimizer's too, it diverges.
             self._fold = ChangeFold(aggregator, model, trained, per_step=True, harmonic=True)
         elif schedule.balance:
             self._fold = GradualNova(aggregator, model, trained, section(state, _BALANCE))
-        elif per_step or schedule.buffer_size:
-            self._fold = ChangeFold(aggregator, model, trained, per_step=per_step)
+            overflow = OverflowCheck(strategy, self._trained, MAX_SAMPLES_COUNT)
+        elif per_step:
+            self._fold = ChangeFold(aggregator, model, trained, per_step=True)
+            overflow = OverflowCheck(strategy, self._trained, MAX_SAMPLES_COUNT)
+        elif schedule.buffer_size:
+            self._fold = ChangeFold(aggregator, model, trained, per_step=False)
         elif isinstance(aggregator, PrivateMean):
             self._fold = aggregator.begin(model, trained=trained, selected=selected)
+            overflow = None  # It clips every change.
         else:
             self._fold = aggregator.begin(model)
+            if not any(overrides(strategy, FedAvg, method) for method in ("step", "observe")):
+                overflow = None  # The next model lies among the updates.
+        self._overflow = overflow
 
     def extras(self, endpoint_count: int) -> Weights:
         return as_weights(self._strategy.extras(self._trained, self._state, endpoint_count))
 
     def add(self, endpoint: str, update: Update, start: Weights, staleness: int) -> None:
-        """Raises `WeightsError` for an update that cannot be used."""
+        """Raises `WeightsError` for an update that cannot be used, and is then unchanged."""
+        trained = {name: start[name] for name in self._trained} if staleness else self._trained
+        self._strategy.check_update(update, trained)
+        if self._overflow:
+            self._overflow.check(endpoint, update, trained, self._state)
         if isinstance(self._fold, GradualNova | ChangeFold):
             self._fold.add(update, start, staleness)
         else:
             self._fold.add(update)
-        trained = {name: start[name] for name in self._trained} if staleness else self._trained
         with np.errstate(all="ignore"):
             self._strategy.observe(endpoint, update, trained, self._state)
 
@@ -87,14 +108,11 @@ class ServerStep:
         model, done = self._before.weights, self._before.round
         try:
             with np.errstate(all="ignore"):
-                aggregate = self._fold.result()
-                averaged = {name: aggregate[name] for name in self._trained}
-                stepped, state = self._strategy.step(self._trained, averaged, self._state)
-                stepped = _rounded(as_weights(stepped), self._trained)
-            check_structure(stepped, self._trained)
+                exact, state = self._stepped(unrounded_result(self._fold, model))
+                weights, remainders = self._rounded(exact, model, _REMAINDERS)
             if isinstance(self._fold, GradualNova):
                 state = {**state, **as_section(_BALANCE, self._fold.state)}
-            weights, state = as_weights(aggregate) | stepped, as_weights(state)
+            state = as_weights(state) | remainders
             check_structure(weights, model)
             check_finite(weights)
             check_finite(state)
@@ -103,9 +121,26 @@ class ServerStep:
                 f"round {done + 1} failed: {type(self._strategy).__name__} made a model or state "
                 f"that cannot be used: {error}. The model of round {done} is kept."
             ) from None
-        return {name: weights[name] for name in model}, state
+        return weights, state
 
+    def _stepped(self, aggregate: Unrounded) -> tuple[Unrounded, Weights]:
+        strategy, trained = self._strategy, self._trained
+        if not overrides(strategy, FedAvg, "step"):
+            return aggregate, self._state
+        if isinstance(strategy, ServerOptimizer) and not overrides(
+            strategy, ServerOptimizer, "step"
+        ):
+            change = {name: aggregate.change(name, x) for name, x in trained.items()}
+            steps, state = strategy.steps_for(trained, change, self._state)
+            return aggregate | Unrounded(trained, as_weights(steps)), state
+        averaged, remainders = self._rounded(aggregate, widened(trained), _AGGREGATE_REMAINDERS)
+        stepped, state = strategy.step(trained, averaged, self._state)
+        stepped = as_weights(stepped)
+        check_structure(stepped, trained, any_dtype=True)  # It may calculate in wider ones.
+        return aggregate | Unrounded(stepped), as_weights(state) | remainders
 
-def _rounded(stepped: Weights, model: Weights) -> Weights:
-    """In the model's dtypes: a strategy may calculate in wider ones."""
-    return {n: a.astype(model.get(n, a).dtype, copy=False) for n, a in stepped.items()}
+    def _rounded(self, exact: Unrounded, like: Weights, title: str) -> tuple[Weights, Weights]:
+        """The weights in the dtypes of `like`, and the state's section for their remainders."""
+        carried = section(self._before.strategy_state, title)
+        weights, remainders = round_and_carry(exact, like, carried)
+        return weights, as_section(title, remainders)

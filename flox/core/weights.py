@@ -98,19 +98,49 @@ def joined(weights: Weights, names: Sequence[str]) -> Array:
     return np.concatenate([weights[name] for name in names], axis=None)
 
 
+def separated(flat: Array, names: Sequence[str], like: Weights) -> Weights:
+    """The inverse of `joined`, as views."""
+    tensors, start = {}, 0
+    for name in names:
+        tensors[name] = flat[start : start + like[name].size].reshape(like[name].shape)
+        start += like[name].size
+    return tensors
+
+
+def widened(weights: Weights) -> Weights:
+    """With the floats in their working dtypes."""
+    return {
+        name: array if is_integral(array) else array.astype(working_dtype(array), copy=False)
+        for name, array in weights.items()
+    }
+
+
 def change_from(start: Array, end: Array) -> Array:
     return np.asarray(np.subtract(end, start, dtype=working_dtype(start)), order="C")
 
 
 def moved(start: Array, change: Array) -> Array:
     """`start + change`, except that a change of zero leaves -0.0 as it is."""
-    return np.asarray(start - (0 - change))
+    total = np.asarray(np.subtract(0, change, dtype=np.result_type(start, change)))
+    return np.subtract(start, total, out=total)
 
 
+@functools.lru_cache
 def largest_finite(dtype: np.dtype[Any]) -> float:
     # In every float format it is the bit pattern before infinity's.
     bits = np.full(1, np.inf, dtype).view(f"u{dtype.itemsize}") - 1
     return float(bits.view(dtype)[0])
+
+
+def exceeds(tensor: Array, limit: float) -> bool:
+    """Whether a float tensor holds NaN, or a value beyond `limit` on either side of zero."""
+    # The bits of floats of one sign sort as their sizes do, and short floats are slow to compare.
+    flat, signed, unsigned = tensor.reshape(-1), f"i{tensor.itemsize}", f"u{tensor.itemsize}"
+    above, below = np.array([limit, -limit]).astype(tensor.dtype).view(unsigned).tolist()
+    return any(
+        int(flat[block].view(signed).max()) > above or int(flat[block].view(unsigned).max()) > below
+        for block in blocks(flat.size)
+    )
 
 
 def norm_of(tensor: Array) -> float:
@@ -195,7 +225,9 @@ def zeros_of(structure: Structure) -> Weights:
     return {name: np.zeros(shape, dtype_named(dtype)) for name, (dtype, shape) in structure.items()}
 
 
-def check_structure(weights: Weights, model: Weights, *, model_name: str = "model") -> None:
+def check_structure(
+    weights: Weights, model: Weights, *, model_name: str = "model", any_dtype: bool = False
+) -> None:
     """Raise unless `weights` has exactly the names, shapes and dtypes of `model`."""
     if weights.keys() != model.keys():
         missing = [name for name in model if name not in weights]
@@ -209,7 +241,7 @@ def check_structure(weights: Weights, model: Weights, *, model_name: str = "mode
             raise WeightsError(
                 f"tensor {name!r} has shape {found.shape}; the {model_name}'s is {expected.shape}"
             )
-        if found.dtype != expected.dtype:
+        if found.dtype != expected.dtype and not any_dtype:
             raise WeightsError(
                 f"tensor {name!r} has dtype {found.dtype}; the {model_name}'s is {expected.dtype}"
             )

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
 
 from flox.core.arguments import real_number
-from flox.core.weights import Array, Weights, change_from
-from flox.strategies.fedavg import FedAvg
+from flox.core.weights import Array, Weights
+from flox.strategies.fedavg import ServerOptimizer
 
 
-class _Adaptive(FedAvg, ABC):
+class _Adaptive(ServerOptimizer):
     """Takes the endpoints' mean change for a gradient. As in the paper, no bias is corrected."""
 
     learning_rate: float
@@ -25,17 +25,14 @@ class _Adaptive(FedAvg, ABC):
         real_number("beta_1", self.beta_1, minimum=0, below=1)
         real_number("tau", self.tau, above=0)
 
-    def step(self, model: Weights, aggregate: Weights, state: Weights) -> tuple[Weights, Weights]:
-        stepped, moments = {}, {}
-        for name, x in model.items():
-            change = change_from(x, aggregate[name])
-            m = state.get(f"m/{name}", np.zeros_like(change))
-            v = state.get(f"v/{name}", np.full_like(change, self.tau**2))
-            m = self.beta_1 * m + (1 - self.beta_1) * change
-            v = self._second_moment(v, change**2)
-            stepped[name] = x + self.learning_rate * m / (np.sqrt(v) + self.tau)
+    def steps_for(self, model: Weights, change: Weights, state: Weights) -> tuple[Weights, Weights]:
+        steps, moments = {}, {}
+        for name, d in change.items():
+            m = self.beta_1 * state.get(f"m/{name}", 0) + (1 - self.beta_1) * d
+            v = self._second_moment(state.get(f"v/{name}", np.array(self.tau**2, d.dtype)), d**2)
+            steps[name] = self.learning_rate * m / (np.sqrt(v) + self.tau)
             moments[f"m/{name}"], moments[f"v/{name}"] = m, v
-        return stepped, moments
+        return steps, moments
 
     @abstractmethod
     def _second_moment(self, v: Array, square: Array) -> Array: ...

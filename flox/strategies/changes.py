@@ -10,8 +10,18 @@ import numpy as np
 
 from flox.core.errors import WeightsError
 from flox.core.trainer import Update
-from flox.core.weights import Weights, change_from, check_finite, is_integral, working_dtype
+from flox.core.weights import (
+    Weights,
+    as_weights,
+    change_from,
+    check_finite,
+    is_integral,
+    moved,
+    widened,
+    working_dtype,
+)
 from flox.strategies.protocols import Aggregator
+from flox.strategies.unrounded import PreciseFold, Unrounded, unrounded_result
 
 NO_STEPS = (
     "FedNova and balance need the number of steps that were taken: have the trainer return "
@@ -19,7 +29,7 @@ NO_STEPS = (
 )
 
 
-class ChangeFold:
+class ChangeFold(PreciseFold):
     """The model, plus the aggregate of the changes to its `trained` tensors.
 
     A change counts 1 / sqrt(1 + staleness), as in FedBuff (Nguyen et al., 2022). With `per_step`
@@ -36,12 +46,13 @@ class ChangeFold:
         per_step: bool,
         harmonic: bool = False,
     ) -> None:
-        self._model = model
+        super().__init__(model)
         self._trained = [name for name in model if name in trained]
         self._per_step = per_step
         self._harmonic = harmonic
         unchanged = {n: np.zeros(model[n].shape, working_dtype(model[n])) for n in self._trained}
-        self._fold = aggregator.begin(model | unchanged)
+        self._buffers = widened({name: a for name, a in model.items() if name not in trained})
+        self._fold = aggregator.begin(model | self._buffers | unchanged)
         self._samples: list[int] = []
         self._steps: list[int] = []
 
@@ -54,7 +65,7 @@ class ChangeFold:
             changes = {n: change_from(start[n], update.weights[n]) for n in self._trained}
             for change in changes.values():
                 change /= steps * math.sqrt(1 + staleness)
-            changes |= self._damped_buffers(update.weights, changes.keys(), staleness)
+            changes |= self._damped_buffers(update.weights, staleness)
         check_finite(changes)
         self._fold.add(replace(update, weights=update.weights | changes))
         self._samples.append(update.samples_count)
@@ -65,22 +76,23 @@ class ChangeFold:
         """The mean of the factors by which FedNova scales the changes: 1 if the steps are equal."""
         return self._mean_steps(1) * self._mean_steps(-1)
 
-    def result(self) -> Weights:
+    def unrounded(self) -> Unrounded:
         factor = 1 / self._mean_steps(-1) if self._harmonic else self._mean_steps(1)
-        aggregate = self._fold.result()
-        return aggregate | {n: self._model[n] + factor * aggregate[n] for n in self._trained}
+        aggregate = unrounded_result(self._fold, self._model)
+        trained = {name: self._model[name] for name in self._trained}
+        changes = {n: factor * aggregate.rounded(n, working_dtype(x)) for n, x in trained.items()}
+        return aggregate | Unrounded(trained, as_weights(changes))
 
-    def _damped_buffers(self, update: Weights, trained: Set[str], staleness: int) -> Weights:
+    def _damped_buffers(self, update: Weights, staleness: int) -> Weights:
         """Between the model's and the update's, so that old statistics do not replace new ones."""
         if not staleness:
-            return {}
+            return widened({name: update[name] for name in self._buffers})
         share = 1 / math.sqrt(1 + staleness)
         return {
             name: now
             if is_integral(now)
-            else np.asarray(now + share * change_from(now, update[name]), now.dtype)
-            for name, now in self._model.items()
-            if name not in trained
+            else np.asarray(moved(now, share * change_from(now, update[name])), now.dtype)
+            for name, now in self._buffers.items()
         }
 
     def _mean_steps(self, power: int) -> float:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
 from flox.core.arguments import check_kind
 from flox.core.config import Config
 from flox.core.trainer import Update
-from flox.core.weights import Weights
+from flox.core.weights import Weights, as_weights, change_from, moved
 from flox.strategies.protocols import Aggregator
 from flox.strategies.weighted_mean import WeightedMean
 
@@ -38,9 +39,29 @@ class FedAvg:
         """Arrays that travel with the model, and become `current_task().extras`."""
         return {}
 
+    def check_update(self, update: Update, start: Weights) -> None:
+        """Raise `WeightsError` to reject an update, before it touches the model or the state."""
+
     def observe(self, endpoint: str, update: Update, start: Weights, state: Weights) -> None:
         """See an accepted update that was trained from `start`. It may set entries of `state`."""
 
     def step(self, model: Weights, aggregate: Weights, state: Weights) -> tuple[Weights, Weights]:
         """The next model and state."""
         return aggregate, state
+
+    def restart_endpoints(self, state: Weights) -> Weights:
+        """The state to go on with when what the strategy kept at the endpoints is given up."""
+        return state
+
+
+class ServerOptimizer(FedAvg, ABC):
+    """A strategy that works on changes alone, which keep digits that a weight has no room for."""
+
+    @abstractmethod
+    def steps_for(self, model: Weights, change: Weights, state: Weights) -> tuple[Weights, Weights]:
+        """New arrays to add to the model, given the aggregate's change, and the next state."""
+
+    def step(self, model: Weights, aggregate: Weights, state: Weights) -> tuple[Weights, Weights]:
+        change = {name: change_from(x, aggregate[name]) for name, x in model.items()}
+        steps, state = self.steps_for(model, change, state)
+        return {name: moved(model[name], step) for name, step in as_weights(steps).items()}, state

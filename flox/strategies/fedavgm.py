@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from flox.core.arguments import real_number
-from flox.core.weights import Array, Weights, change_from
-from flox.strategies.fedavg import FedAvg
+from flox.core.weights import Array, Weights
+from flox.strategies.fedavg import ServerOptimizer
 
 
 @dataclass(frozen=True)
-class FedAvgM(FedAvg):
+class FedAvgM(ServerOptimizer):
     learning_rate: float = 1.0
     momentum: float = 0.9
 
@@ -19,13 +19,13 @@ class FedAvgM(FedAvg):
         real_number("learning_rate", self.learning_rate, above=0)
         real_number("momentum", self.momentum, minimum=0, below=1)
 
-    def step(self, model: Weights, aggregate: Weights, state: Weights) -> tuple[Weights, Weights]:
-        stepped, velocity = {}, {}
+    def steps_for(self, model: Weights, change: Weights, state: Weights) -> tuple[Weights, Weights]:
+        steps, velocity = {}, {}
         for name, x in model.items():
-            u = self.momentum * state.get(f"u/{name}", 0) + change_from(x, aggregate[name])
-            stepped[name] = x + self._rate(name, x, state) * u
+            u = self.momentum * state.get(f"u/{name}", 0) + change[name]
+            steps[name] = self._rate(name, x, state) * u
             velocity[f"u/{name}"] = u
-        return stepped, velocity
+        return steps, velocity
 
     def _rate(self, name: str, x: Array, state: Weights) -> float:
         return self.learning_rate

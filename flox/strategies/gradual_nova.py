@@ -16,6 +16,7 @@ from flox.core.trainer import Update
 from flox.core.weights import Weights
 from flox.strategies.changes import ChangeFold
 from flox.strategies.protocols import Aggregator
+from flox.strategies.unrounded import PreciseFold, Unrounded
 
 #: The stretch beyond 1 that one round may apply. Up to that, this is FedNova exactly.
 _SAFE_EXCESS = 0.25
@@ -23,10 +24,11 @@ _SAFE_EXCESS = 0.25
 _RATE_GROWTH = 1.25
 
 
-class GradualNova:
+class GradualNova(PreciseFold):
     def __init__(
         self, aggregator: Aggregator, model: Weights, trained: Set[str], state: Weights
     ) -> None:
+        super().__init__(model)
         self.state = state
         self._trained = [name for name in model if name in trained]
         self._normalized = ChangeFold(aggregator, model, trained, per_step=True)
@@ -36,15 +38,16 @@ class GradualNova:
         self._normalized.add(update, start, staleness)
         self._plain.add(update, start, staleness)
 
-    def result(self) -> Weights:
+    def unrounded(self) -> Unrounded:
         """The aggregate. `state` is replaced by the next."""
-        aggregate, normalized = self._plain.result(), self._normalized.result()
+        aggregate, normalized = self._plain.unrounded(), self._normalized.unrounded().offsets
         safe_rate = _SAFE_EXCESS / max(self._normalized.stretch - 1, _SAFE_EXCESS)
         rate = min(safe_rate, _RATE_GROWTH * float(self.state.get("rate", 1)))
         state = {"rate": np.array(rate)}
         for name in self._trained:
-            owed = self.state.get(f"owed/{name}", 0) + (normalized[name] - aggregate[name])
-            aggregate[name] = aggregate[name] + rate * owed
+            plain = aggregate.offsets[name]
+            owed = self.state.get(f"owed/{name}", 0) + (normalized[name] - plain)
+            plain += rate * owed
             state[f"owed/{name}"] = (1 - rate) * owed
         self.state = state
         return aggregate

@@ -8,10 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from flox.core.arguments import whole_number
-from flox.core.stack import Stack
+from flox.core.stack import SLICE_VALUES, Stack
 from flox.core.trainer import Update
 from flox.core.weights import Array, Weights, is_integral
 from flox.strategies.protocols import Fold
+
+#: Distances are worked out from products, and lose their digits below this share of one.
+_LEAST_TRUSTED = 1e-8
 
 
 @dataclass(frozen=True)
@@ -42,23 +45,35 @@ class _KrumFold:
 
     def result(self) -> Weights:
         with closing(self._stack), np.errstate(all="ignore"):
-            distances = self._squared_distances()
-            np.fill_diagonal(distances, np.inf)
-            distances.sort(axis=1)
-            scores = distances[:, : self._stack.count - self._faulty - 2].sum(axis=1)
-            return self._stack.weights(int(scores.argmin()))
+            best, is_sure = self._best(self._model)
+            if not is_sure:  # The updates lie far closer to each other than to the model.
+                best, _ = self._best(best)
+            return best
 
-    def _squared_distances(self) -> Array:
+    def _best(self, origin: Weights) -> tuple[Weights, bool]:
+        count = self._stack.count
+        height, nearest = max(1, SLICE_VALUES // count), count - self._faulty - 2
+        # The products are the only array of updates x updates. The rest goes by bands of rows.
+        bands = [slice(start, start + height) for start in range(0, count, height)]
+        products, scores = self._products(origin, bands), np.empty(count)
+        squares = products.diagonal()
+        for band in bands:
+            distances = squares[band, None] + squares - 2 * products[band]
+            distances[~np.isfinite(distances)] = np.inf
+            np.fill_diagonal(distances[:, band], np.inf)
+            distances.sort(axis=1)
+            scores[band] = distances[:, :nearest].sum(axis=1)
+        best = int(scores.argmin())
+        return self._stack.weights(best), scores[best] >= _LEAST_TRUSTED * nearest * squares[best]
+
+    def _products(self, origin: Weights, bands: list[slice]) -> Array:
         products = np.zeros((self._stack.count, self._stack.count))
-        for name, tensor in self._model.items():
+        for name, tensor in origin.items():
             if is_integral(tensor):  # A counter of batches would outweigh the whole model.
                 continue
             for stretch, rows in self._stack.slices(name):
-                # From the model, or rounding would swallow the small differences.
                 changes = rows.astype(np.float64)
                 changes -= tensor.reshape(-1)[stretch].astype(np.float64)
-                products += changes @ changes.T
-        squares = products.diagonal()
-        distances: Array = squares[:, None] + squares - 2 * products
-        distances[~np.isfinite(distances)] = np.inf
-        return distances
+                for band in bands:
+                    products[band] += changes[band] @ changes.T
+        return products

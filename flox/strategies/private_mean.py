@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from dataclasses import KW_ONLY, dataclass
 
-import numpy as np
-
 from flox.core.arguments import real_number
-from flox.core.errors import MissingExtraError
-from flox.core.privacy import add_noise, clipped_change
+from flox.core.errors import MissingExtraError, WeightsError
+from flox.core.privacy import add_noise, buffer_complaint, clipped_change
 from flox.core.trainer import Update
-from flox.core.weights import Weights, is_integral, working_dtype
+from flox.core.weights import Weights, is_integral, widened
 from flox.strategies.protocols import Fold
+from flox.strategies.unrounded import PreciseFold, Unrounded
+from flox.strategies.weighted_mean import WeightedMean
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class PrivateMean:
     def begin(
         self, model: Weights, *, trained: Collection[str] | None = None, selected: int | None = None
     ) -> Fold:
-        """Only the `trained` tensors change. By default all floats are, and nobody has failed."""
+        """Only the `trained` tensors may change. By default all floats are, and none failed."""
         if trained is None:
             trained = [name for name, tensor in model.items() if not is_integral(tensor)]
         return _PrivateFold(self, model, trained, selected)
@@ -57,25 +57,28 @@ def epsilon_of(releases: Iterable[tuple[float, int]], delta: float) -> float:
     return float(accountant.get_epsilon(delta))
 
 
-class _PrivateFold:
+class _PrivateFold(PreciseFold):
     def __init__(
         self, mean: PrivateMean, model: Weights, trained: Collection[str], selected: int | None
     ) -> None:
+        super().__init__(model)
         self._mean = mean
-        self._model = model
         self._selected = selected
         self._added = 0
-        self._sums = {n: np.zeros(model[n].shape, working_dtype(model[n])) for n in trained}
+        self._trained = {name: model[name] for name in trained}
+        self._changes = WeightedMean().begin(widened(self._trained))
 
     def add(self, update: Update) -> None:
-        change = clipped_change(self._model, update.weights, self._sums, self._mean.clip_norm)
-        for name, total in self._sums.items():
-            total += change[name]
+        # Rejected alone, it counts as zero. To end the run for it would tell of one endpoint.
+        if complaint := buffer_complaint(self._model, update.weights, self._trained):
+            raise WeightsError(f"PrivateMean refuses this model: {complaint}")
+        change = clipped_change(self._model, update.weights, self._trained, self._mean.clip_norm)
+        self._changes.add(Update(change, 1))
         self._added += 1
 
-    def result(self) -> Weights:
-        result, divisor = dict(self._model), self._selected or self._added
-        for name, total in self._sums.items():
-            add_noise(total, self._mean.noise_multiplier * self._mean.clip_norm)
-            result[name] = np.asarray(result[name] + total / divisor, result[name].dtype)
-        return result
+    def unrounded(self) -> Unrounded:
+        changes, divisor = self._changes.result(), self._selected or self._added
+        for change in changes.values():
+            change *= self._added / divisor
+            add_noise(change, self._mean.noise_multiplier * self._mean.clip_norm / divisor)
+        return Unrounded(dict(self._model), changes)

@@ -5,13 +5,15 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from flox.core.config import VARIATES_KEY, Config
+from flox.core.errors import WeightsError
 from flox.core.trainer import Update
-from flox.core.weights import Weights, section, working_dtype
+from flox.core.weights import Weights, blocks, exceeds, largest_finite, section, working_dtype
 from flox.strategies.fedavg import FedAvg
 
 
@@ -32,9 +34,33 @@ class Scaffold(FedAvg):
             return {name: np.zeros(x.shape, working_dtype(x)) for name, x in model.items()}
         counts = [float(count) for count in section(state, "samples").values()]
         total = sum(counts) * max(1, endpoint_count / len(counts))
-        return {name: sums[name] / total for name in model}
+        return {
+            name: np.divide(sums[name], total, out=np.empty(x.shape, working_dtype(x)))
+            for name, x in model.items()
+        }
+
+    def check_update(self, update: Update, start: Weights) -> None:
+        # c goes into every endpoint's gradients, which have the model's dtype and may be squared.
+        for name, change in (update.extras or {}).items():
+            like = start.get(name, change)
+            most = min(largest_finite(like.dtype), math.sqrt(largest_finite(working_dtype(like))))
+            if exceeds(change, most):
+                raise WeightsError(
+                    f"the control variate of tensor {name!r} changes by more than {most:.3g}, "
+                    "which would overflow the other endpoints' training"
+                )
 
     def observe(self, endpoint: str, update: Update, start: Weights, state: Weights) -> None:
-        count = state.setdefault(f"samples/{endpoint}", np.array(update.samples_count))
+        count = float(state.setdefault(f"samples/{endpoint}", np.array(update.samples_count)))
         for name, change in (update.extras or {}).items():
-            state[f"sum/{name}"] = state.get(f"sum/{name}", 0) + float(count) * change
+            # In float64, since an error in this sum stays for the rest of the run. A checkpoint's
+            # sum is read-only, so the round's first update copies it.
+            key = f"sum/{name}"
+            total = state[key] if key in state else np.zeros(change.shape)
+            state[key] = np.require(total, np.float64, ["C", "W"])
+            sums, changes = state[key].reshape(-1), change.reshape(-1)
+            for block in blocks(sums.size):
+                sums[block] += np.multiply(changes[block], count, dtype=np.float64)
+
+    def restart_endpoints(self, state: Weights) -> Weights:
+        return {n: a for n, a in state.items() if not n.startswith(("sum/", "samples/"))}

@@ -18,7 +18,8 @@ from flox.core.stack import Stack
 from flox.core.trainer import Update
 from flox.core.weights import Array, Weights, is_integral, working_dtype
 from flox.strategies.protocols import Fold
-from flox.strategies.weighted_mean import mean_of_rows
+from flox.strategies.unrounded import PreciseFold, Unrounded
+from flox.strategies.weighted_mean import WeightedMean
 
 
 @dataclass(frozen=True)
@@ -44,23 +45,47 @@ class TrimmedMean:
         return _TrimmedFold(model, lambda n: min(math.floor(fraction * n), (n - 1) // 2))
 
 
-class _TrimmedFold:
+class _TrimmedFold(PreciseFold):
     def __init__(self, model: Weights, cut_from: Callable[[int], int]) -> None:
-        self._model = model
+        super().__init__(model)
         self._cut_from = cut_from
         self._stack = Stack(model)
 
     def add(self, update: Update) -> None:
         self._stack.add(update.weights)
 
-    def result(self) -> Weights:
-        with closing(self._stack):
-            return {name: self._trimmed(name, like) for name, like in self._model.items()}
+    def unrounded(self) -> Unrounded:
+        aggregate = Unrounded({})
+        with closing(self._stack), np.errstate(under="ignore"):
+            for name, like in self._model.items():
+                self._trim(name, like, aggregate)
+        return aggregate
 
-    def _trimmed(self, name: str, like: Array) -> Array:
-        cut, result = self._cut_from(self._stack.count), np.empty(like.size, like.dtype)
+    def _trim(self, name: str, like: Array, aggregate: Unrounded) -> None:
+        count = self._stack.count
+        cut = self._cut_from(count)
+        base = aggregate.base[name] = np.empty(like.shape, like.dtype)
+        if has_offsets := not is_integral(like) and count - 2 * cut > 1:
+            aggregate.offsets[name] = np.empty(like.shape, working_dtype(like))
         for stretch, rows in self._stack.slices(name):
             rows = rows if is_integral(rows) else rows.astype(working_dtype(rows), copy=False)
             rows.sort(axis=0)
-            result[stretch] = mean_of_rows(rows[cut : len(rows) - cut])
-        return result.reshape(like.shape)
+            kept, middle = rows[cut : count - cut], rows[count // 2]
+            base.reshape(-1)[stretch] = _mean_of_integers(kept) if is_integral(like) else middle
+            if has_offsets:
+                aggregate.offsets[name].reshape(-1)[stretch] = _mean_offset(kept, middle)
+
+
+def _mean_of_integers(rows: Array) -> Array:
+    fold = WeightedMean().begin({"": rows[0]})
+    for row in rows:
+        fold.add(Update({"": row}, 1))
+    return fold.result()[""]
+
+
+def _mean_offset(rows: Array, middle: Array) -> Array:
+    # Scaled by a power of two, which is exact, so that neither a difference nor the sum overflows.
+    scale = 0.5 ** (len(rows).bit_length() + 1)
+    differences = np.multiply(rows, scale, dtype=np.float64)
+    differences -= np.multiply(middle, scale, dtype=np.float64)
+    return np.asarray(differences.sum(axis=0) / (len(rows) * scale))

@@ -17,6 +17,7 @@ from flox.strategies import (
     Scaffold,
 )
 from flox.trainers import DeltaTrainer, MLPTrainer
+from tests.client.site_code import Buffered
 from tests.strategies.test_server_optimizers import Shifter, Stepper
 
 
@@ -50,9 +51,19 @@ def test_the_divisor_is_the_number_selected(federate):
     assert federate(DeltaTrainer(size=1), "abcde", **options).run(1).weights["values"] == 1
 
 
-def test_buffers_and_integers_are_not_released_even_through_a_server_optimizer(federate):
-    weights = federate(Stepper(), strategy=private(0.5, strategy=FedAvgM)).run(1).weights
-    assert [w.item() for w in weights.values()] == [0.5, 0, 0]
+def test_buffers_that_training_changes_are_refused_by_name_before_any_budget_is_spent(federate):
+    with pytest.raises(flox.FloxError, match=r"PrivateMean refuses .*: 'variance', 'batches'. Use"):
+        federate(Stepper(), strategy=private(0.5, 1, strategy=FedAvgM)).run(1)
+    run = federate(DeltaTrainer(), strategy=private(0.5, 1, strategy=FedAvgM)).run(1)
+    assert run.rounds[0]["epsilon"] == pytest.approx(library_epsilon(1, 1))
+
+
+def test_constant_buffers_get_no_noise_and_one_endpoint_that_changes_them_counts_as_zero(federate):
+    configs = {"good": {"changed": ["w"]}, "bad": {"changed": ["w", "mean"]}}
+    with pytest.warns(flox.FloxWarning, match=r"'bad' .*rejected.*: 'mean'. Use"):
+        weights = federate(Buffered(), configs, strategy=private(10**4, 1e-5)).run(1).weights
+    assert weights["w"].mean() == pytest.approx(1 + 5 / 2, abs=0.01)
+    assert (weights["mean"], weights["batches"]) == (0, 0)
 
 
 def test_the_noise_is_gaussian_with_the_stated_deviation_and_no_seed_repeats_it(federate):

@@ -65,13 +65,14 @@ def test_an_empty_tensor_stays_empty(dtype):
     assert mean_of(dtype, (np.zeros((0, 3)), 1), (np.zeros((0, 3)), 2)).shape == (0, 3)
 
 
-def test_folding_takes_one_model_of_memory():
-    model = {"w": np.ones(2_000_000, np.float32)}
+@pytest.mark.parametrize(("spread", "models"), [(0, 1), (1, 3)])
+def test_a_frozen_model_is_folded_in_one_copy_and_any_other_in_a_few(spread, models):
+    updates = [{"w": np.full(1_000_000, 1 + spread * index, np.float32)} for index in range(2)]
     tracemalloc.start()
-    fold = WeightedMean().begin(model)
-    for count in range(1, 9):
-        fold.add(Update(model, count))
+    fold = WeightedMean().begin(updates[0])
+    for count in range(1, 80):
+        fold.add(Update(updates[count % 2], count))
     fold.result()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 1.1 * model["w"].nbytes
+    assert peak < (models + 0.1) * updates[0]["w"].nbytes
