@@ -122,7 +122,8 @@ def change_from(start: Array, end: Array) -> Array:
 def moved(start: Array, change: Array) -> Array:
     """`start + change`, except that a change of zero leaves -0.0 as it is."""
     total = np.asarray(np.subtract(0, change, dtype=np.result_type(start, change)))
-    return np.subtract(start, total, out=total)
+    np.subtract(start, total, out=total)
+    return total
 
 
 @functools.lru_cache
