@@ -126,4 +126,4 @@ def _argument(
         return resolve(entry, folder)
     # `account: 0123` is text, if that is what the class wants.
     wants_text = "str" in annotation and not annotation & {"int", "float", "bool", "Any"}
-    return entry.text() if wants_text else entry.value
+    return entry.text() if wants_text else entry.plain()

@@ -17,16 +17,20 @@ from flox.core.errors import suggest
 from flox.core.yaml_entry import Entry
 
 MAX_ENDPOINTS = 100_000
+# Of all endpoints' names, paths and configs, with each `count` written out.
+MAX_COPIED_VALUES = 1_000_000
+MAX_COPIED_CHARACTERS = 100_000_000
 _KEYS = ("name", "backend", "path_dir", "state_dir", "config", "count")
 _INDEX = re.compile(r"\{index(?::(0?[1-9]d?))?\}")
 
 
 def read_endpoints(listed: Entry, named_backends: Entry | None, folder: Path) -> list[Endpoint]:
+    counts = _counts(listed.items())
     backends = _Backends(named_backends, folder)
     endpoints: list[Endpoint] = []
     first_seen: dict[str, Entry] = {}
-    for entry in listed.items():
-        for endpoint in _expanded(entry, backends, folder, room=MAX_ENDPOINTS - len(endpoints)):
+    for entry, count in zip(listed.items(), counts, strict=True):
+        for endpoint in _expanded(entry, count, backends, folder):
             name = entry.value["name"]
             if (earlier := first_seen.setdefault(endpoint.name, name)) is not name:
                 raise name.error(
@@ -34,6 +38,31 @@ def read_endpoints(listed: Entry, named_backends: Entry | None, folder: Path) ->
                 )
             endpoints.append(endpoint)
     return endpoints
+
+
+def _counts(entries: list[Entry]) -> list[int | None]:
+    """Each entry's `count`, held against the limits before any endpoint is made."""
+    counts = []
+    endpoints = values = characters = 0
+    for entry in entries:
+        keys = entry.mapping(_KEYS)
+        with entry.blamed():
+            count = whole_number("count", keys["count"].plain()) if "count" in keys else None
+        counts.append(count)
+        copies = count or 1
+        endpoints += copies
+        for key in keys.keys() - {"backend", "count"}:
+            own_values, own_characters = keys[key].size()
+            values, characters = values + copies * own_values, characters + copies * own_characters
+        if endpoints > MAX_ENDPOINTS:
+            raise entry.error(f"a federation file may have at most {MAX_ENDPOINTS:,} endpoints")
+        if values > MAX_COPIED_VALUES or characters > MAX_COPIED_CHARACTERS:
+            raise entry.error(
+                f"with each `count` written out, the endpoints are past the limit of "
+                f"{MAX_COPIED_VALUES:,} values or {MAX_COPIED_CHARACTERS:,} characters. "
+                "Put what they share in the top-level config"
+            )
+    return counts
 
 
 class _Backends:
@@ -50,11 +79,10 @@ class _Backends:
         if entry and not isinstance(described, dict | list):
             if entry.typed in self._named:
                 return self._named[entry.typed]
-            choices = [*self._named, *FAMILIES["backend"].types()]
-            if ":" not in entry.typed and entry.typed.lower() not in choices:
-                raise entry.error(
-                    f"unknown backend {entry.typed!r}. {suggest(entry.typed, choices)}"
-                )
+            types = FAMILIES["backend"].types()
+            if ":" not in entry.typed and entry.typed.lower() not in types:
+                nearest = suggest(entry.typed, [*self._named, *types])
+                raise entry.error(f"unknown backend {entry.typed!r}. {nearest}")
         if not isinstance(described, dict):
             described = {"type": described}
         key = json.dumps(described | {"type": str(described.get("type")).lower()}, sort_keys=True)
@@ -69,7 +97,9 @@ class _Backends:
         return backend
 
 
-def _expanded(entry: Entry, backends: _Backends, folder: Path, *, room: int) -> Iterator[Endpoint]:
+def _expanded(
+    entry: Entry, count: int | None, backends: _Backends, folder: Path
+) -> Iterator[Endpoint]:
     """The endpoint that an entry describes, or all `count` of them."""
     keys = entry.mapping(_KEYS)
     if "name" not in keys:
@@ -85,9 +115,6 @@ def _expanded(entry: Entry, backends: _Backends, folder: Path, *, room: int) -> 
     arguments["config"] = keys["config"].plain() if "config" in keys else None
 
     with entry.blamed():
-        count = whole_number("count", keys["count"].plain()) if "count" in keys else None
-        if (count or 1) > room:
-            raise entry.error(f"a federation file may have at most {MAX_ENDPOINTS:,} endpoints")
         if count is None:
             if _INDEX.search(json.dumps(arguments)):
                 raise entry.error("{index} needs a `count`, which says how many endpoints to make")

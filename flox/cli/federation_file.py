@@ -11,12 +11,12 @@ from typing import Any
 
 from flox.cli.components import build
 from flox.cli.endpoint_list import read_endpoints
-from flox.cli.overrides import apply_override
+from flox.cli.overrides import apply_overrides
 from flox.cli.user_code import resolve
 from flox.controller.controller import Controller
 from flox.controller.evaluation import SourcedData
 from flox.core.arguments import boolean, whole_number
-from flox.core.config import TypoWarning, checked_config
+from flox.core.config import TEXT_KEYS, TypoWarning, checked_config
 from flox.core.yaml_entry import Entry
 from flox.core.yaml_reading import read_yaml_file
 from flox.datasets.reading import load_arrays
@@ -36,8 +36,7 @@ def load(
     if document.value is None:
         raise document.error("the file is empty. `flox demo` writes one to start from")
     document.mapping()
-    for assignment in overrides:
-        apply_override(document, assignment)
+    apply_overrides(document, overrides)
 
     folder = path.absolute().parent
     keys = document.mapping([*_CONTROLLER_KEYS, *_RUN_KEYS, "endpoints", "backends"])
@@ -64,6 +63,8 @@ def _check_configs(keys: dict[str, Entry]) -> None:
         configs.insert(0, keys["config"])
     for config in filter(None, configs):
         for key, entry in config.mapping().items():
+            if key in TEXT_KEYS:  # A folder named 007 stays as typed.
+                entry.value, entry.doubt = entry.text(), ""
             checked_config({key: entry.plain()}, f"{entry.origin}: {config.key_path or 'config'}")
 
 

@@ -3,19 +3,33 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 from flox.core.errors import suggest
 from flox.core.yaml_entry import Entry, PlacedError
+from flox.core.yaml_nodes import past_the_limits
 from flox.core.yaml_reading import read_yaml
 
 
-def apply_override(document: Entry, assignment: str) -> None:
-    """The value is YAML. An item of a list is chosen by its `name`, or by its index from 0."""
-    origin = f"--set {assignment}"
+def apply_overrides(document: Entry, assignments: Iterable[str]) -> None:
+    """Each value is YAML. An item of a list is chosen by its `name`, or by its index from 0."""
+    values = characters = 0
+    for assignment in assignments:
+        added = _apply(document, assignment)
+        more_values, more_characters = added.size()
+        values, characters = values + more_values, characters + more_characters
+        if limit := past_the_limits(values, characters):
+            raise added.error(f"the values of --set are past {limit}")
+
+
+def _apply(document: Entry, assignment: str) -> Entry:
+    origin = f"--set {assignment:.200}"
     key_path, equals, text = assignment.partition("=")
     keys = re.sub(r"\[(\w+)\]", r".\1", key_path.strip()).split(".")
     if not equals or not all(keys):
         raise PlacedError(f"{origin}: expected key.path=value, such as config.epochs=2")
+    if limit := past_the_limits(0, 0, depth=len(keys)):
+        raise PlacedError(f"{origin}: the key is past {limit}")
 
     parent = document
     for key in keys[:-1]:
@@ -24,7 +38,8 @@ def apply_override(document: Entry, assignment: str) -> None:
             parent.value.setdefault(slot, Entry(None, origin))
         parent = parent.value[slot]
     slot = _slot(parent, keys[-1], origin)
-    parent.value[slot] = read_yaml(text, origin, numbered=False)
+    parent.value[slot] = added = read_yaml(text, origin, numbered=False)
+    return added
 
 
 def _slot(parent: Entry, key: str, origin: str) -> str | int:

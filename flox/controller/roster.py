@@ -14,6 +14,8 @@ from flox.core.config import DATA_SEED_KEY, SHARE_KEY, Config
 from flox.core.errors import SettingsError
 from flox.core.seeds import derive_seed
 
+MAX_TASKS = 100_000
+
 
 @dataclass(frozen=True)
 class Member:
@@ -35,11 +37,16 @@ class Member:
         """The first share stands for the endpoint: it has its state and its seed."""
         return f"{self.name} (share {self.share})" if self.share else self.name
 
+    def share_count(self, shared: Config) -> int:
+        """How many tasks it trains under the controller's config `shared`."""
+        tasks, rows = (
+            self.endpoint.config.get(key, shared.get(key))
+            for key in ("tasks_per_endpoint", "num_samples")
+        )
+        return int(min(tasks or 1, rows or tasks or 1))
+
     def split(self, shared: Config) -> list[Member]:
-        """Its shares under the controller's config `shared`."""
-        config = shared | self.endpoint.config
-        count = config.get("tasks_per_endpoint") or 1
-        count = min(count, config.get("num_samples") or count)
+        count = self.share_count(shared)
         if count == 1:
             return [self]
         return [replace(self, shares_backend=True, share=i, shares=count) for i in range(count)]
@@ -66,7 +73,13 @@ class Roster:
 
     def task_count(self, shared: Config) -> int:
         """The tasks of a round in which every endpoint trains."""
-        return sum(len(member.split(shared)) for member in self.members.values())
+        count = sum(member.share_count(shared) for member in self.members.values())
+        if count > max(MAX_TASKS, len(self.members)):
+            raise SettingsError(
+                f"tasks_per_endpoint makes {count:,} tasks of {len(self.members):,} endpoints, "
+                f"which is past the limit of {MAX_TASKS:,}"
+            )
+        return count
 
     def config_for(
         self, member: Member, shared: Config, *, round: int, total_rounds: int, seed: int

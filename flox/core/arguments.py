@@ -10,9 +10,11 @@ from typing import Any, TypeGuard
 from flox.core.errors import SettingsError
 
 
-def whole_number(name: str, value: Any, *, minimum: int = 1) -> int:
+def whole_number(name: str, value: Any, *, minimum: int = 1, limit: float = math.inf) -> int:
     """`value` as an int. `1e3` counts as whole; `True` does not."""
     if _is_number(value) and value % 1 == 0 and value >= minimum:
+        if value > limit:
+            raise SettingsError(f"{name} is {_told(value)}, which is past the limit of {limit:,}")
         return int(value)
     raise SettingsError(f"{name} must be a whole number of at least {minimum}, not {_told(value)}")
 
@@ -58,4 +60,6 @@ def _is_number(value: Any) -> bool:
 
 
 def _told(value: object) -> str:
+    if isinstance(value, int) and abs(value) >= 10**80:  # Python may refuse to print it.
+        return "a number of over 80 digits"
     return f"the text {value!r:.80}" if isinstance(value, str) else f"{value!r:.80}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from itertools import takewhile
 from typing import Any, TypeAlias
 
@@ -17,6 +17,8 @@ from flox.core.errors import FloxWarning, SettingsError, warn
 Config: TypeAlias = dict[str, Any]
 
 DEFAULT_BATCH_SIZE = 32
+MAX_THREADS = 4096
+MAX_TASKS_PER_ENDPOINT = 10_000
 
 RESERVED_PREFIX = "flox_"
 RESERVED_KEYS = frozenset(
@@ -46,26 +48,31 @@ WITHIN_EPOCHS_KEY = "flox_within_epochs"
 #: Set for training that will be thrown away, so that it saves no state.
 REHEARSAL_KEY = "flox_rehearsal"
 
+TEXT_KEYS = (
+    "data_source",
+    "dataset_name",
+    "path_dir",
+    "x_train_filename",
+    "y_train_filename",
+    "x_test_filename",
+    "y_test_filename",
+)
+
 #: The keys that flox itself reads, with the check that a value other than None must pass.
 BUILT_IN_KEYS: dict[str, Callable[[str, Any], Any] | None] = {
     "epochs": whole_number,
     "local_steps": whole_number,
     "batch_size": whole_number,
     "learning_rate": partial(real_number, minimum=0),
-    "threads": whole_number,
+    "threads": partial(whole_number, limit=MAX_THREADS),
     "num_samples": whole_number,
-    "tasks_per_endpoint": whole_number,
+    "tasks_per_endpoint": partial(whole_number, limit=MAX_TASKS_PER_ENDPOINT),
+    "discard_state_until": whole_number,
     "isolate": boolean,
     "evaluate": boolean,
     "auc": boolean,
     "keep_local_model": boolean,
-    "data_source": None,
-    "dataset_name": None,
-    "path_dir": None,
-    "x_train_filename": None,
-    "y_train_filename": None,
-    "x_test_filename": None,
-    "y_test_filename": None,
+    **dict.fromkeys(TEXT_KEYS),
 }
 
 
@@ -133,6 +140,7 @@ def as_json(value: Any, place: str) -> Any:
     """A copy of `value` that JSON keeps unchanged. Paths, tuples and NumPy values are converted."""
     if value is None or type(value) in (str, int, float, bool):
         return value
+    place = place[:300]  # Each item gets a copy.
     if isinstance(value, Mapping):
         for key in value:
             if not isinstance(key, str):
@@ -155,11 +163,15 @@ def as_json(value: Any, place: str) -> Any:
 
 
 def _warn_of_typo(key: str, owner: str) -> None:
-    for known in BUILT_IN_KEYS:
-        if _within_one_edit(key.lower(), known):
-            message = f"{owner} has the key {key!r}, which flox does not read."
-            warn(f"{message} Did you mean {known!r}?", TypoWarning)
-            return
+    if known := _nearly_built_in(key):
+        message = f"{owner} has the key {key!r}, which flox does not read."
+        warn(f"{message} Did you mean {known!r}?", TypoWarning)
+
+
+@lru_cache(maxsize=1024)  # Thousands of endpoints may have the same keys.
+def _nearly_built_in(key: str) -> str | None:
+    near = (known for known in BUILT_IN_KEYS if abs(len(known) - len(key)) <= 1)
+    return next((known for known in near if _within_one_edit(key.lower(), known)), None)
 
 
 def _within_one_edit(first: str, second: str) -> bool:

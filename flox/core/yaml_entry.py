@@ -10,12 +10,14 @@ from typing import Any
 
 from flox.core.errors import FloxError, SettingsError, suggest
 
+_MAX_PATH_CHARACTERS = 4096
+
 
 class PlacedError(SettingsError):
     """A mistake whose message already says where it is."""
 
 
-@dataclass
+@dataclass(slots=True)
 class Entry:
     """`value` is a dict or a list of entries, or a scalar that was typed as `typed`."""
 
@@ -25,6 +27,8 @@ class Entry:
     #: Such as "endpoints[2].backend".
     key_path: str = ""
     typed: str = ""
+    #: Why `value` may not be what was meant. Only `text` then reads it.
+    doubt: str = ""
 
     @property
     def place(self) -> str:
@@ -55,6 +59,8 @@ class Entry:
 
     def path(self, folder: Path) -> Path:
         """A path on this machine, relative to `folder`."""
+        if len(self.text()) > _MAX_PATH_CHARACTERS or "\0" in self.text():
+            raise self.error(f"{self.typed!r:.60} cannot be a path")
         try:
             return folder / Path(self.text()).expanduser()
         except RuntimeError:
@@ -65,7 +71,22 @@ class Entry:
             return {key: entry.plain() for key, entry in self.value.items()}
         if isinstance(self.value, list):
             return [entry.plain() for entry in self.value]
+        if self.doubt:
+            raise self.error(self.doubt)
         return self.value
+
+    def size(self) -> tuple[int, int]:
+        """The values in it, and the characters of those and of their keys."""
+        values, characters, pending = 0, 0, [self]
+        while pending:
+            entry = pending.pop()
+            values, characters = values + 1, characters + len(entry.typed)
+            if isinstance(entry.value, dict):
+                characters += sum(map(len, entry.value))
+                pending += entry.value.values()
+            elif isinstance(entry.value, list):
+                pending += entry.value
+        return values, characters
 
     @contextmanager
     def blamed(self) -> Iterator[None]:

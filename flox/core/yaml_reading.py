@@ -1,26 +1,34 @@
 """YAML as people type and save it, read into entries.
 
 PyYAML parses. Scalars are typed here, because its YAML 1.1 rules make `1e-3` a string,
-`1:00:00` a number and `010` eight, and because it lets a repeated key win in silence.
+`1:00:00` a number and `010` eight. What YAML reads otherwise than it was probably meant, such
+as a repeated key or `[1,000]`, is refused.
 """
 
 from __future__ import annotations
 
 import codecs
+import math
 import re
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from flox.core.yaml_entry import Entry, PlacedError
+from flox.core.yaml_nodes import Node, compose
 
 MAX_FILE_BYTES = 2 * 2**20
-MAX_VALUES = 500_000  # Aliases can make a small file stand for billions.
+MAX_KEY_CHARACTERS = 1000
+_SHOWN_OF_A_KEY_PATH = 200
 
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 _INTEGER = re.compile(rf"[-+]?{_DIGITS}")
 _FLOAT = re.compile(rf"[-+]?(?:{_DIGITS}\.?(?:{_DIGITS})?|\.{_DIGITS})(?:[eE][-+]?[0-9]+)?")
+# `0,01` and `1,000`. Unlike `0,1` or `64,128`, these cannot be meant as several numbers.
+_NUMBER_WITH_COMMA = re.compile(r"[-+]?(?:0|[1-9][0-9.]*)(?:,[0-9]{3})*,0[0-9][-+0-9.,eE]*")
+_SWITCHES = ("yes", "no", "on", "off")
 _WORDS: dict[str, Any] = {
     **dict.fromkeys(["", "~", "null"]),
     **dict.fromkeys(["true", "yes", "on"], True),
@@ -28,13 +36,7 @@ _WORDS: dict[str, Any] = {
     **{f"{sign}.inf": float(f"{sign}inf") for sign in ("", "+", "-")},
     ".nan": float("nan"),
 }
-_UNTAGGED = "untagged"
 _STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|map|seq)")
-
-
-class _Composer(yaml.BaseLoader):
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
-        return _UNTAGGED
 
 
 def read_yaml_file(path: Path) -> Entry:
@@ -49,75 +51,163 @@ def read_yaml_file(path: Path) -> Entry:
 
 
 def read_yaml(text: str, source: str, key_path: str = "", *, numbered: bool = True) -> Entry:
-    reader = _Reader(source, numbered)
+    reader = _Reader(text, source, numbered)
     try:
-        documents = [n for n in yaml.compose_all(text, _Composer) if n.value != ""]
-        if len(documents) > 1:
-            origin = reader.origin(documents[1].start_mark)
-            raise PlacedError(f"{origin}: a second document starts here; remove the `---`")
-        return reader.entry(documents[0], key_path) if documents else Entry(None, source, key_path)
+        document = compose(text, reader.origin)
+        return reader.entry(document, key_path) if document else Entry(None, source, key_path)
     except yaml.MarkedYAMLError as error:
         raise PlacedError(_explained(error, text, reader)) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise PlacedError(f"{source}, line {line}: not text: {error.reason}") from None
-    except RecursionError:
-        raise PlacedError(f"{source} is nested too deeply, or refers to itself") from None
 
 
 class _Reader:
-    def __init__(self, source: str, numbered: bool) -> None:
+    def __init__(self, text: str, source: str, numbered: bool) -> None:
+        self._text = text
         self._source = source
         self._numbered = numbered
-        self._values = 0
+        self._origins: dict[int, str] = {}
 
-    def origin(self, mark: Any) -> str:
-        return f"{self._source}, line {mark.line + 1}" if self._numbered else self._source
+    def origin(self, line: int) -> str:
+        if not self._numbered:
+            return self._source
+        return self._origins.setdefault(line, f"{self._source}, line {line + 1}")
 
-    def entry(self, node: yaml.Node, key_path: str, key: yaml.Node | None = None) -> Entry:
-        entry = Entry(None, self.origin((key or node).start_mark), key_path)
-        self._values += 1
-        if self._values > MAX_VALUES:
-            raise PlacedError(f"{self._source} has more than the limit of {MAX_VALUES:,} values")
-        if node.tag != _UNTAGGED and not _STANDARD_TAG.fullmatch(node.tag):
-            raise entry.error(f"the tag {node.tag!r} is not supported")
-        if isinstance(node, yaml.MappingNode):
+    def entry(self, node: Node, key_path: str, key: Node | None = None) -> Entry:
+        key_path = key_path[:_SHOWN_OF_A_KEY_PATH]
+        entry = Entry(None, self.origin((key or node).line), key_path)
+        if node.tag is not None and not _STANDARD_TAG.fullmatch(node.tag):
+            raise entry.error(f"the tag {node.tag!r:.80} is not supported")
+        if node.kind == "mapping":
             entry.value = self._mapping(node, entry)
-        elif isinstance(node, yaml.SequenceNode):
-            entry.value = [self.entry(n, f"{key_path}[{i}]") for i, n in enumerate(node.value)]
+        elif node.kind == "list":
+            entry.value = [self.entry(n, f"{key_path}[{i}]") for i, n in enumerate(node.children)]
+            if node.flow:
+                self._check_commas(node.children, entry.value)
+            _doubt_switches_among_words(entry.value)
+        elif node.quoted if node.tag is None else node.tag.endswith(":str"):
+            entry.value = entry.typed = node.text
         else:
-            quoted = node.tag == _UNTAGGED and getattr(node, "style", None)
-            is_text = quoted or node.tag.endswith(":str")
-            entry.value, entry.typed = node.value if is_text else _scalar(node.value), node.value
+            entry.value, entry.typed = _scalar(node.text), node.text
+            entry.doubt = _doubt(entry.value, node.text)
         return entry
 
-    def _mapping(self, node: yaml.MappingNode, parent: Entry) -> dict[str, Entry]:
+    def _mapping(self, node: Node, parent: Entry) -> dict[str, Entry]:
         own: dict[str, Entry] = {}
         merged: dict[str, Entry] = {}
-        for key, value in node.value:
-            if not isinstance(key, yaml.ScalarNode):
+        before = None
+        for key, value in zip(node.children[::2], node.children[1::2], strict=True):
+            if key.kind != "scalar":
                 raise parent.error("a key must be a word; put a value that starts with { in quotes")
-            if key.value == "<<" and not key.style:
-                for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                    merged = self.entry(source, parent.key_path).mapping() | merged
+            if len(key.text) > MAX_KEY_CHARACTERS:
+                raise parent.error(f"a key is past the limit of {MAX_KEY_CHARACTERS:,} characters")
+            if key.text == "<<" and not key.quoted:
+                self._merge(value, merged, parent)
                 continue
-            name = key.value.strip()
+            name = key.text.strip()
             entry = self.entry(value, f"{parent.key_path}.{name}".removeprefix("."), key)
             if name in own:
                 raise entry.error(f"the key {name!r} is repeated (first: {own[name].origin})")
             if entry.value is None and re.fullmatch(r"\w+[:=]\S+", name):
                 word, rest = re.split("[:=]", name, maxsplit=1)
                 raise entry.error(f"write `{word}: {rest}`, with a colon and a space")
-            own[name] = entry
+            if node.flow and self._lacks_colon(key, value):
+                place = Entry(None, entry.origin, parent.key_path)
+                raise place.error(_stray_item(key, before))
+            own[name], before = entry, value
         return merged | own
+
+    def _merge(self, value: Node, merged: dict[str, Entry], parent: Entry) -> None:
+        """In one `<<`, the first mapping wins. Between two, YAML's readers disagree."""
+        found: dict[str, Entry] = {}
+        for source in value.children if value.kind == "list" else [value]:
+            for name, entry in self.entry(source, parent.key_path).mapping().items():
+                found.setdefault(name, entry)
+        for name, entry in found.items():
+            first = merged.setdefault(name, entry)
+            if first is not entry and first.plain() != entry.plain():
+                raise parent.error(
+                    f"`<<` is repeated, and gives {name!r} two values. "
+                    "Write `<<: [*first, *second]`, where the first wins"
+                )
+
+    def _lacks_colon(self, key: Node, value: Node) -> bool:
+        is_absent = value.kind == "scalar" and value.start == value.end >= key.end
+        return is_absent and self._text.find(":", key.end, value.start) < 0
+
+    def _check_commas(self, nodes: list[Node], items: list[Entry]) -> None:
+        """In brackets, a comma ends an item, also in the middle of a number or a tuple."""
+        touch = [
+            b.start == a.end + 1 and _is_number(a) and _is_number(b) and b.text[0].isdigit()
+            for a, b in pairwise(nodes)
+        ]
+        # As in `[0,5, 0,25]`.
+        in_pairs = len(nodes) >= 4 and len(nodes) % 2 == 0
+        in_pairs = in_pairs and all(touch[::2]) and not any(touch[1::2])
+        for (a, b), touches, item in zip(pairwise(nodes), touch, items, strict=False):
+            if a.text.startswith("(") and ")" not in a.text and not a.quoted:
+                raise item.error("YAML has no tuples. Write [1, 2] for (1, 2)")
+            joined = f"{a.text},{b.text}" if touches else ""
+            if _NUMBER_WITH_COMMA.fullmatch(joined) or (in_pairs and _is_decimal_comma(joined)):
+                raise item.error(
+                    f"{joined} would be read as two numbers. Write one number without a comma, "
+                    "as in 1000 or 0.01, or put a space after the comma"
+                )
 
 
 def _scalar(text: str) -> Any:
-    if text.lower() in _WORDS:
-        return _WORDS[text.lower()]
-    if len(text) < 100 and _FLOAT.fullmatch(text):
+    if len(text) >= 100:
+        return text
+    if text.lower() in _WORDS or text == "None":
+        return _WORDS.get(text.lower())
+    if _FLOAT.fullmatch(text):
         return int(text) if _INTEGER.fullmatch(text) else float(text)
     return text
+
+
+def _is_number(node: Node) -> bool:
+    return not node.quoted and len(node.text) < 100 and bool(_FLOAT.fullmatch(node.text))
+
+
+def _is_decimal_comma(text: str) -> bool:
+    return bool(text) and "." not in text
+
+
+def _doubt(value: Any, typed: str) -> str:
+    if isinstance(value, str) and len(typed) < 100 and _NUMBER_WITH_COMMA.fullmatch(typed):
+        return f"{typed} has a comma. Write a number as 1000 or 0.01, and put text in quotes"
+    if isinstance(value, float) and re.search("[1-9].*[eE]", typed) and abs(value) in (0, math.inf):
+        return f"{typed} is out of the range of numbers. Put text in quotes"
+    return ""
+
+
+def _doubt_switches_among_words(items: list[Entry]) -> None:
+    """In `[se, no, dk]`, YAML's false is probably Norway."""
+    switches = [i for i in items if isinstance(i.value, bool) and i.typed.lower() in _SWITCHES]
+    words = sum(isinstance(item.value, str) for item in items)
+    if words and words + len(switches) == len(items):
+        for item in switches:
+            item.doubt = (
+                f"among words, {item.typed} could be a word or a boolean. "
+                f"Write '{item.typed}' in quotes, or {str(item.value).lower()}"
+            )
+
+
+def _stray_item(key: Node, before: Node | None) -> str:
+    """For the `000` of `{rows: 1,000}`, which YAML takes for a key without a value."""
+    message = f"{key.text!r:.60} stands alone, with no colon and no value"
+    if before is None or before.kind != "scalar":
+        return f"{message}. Write `key: value`"
+    if _is_number(before) and _is_number(key):
+        return (
+            f"{before.text},{key.text} has a comma, which inside braces ends the value. "
+            "Write a number as 1000 or 0.01, and a list in [brackets]"
+        )
+    return (
+        f"{message}. Inside braces a comma ends a value, so put a list in [brackets], "
+        "and text with a comma in quotes"
+    )
 
 
 def _decoded(content: bytes, path: Path) -> str:
@@ -134,7 +224,7 @@ def _explained(error: yaml.MarkedYAMLError, text: str, reader: _Reader) -> str:
     mark = error.problem_mark or error.context_mark
     assert mark is not None
     line = "".join(text.splitlines()[mark.line : mark.line + 1])
-    message = f"{reader.origin(mark)}: not valid YAML: {error.problem}"
+    message = f"{reader.origin(mark.line)}: not valid YAML: {error.problem}"
     if error.context_mark and error.context_mark.line != mark.line:
         message += f", {error.context} from line {error.context_mark.line + 1}"
     if "\t" in line:

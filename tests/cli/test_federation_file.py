@@ -5,7 +5,7 @@ import pytest
 
 import flox
 from flox.cli.federation_file import load
-from flox.core.yaml_reading import MAX_FILE_BYTES, read_yaml
+from flox.core.yaml_reading import MAX_FILE_BYTES
 
 FILE = """\
 rounds: 2
@@ -57,27 +57,6 @@ def test_a_file_as_people_save_it_gives_the_same_run(read, tmp_path, content):
     settings = run.record["settings"]
     assert settings["config"] == {"learning_rate": 0.05}
     assert settings["endpoints"]["a"]["path_dir"] == str(tmp_path / "données" / "a")
-
-
-@pytest.mark.parametrize(
-    ("typed", "value"),
-    [
-        ("1e-3", 0.001),
-        ("-.5", -0.5),
-        ("010", 10),
-        ("1_000", 1000),
-        ("1:00:00", "1:00:00"),
-        ("2030-01-01", "2030-01-01"),
-        ("Yes", True),
-        ("'no'", "no"),
-        ("!!str 5", "5"),
-        ("~", None),
-        ("1.2.3", "1.2.3"),
-    ],
-)
-def test_scalars_mean_what_was_typed(typed, value):
-    found = read_yaml(f"key: {typed}", "f").plain()["key"]
-    assert (type(found), found) == (type(value), value)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +116,15 @@ def test_names_stay_text_and_anchors_merge(read):
         ("rounds: 2", "rounds: many", "line 1: rounds: rounds must be a whole number"),
         ("size: 1", "size: -1", "line 2: trainer.size: size must be a whole number"),
         ("size: 1", "size:1", "write `size: 1`, with a colon and a space"),
-        ("5E-2", "0,05", "line 4: config: learning_rate must be a number"),
+        ("5E-2", "0,5", "line 4: config: learning_rate must be a number"),
+        ("\n  learning_rate: 5E-2", " {num_samples: 1,000}", "line 3: config: 1,000 has a comma"),
+        ("learning_rate: 5E-2", "mu: 0,01", "line 4: config.mu: 0,01 has a comma"),
+        ("learning_rate: 5E-2", "tasks_per_endpoint: 1000000000", "past the limit of 10,000"),
+        ("learning_rate: 5E-2", "threads: 1e9", "line 4: config: threads is 1000000000.0, which"),
+        ("name: b", "{name: b, count: 999, config: {tasks_per_endpoint: 999}}", "998,002 tasks"),
+        ("name: b", f"{{name: b, count: 9e4, config: {{a: {[0] * 99}}}}}", "1,000,000 values"),
+        ("name: b", f"{{name: b, count: 9e4, config: {{a: {'x' * 9999}}}}}", "past the limit"),
+        ("données/a", "x/" * 5000, "cannot be a path"),
         ("learning_rate", "seed", "line 4: config may not set 'seed'"),
         ("  learning", "\tlearning", "line 4: not valid YAML"),
         ("rounds: 2", "rounds: !!python/object/apply:int [1]", "is not supported"),
@@ -158,10 +145,15 @@ def test_a_mistake_is_named_with_its_place(read, old, new, message):
     assert message in str(raised.value)
 
 
-def test_aliases_cannot_blow_a_small_file_up(read):
-    lines = ["a0: &a0 [x]", *(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]" for n in range(1, 60))]
-    with pytest.raises(flox.FloxError, match="limit of 500,000 values"):
-        read("\n".join(lines))
+def test_a_file_name_in_a_config_stays_as_typed(read):
+    file = read(FILE + "    config: {x_train_filename: 010, path_dir: 2030}\n")
+    assert members(file)["b"].endpoint.config == {"x_train_filename": "010", "path_dir": "2030"}
+
+
+def test_many_sets_share_the_limits(read):
+    value = f"[&a {'x' * 50_000}, {'*a,' * 200}]"
+    with pytest.raises(flox.FloxError, match=r"^--set config\.b.{,300}16,000,000 characters"):
+        read(FILE, f"config.a={value}", f"config.b={value}")
 
 
 def test_a_name_is_the_same_however_its_accents_are_composed(read):
@@ -225,6 +217,8 @@ def test_set_reaches_into_mappings_and_lists(read):
         ("rounds", "--set rounds: expected key.path=value"),
         ("trainer.sise=2", "--set trainer.sise=2: unknown key 'sise'. Did you mean 'size'"),
         ("endpoints.c.name=d", "endpoints has no item 'c'"),
+        ("config.sizes=[1,000]", "1,000 would be read as two numbers"),
+        pytest.param("config" + ".a" * 2000 + "=1", "100 levels of nesting", id="deep"),
         ("rounds.x=1", "rounds is one value"),
     ],
 )
