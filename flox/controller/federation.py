@@ -67,6 +67,7 @@ class Federation:
             )
         most_updates = self.schedule.buffer_size
         if not callable(self.config):
+            self.roster.check_task_count(self.config)
             self.evaluating(self.config)
             self._check_private(self.config)
             most_updates = most_updates or self._most_tasks(self.config)
@@ -92,7 +93,7 @@ class Federation:
         return not (takes_steps or adds_noise or schedule.buffer_size)
 
     def _most_tasks(self, config: Config) -> int:
-        shares = sorted(len(member.split(config)) for member in self.roster.members.values())
+        shares = sorted(member.share_count(config) for member in self.roster.members.values())
         if isinstance(self.selector, RandomSelector | OortSelector):
             return sum(shares[-self.selector.count :])
         return sum(shares)
@@ -147,6 +148,7 @@ class Federation:
         if callable(self.config):
             given, owner = self.config(round_number), "the config function's result"
             config = checked_config(given, owner, warn_of_typos=round_number == 1)
+            self.roster.check_task_count(config)
             self._check_private(config)
             return config
         return self.config

@@ -73,13 +73,14 @@ class Roster:
 
     def task_count(self, shared: Config) -> int:
         """The tasks of a round in which every endpoint trains."""
-        count = sum(member.share_count(shared) for member in self.members.values())
-        if count > max(MAX_TASKS, len(self.members)):
+        return sum(member.share_count(shared) for member in self.members.values())
+
+    def check_task_count(self, shared: Config) -> None:
+        if (count := self.task_count(shared)) > max(MAX_TASKS, len(self.members)):
             raise SettingsError(
                 f"tasks_per_endpoint makes {count:,} tasks of {len(self.members):,} endpoints, "
                 f"which is past the limit of {MAX_TASKS:,}"
             )
-        return count
 
     def config_for(
         self, member: Member, shared: Config, *, round: int, total_rounds: int, seed: int

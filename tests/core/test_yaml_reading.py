@@ -119,7 +119,7 @@ TOO_MUCH = {
     "aliases as keys": (f"a: &a {LONG[:999]}\nb: [{'{*a : 1},' * 17_000}]", "000 characters"),
     "doubled lists": (doubling("[x]", "a{0}: &a{0} [*a{1}, *a{1}]"), "500,000 values"),
     "doubled merges": (doubling("{k: 1}", "a{0}: &a{0} {{<<: [*a{1}, *a{1}]}}"), "500,000 values"),
-    "brackets": ("[" * 1_000_000, "100 levels"),
+    "brackets": ("[" * 200 + "]" * 200 + "#" * 70_000, "100 levels"),
     "dashes": ("- " * 20_000, "100 levels"),
     "nested aliases": (doubling("x", "a{0}: &a{0} [[[*a{1}]]]"), "100 levels"),
     "a long key": (f"? {LONG}\n: [1]", "1,000 characters"),
