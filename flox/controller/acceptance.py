@@ -33,14 +33,21 @@ def accepted_update(outcome: Outcome, model: Weights, sent_extras: Weights) -> U
     except WeightsError as error:
         raise WeightsError(f"extras: {error}") from None
     steps, denominators = steps_in(result), _denominators(result)
-    return Update(weights, count, metrics, steps=steps, extras=extras, denominators=denominators)
+    counts = _counts(result.get("update_counts"))
+    return Update(
+        weights,
+        count,
+        metrics,
+        steps=steps,
+        extras=extras,
+        counts=counts,
+        denominators=denominators,
+    )
 
 
 def accepted_evaluation(outcome: Outcome) -> Evaluation:
     result = outcome.reply.result
-    counts = result.get("counts") or {}
-    if not isinstance(counts, dict) or not all(map(is_finite_number, counts.values())):
-        raise WeightsError("counts must be a dict of finite numbers")
+    counts = _counts(result.get("counts"))
     return Evaluation(
         _samples_count(result), _metrics(result), counts=counts, denominators=_denominators(result)
     )
@@ -83,6 +90,13 @@ def _metrics(result: dict[str, Any]) -> dict[str, Any]:
             f"the result has {entries:,} metrics and keys; the limit is {MAX_RESULT_ENTRIES:,}"
         )
     return metrics
+
+
+def _counts(given: object) -> dict[str, float]:
+    counts = given or {}
+    if not isinstance(counts, dict) or not all(map(is_finite_number, counts.values())):
+        raise WeightsError("counts must be a dict of finite numbers")
+    return counts
 
 
 def _denominators(result: dict[str, Any]) -> dict[str, float]:
