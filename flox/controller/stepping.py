@@ -83,8 +83,8 @@ class ServerStep:
             overflow = None  # It clips every change.
         else:
             self._fold = aggregator.begin(model)
-            if not any(overrides(strategy, FedAvg, method) for method in ("step", "observe")):
-                overflow = None  # The next model lies among the updates.
+            if not _may_overflow(strategy):
+                overflow = None
         self._overflow = overflow
 
     def extras(self, endpoint_count: int) -> Weights:
@@ -144,3 +144,11 @@ class ServerStep:
         carried = section(self._before.strategy_state, title)
         weights, remainders = round_and_carry(exact, like, carried)
         return weights, as_section(title, remainders)
+
+
+def _may_overflow(strategy: FedAvg) -> bool:
+    """Whether it calculates with updates that it does not check. A mean alone lies among them."""
+    step, observe, check = (
+        overrides(strategy, FedAvg, m) for m in ("step", "observe", "check_update")
+    )
+    return step or (observe and not check)

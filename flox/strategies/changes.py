@@ -63,11 +63,13 @@ class ChangeFold(PreciseFold):
             raise WeightsError(NO_STEPS)
         with np.errstate(all="ignore"):
             changes = {n: change_from(start[n], update.weights[n]) for n in self._trained}
-            for change in changes.values():
-                change /= steps * math.sqrt(1 + staleness)
-            changes |= self._damped_buffers(update.weights, staleness)
-        check_finite(changes)
-        self._fold.add(replace(update, weights=update.weights | changes))
+            if (divisor := steps * math.sqrt(1 + staleness)) != 1:
+                for change in changes.values():
+                    change /= divisor
+            buffers = self._damped_buffers(update.weights, staleness)
+        if staleness:
+            check_finite(buffers)
+        self._fold.add(replace(update, weights=update.weights | buffers | changes))
         self._samples.append(update.samples_count)
         self._steps.append(steps)
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 import numpy as np
 
@@ -27,8 +28,11 @@ from flox.core.weights import (
 )
 from flox.strategies.unrounded import Unrounded
 
-#: A remainder is dropped if its value moved by this many times more in the same round.
-_NEGLIGIBLE = 1024
+#: A value that moves by so many units in the last place has a remainder too small to keep.
+_LONG_STEP = 512
+#: Where most of a block's values have a remainder, it is quicker to keep one for all.
+_ALL = slice(None)
+_Places: TypeAlias = "Array | slice"
 
 
 @dataclass
@@ -69,27 +73,40 @@ class _Bundle:
         offsets = joined({name: _offset(exact, name) for name in names}, names)
         dtype = np.result_type(*map(working_dtype, (like, base, offsets)))
         result = offsets if offsets.dtype == like.dtype else np.empty(self.size, like.dtype)
-        where, used = np.empty(self.size, bool), 0
+        where, used = np.zeros(self.size, bool), 0
         with np.errstate(all="ignore"):
             for block in blocks(self.size):
-                old, start, offset = (
-                    array[block].astype(dtype, copy=False) for array in (before, base, offsets)
-                )
+                old = before[block]
+                start, offset = (a[block].astype(dtype, copy=False) for a in (base, offsets))
                 if self.carried.where is not None:
-                    places = np.flatnonzero(self.carried.where[block])
-                    carried = self.carried.values[0][used : used + len(places)]
-                    used += len(places)
+                    marked = self.carried.where[block]
+                    carried = self.carried.values[0][used : used + np.count_nonzero(marked)]
+                    used += len(carried)
+                    places = _ALL if len(carried) == len(old) else np.flatnonzero(marked)
                     _add_carried(carried, places, old, start, offset)
-                rounded = moved(start, offset).astype(like.dtype, copy=False)
-                new = rounded.astype(dtype, copy=False)
-                rest = start - new
-                rest += offset
-                np.greater(np.abs(rest) * _NEGLIGIBLE, np.abs(new - old), out=where[block])
-                self.left.values.append(rest[where[block]].astype(working_dtype(like), copy=False))
-                result[block] = rounded
+                new = moved(start, offset).astype(like.dtype, copy=False)
+                places, rests = _left_over(old, new, start, offset)
+                where[block][places] = True
+                self.left.values.append(rests.astype(working_dtype(like), copy=False))
+                result[block] = new
         if any(map(len, self.left.values)):
             self.left.where = where
         return separated(result, names, self._model)
+
+
+def _left_over(old: Array, new: Array, start: Array, offset: Array) -> tuple[_Places, Array]:
+    """The remainders that are worth keeping, where `start + offset` was rounded to `new`."""
+    bits = np.dtype(f"u{old.itemsize}")
+    distance = new.view(bits) - old.view(bits)  # The bits of neighbouring floats differ by one.
+    distance += bits.type(_LONG_STEP)
+    is_short = distance < 2 * _LONG_STEP
+    places = _ALL if 2 * np.count_nonzero(is_short) > len(old) else np.flatnonzero(is_short)
+    rests = start[places] - new[places].astype(start.dtype, copy=False) + offset[places]
+    is_left = rests != 0
+    if 2 * np.count_nonzero(is_left) > len(old):
+        return _ALL, rests
+    left = np.flatnonzero(is_left)
+    return left if isinstance(places, slice) else places[left], rests[left]
 
 
 def _offset(exact: Unrounded, name: str) -> Array:
@@ -99,12 +116,11 @@ def _offset(exact: Unrounded, name: str) -> Array:
     )
 
 
-def _add_carried(carried: Array, places: Array, old: Array, start: Array, offset: Array) -> None:
+def _add_carried(carried: Array, places: _Places, old: Array, start: Array, offset: Array) -> None:
     # Beside a value that has more than halved, a remainder is no longer small. It would undo a
     # pruned weight's zero, or turn a variance negative.
-    offsets = offset[places]
-    has_shrunk = 2 * np.abs(start[places] + offsets) < np.abs(old[places])
-    offset[places] = np.where(has_shrunk, offsets, offsets + carried)
+    size = np.abs(start[places] + offset[places])
+    offset[places] += carried * (2 * size >= np.abs(old[places].astype(size.dtype, copy=False)))
 
 
 def _unpack(state: Weights, title: str, group: list[_Bundle]) -> None:

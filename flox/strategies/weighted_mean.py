@@ -93,9 +93,12 @@ class _FloatMean:
             return
         earlier, takes_over = total - count, False
         if total > self._unit or self._terms == _MOST_TERMS:
-            self._move_anchor(earlier, unit=2.0 ** (math.frexp(total)[1] + 3))
+            self._move_anchor(earlier, unit=2.0 ** (math.frexp(total)[1] + 4))
             takes_over = count > earlier  # An anchor of little weight may be far from the mean.
-        assert self._sum is not None
+        is_first_term = self._sum is None
+        if self._sum is None:
+            self._anchor = self._anchor.astype(self._dtype, copy=False)
+            self._sum = np.empty_like(self._anchor)
         self._terms += 1
         weight = earlier if takes_over else count
         buffer = np.empty(min(values.size, BLOCK_ELEMENTS), self._dtype)
@@ -104,7 +107,7 @@ class _FloatMean:
                 anchor, other = self._anchor[block], values[block].astype(self._dtype, copy=False)
                 if takes_over:
                     other, anchor[:] = anchor.copy(), other
-                difference = buffer[: anchor.size]
+                difference = self._sum[block] if is_first_term else buffer[: anchor.size]
                 try:
                     np.subtract(other, anchor, out=difference)
                 except FloatingPointError:  # Huge values of opposite signs go into the anchor.
@@ -112,7 +115,8 @@ class _FloatMean:
                     anchor[huge] = (1 - share) * anchor[huge] + share * other[huge]
                     difference[huge] = 0
                 difference *= weight / self._unit
-                self._sum[block] += difference
+                if not is_first_term:
+                    self._sum[block] += difference
 
     def result(self, total: int) -> tuple[Array, Array | None]:
         """The anchor, and the mean's offsets from it."""
@@ -124,10 +128,7 @@ class _FloatMean:
 
     def _move_anchor(self, total: int, unit: float) -> None:
         """To the mean so far. What the anchor cannot hold of it stays in the sum."""
-        if self._sum is None:
-            self._anchor = self._anchor.astype(self._dtype, copy=False)
-            self._sum = np.zeros(self._anchor.size, self._dtype)
-        else:
+        if self._sum is not None:
             with np.errstate(under="ignore"):
                 for block in blocks(self._sum.size):
                     anchor, offset = self._anchor[block], self._sum[block] / (total / self._unit)
