@@ -94,3 +94,67 @@ def test_a_run_that_is_stopped_between_evaluations_shows_its_final_scores(contro
     handle = controller().start(10, rounds_per_eval=5, callbacks=[lambda event: event.stop()])
     handle.wait()
     assert handle._board.curves.latest["test_loss"] == (1, LOSSES[1])
+
+
+class AtSites(DeltaTrainer):
+    """Each site's losses are in its config, one for each round. None is a failure."""
+
+    def loss(self, config):
+        if (loss := config["losses"][config["round"] - 1]) is None:
+            raise OSError("the site is down")
+        return {"loss": loss}
+
+    def fit(self, weights, data, config):
+        update = super().fit(weights, data, config)
+        update.metrics = self.loss(config) if config["watched"] == "train_loss" else {}
+        return update
+
+    def evaluate(self, weights, data, config):
+        return flox.Evaluation(config.get("rows", 10), self.loss(config))
+
+
+_ = None
+FALLING = [0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1]
+
+
+@pytest.mark.filterwarnings("ignore::flox.FloxWarning")
+@pytest.mark.parametrize("metric", ["eval_loss", "train_loss"])
+@pytest.mark.parametrize("resumed_at", [None, 8])
+@pytest.mark.parametrize(
+    ("easy", "hard", "best", "last"),
+    [
+        pytest.param(FALLING, [9, 8, _, 6, 5, 4, 3, 2, 1], 9, 9, id="one miss"),
+        pytest.param([1] * 9, [_, 8, 7, 6, 5, 4, 3, 2, 1], 9, 9, id="the first is missed"),
+        pytest.param(FALLING, [9, 8, 7, 6, 5, 4, 3, 2, _], 8, 9, id="the last is missed"),
+        pytest.param(FALLING, [9, 1, _, _, 5, 6, 7, 8, 9], 2, 6, id="worse after two misses"),
+        pytest.param(FALLING, [_] * 9, 9, 9, id="never there"),
+        pytest.param(FALLING, [9, 8] + [_] * 7, 9, 9, id="left, and the rest improve"),
+        pytest.param([2, 1] + [3] * 7, [9, 8] + [_] * 7, 2, 8, id="left, and the rest worsen"),
+        pytest.param(FALLING, [9, 1, _, _, _, _, _, _, 5], 2, 9, id="left, and is back"),
+    ],
+)
+def test_scores_on_other_sites_are_not_compared(
+    easy, hard, best, last, resumed_at, metric, federate
+):
+    sites = {"easy": {"losses": easy}, "hard": {"losses": hard}}
+    config = {"evaluate": metric == "eval_loss", "watched": metric}
+    for rounds in filter(None, (resumed_at, 9)):
+        keeper = KeepBest(metric)
+        controller = federate(
+            AtSites(size=1), sites, config=config, checkpoints=flox.Checkpoints(keep_total=2)
+        )
+        run = controller.run(rounds, callbacks=[EarlyStopping(metric, patience=2), keeper])
+    assert (keeper.round, best_value(run), len(run.rounds)) == (best, best, last)
+
+
+@pytest.mark.filterwarnings("ignore::flox.FloxWarning")
+def test_many_sites_of_which_one_is_always_down_are_compared_where_they_overlap(federate):
+    quality = [5, 4, 3, 4, 5, 6]
+    sites = {
+        f"site-{i}": {"losses": [_ if n == i else 100 * i + q for n, q in enumerate(quality)]}
+        for i in range(12)
+    }
+    keeper = KeepBest("eval_loss")
+    controller = federate(AtSites(size=1), sites, config={"evaluate": True, "watched": ""})
+    run = controller.run(6, callbacks=[EarlyStopping("eval_loss", patience=2), keeper])
+    assert (keeper.round, len(run.rounds)) == (3, 5)

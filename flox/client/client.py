@@ -188,7 +188,7 @@ def _retrieved(client: Client, config: Config) -> Any:
 
 def data_seed(config: Config) -> int:
     """A seed that is the same in every task of the endpoint."""
-    return int(config.get(DATA_SEED_KEY, config.get("seed") or 0))
+    return int(config.get(DATA_SEED_KEY, config.get("seed")) or 0)
 
 
 @contextmanager

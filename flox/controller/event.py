@@ -18,7 +18,7 @@ class RoundEvent:
     """
 
     def __init__(
-        self, row: Row, weights: Weights, path: Path, *, is_scored: bool, tasks: Sequence[Row] = ()
+        self, row: Row, weights: Weights, path: Path, *, is_scored: bool, tasks: Sequence[Row]
     ) -> None:
         self.row = dict(row)
         self.tasks = tasks

@@ -17,7 +17,7 @@ from flox.runs.cells import Row, column_name
 class Tally:
     """Keeps of each attempt only its row, so an update's memory is free once it is folded."""
 
-    def __init__(self, round_number: int, trainer: Trainer | None = None) -> None:
+    def __init__(self, round_number: int, trainer: Trainer) -> None:
         self.round = round_number
         self.tasks: list[Row] = []
         self.participants: set[str] = set()
@@ -29,7 +29,7 @@ class Tally:
         self.aggregation_seconds = 0.0
         self._samples = 0
         # One endpoint's NaN must not blank the whole training curve.
-        self._scores = PooledScores(trainer, finite_only=True)  # type: ignore[arg-type]
+        self._scores = PooledScores(trainer, finite_only=True)
 
     @property
     def failures(self) -> dict[str, Reply]:
