@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint format
+.PHONY: demo test lint resolve format
 
 demo: $(VENV)/.core
 	$(BIN)/flox demo
@@ -19,6 +19,14 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Every extra must install, beside all the others, on each Python that the classifiers claim.
+resolve: $(VENV)/.dev
+	set -e; for version in $$(sed -n 's/.*Python :: \(3\.[0-9]*\)".*/\1/p' pyproject.toml); do \
+		echo "Python $$version"; \
+		$(BIN)/uv pip compile --quiet --system-certs --python-version $$version --all-extras \
+			--constraint constraints.txt pyproject.toml >/dev/null; \
+	done
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .
