@@ -158,3 +158,21 @@ def test_many_sites_of_which_one_is_always_down_are_compared_where_they_overlap(
     controller = federate(AtSites(size=1), sites, config={"evaluate": True, "watched": ""})
     run = controller.run(6, callbacks=[EarlyStopping("eval_loss", patience=2), keeper])
     assert (keeper.round, len(run.rounds)) == (3, 5)
+
+
+@pytest.mark.parametrize(
+    ("names", "best"),
+    [
+        ("nll brier_score MAPE kl_divergence val_wer ppl rmsle hinge false_negatives", 4),
+        ("auc dice f1/ERROR precision r2 power score confidence", 5),
+    ],
+)
+def test_the_name_of_a_usual_metric_says_which_way_is_better(names, best, federate):
+    def scores(weights, round):
+        return dict.fromkeys(names.split(), LOSSES[round] + 5 * (round == 5))
+
+    run = federate(DeltaTrainer(size=1), evaluate_fn=scores).run(5)
+    for name in names.split():
+        keeper = KeepBest(f"test_{name}")
+        keeper.recall(run.rounds, run.path)
+        assert keeper.round == best, name

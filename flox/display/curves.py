@@ -15,7 +15,9 @@ _FIRST = ("loss", "accuracy", "f1")
 _BOOKKEEPING = ("moving_loss", "statistical_utility", "participants", "samples_count")
 _MOST_COLUMNS = 100
 _LOWER_IS_BETTER = re.compile(
-    r"loss|error|cross_?entropy|perplexity|seconds|(?<![a-z])(r?mse|mae)(?![a-z])"
+    r"loss|error|cross_?entropy|perplexity|seconds|divergence|deviance|distance|hausdorff|brier"
+    r"|hinge|log_?cosh|poisson|false_(positive|negative)"
+    r"|(?<![a-z])(n?r?msl?e|mae|s?mape|err|nll|b?ce|kld?|ppl|[wc]er|ece|crps|f[pn]r|fid)(?![a-z])"
 )
 
 
