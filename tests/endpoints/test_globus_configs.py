@@ -3,6 +3,7 @@
 import os
 import pwd
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -40,14 +41,17 @@ def no_cluster(monkeypatch):
 def render(monkeypatch):
     """The YAML that an endpoint of some kind derives from a `user_endpoint_config`."""
 
-    def render(kind, *, python_bin=PYTHON_BIN, **options):
+    def render(kind, *, python_bin=PYTHON_BIN, variables=None, **options):
         folder = CONFIGURATIONS / kind
 
         def read(name):
             return (folder / name).read_text().replace("@PYTHON_BIN@", python_bin)
 
-        for name, value in (yaml.safe_load(read("user_environment.yaml")) or {}).items():
+        written = yaml.safe_load(read("user_environment.yaml")) or {}
+        for name, value in (written | (variables or {})).items():
             monkeypatch.setenv(name, str(value))
+            if value is None:
+                monkeypatch.delenv(name)
         return loader.render_config_user_template(
             loader.get_config(folder),
             read("user_config_template.yaml.j2"),
@@ -181,6 +185,20 @@ def test_pbs_passes_the_state_folder_to_its_job(load, monkeypatch):
     assert (directive, flag) == ("#PBS", "-v")
     assert {"PATH", "FLOX_STATE_DIR"} <= set(names.split(","))
     assert (provider.queue, provider.select_options) == ("debug", "ngpus=1")
+
+
+@pytest.mark.parametrize("policy", [None, "", "None", "/home/me/lax_policy.yaml"])
+def test_locked_down_starts_no_worker_without_its_own_policy(render, policy):
+    with pytest.raises(jinja2.UndefinedError, match="user_environment_yaml_with_FLOX_SITE_POLICY"):
+        render("locked-down", variables={"FLOX_SITE_POLICY": policy})
+
+
+@pytest.mark.parametrize("config", ["display_name: ward", "allowed_functions:"])
+def test_locked_down_starts_no_worker_that_would_run_any_function(render, tmp_path, config):
+    folder = shutil.copytree(CONFIGURATIONS / "locked-down", tmp_path / "ward")
+    (folder / "config.yaml").write_text(config)
+    with pytest.raises(jinja2.UndefinedError, match="allowed_functions_in_config_yaml"):
+        render(folder)
 
 
 def test_kubernetes_keeps_state_on_a_volume(load):

@@ -4,7 +4,8 @@
 # globus-compute-endpoint. `flox endpoint init` fills it in; in a copy made by hand, do so yourself.
 PATH: "@PYTHON_BIN@:/usr/local/bin:/usr/bin:/bin"
 
-# `flox endpoint init` fills this in too. While the file is missing or invalid, all is refused.
+# `flox endpoint init` fills this in too. While the policy is missing or invalid, all is refused.
+# user_config_template.yaml.j2 names the same path, and starts no worker unless they agree.
 FLOX_SITE_POLICY: "@ENDPOINT_DIR@/site_policy.yaml"
 
 # Where flox keeps model pieces and its state between rounds; the default is ~/.flox.

@@ -53,6 +53,14 @@ def test_the_locked_down_configuration_trains_what_is_listed_and_nothing_else(
         return controller.run(2)
 
     with run_real_endpoint(service, folder) as endpoint:
+        variables = folder / "user_environment.yaml"
+        written = variables.read_text()
+        for broken in (written.replace("\nFLOX_SITE", "\n FLOX_SITE"), "", None):
+            variables.unlink() if broken is None else variables.write_text(broken)
+            with pytest.raises(flox.FloxError, match="a_valid_user_environment_yaml"):
+                train(Shipped([64, 10]), outside, user_endpoint_config={"workers": 1})
+        variables.write_text(written)
+
         mlp = MLPTrainer([64, 10])
         first, second = train(mlp).rounds
         assert second["train_loss"] < first["train_loss"]
