@@ -14,6 +14,7 @@ from typing import Any
 
 import cloudpickle
 
+from flox.core.errors import CodeError
 from flox.transfer.code.bytecode import nested_code
 from flox.transfer.code.decoding import resolve
 from flox.transfer.code.dependencies import Dependencies
@@ -62,15 +63,24 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, FunctionType):
             self._dependencies.add_imports(value.__code__, value.__globals__.get("__package__"))
             self._note_lines(value.__code__)
-        return portable_recipe(value) or super().reducer_override(value)
+        reduced = portable_recipe(value) or super().reducer_override(value)
+        if isinstance(value, FunctionType) and value.__closure__ and reduced is not NotImplemented:
+            return self._with_shared_cells(value.__closure__, *reduced)
+        return reduced
 
-    def _function_getnewargs(self, function: FunctionType) -> tuple[Any, ...]:
+    def _with_shared_cells(
+        self, closure: tuple[CellType, ...], make: Any, arguments: tuple[Any, ...], *rest: Any
+    ) -> tuple[Any, ...]:
         """Keep a `nonlocal` variable shared. cloudpickle would give each function its own."""
-        *arguments, _ = super()._function_getnewargs(function)
-        cells = (
-            self._cells.setdefault(id(cell), CellType()) for cell in function.__closure__ or ()
-        )
-        return (*arguments, tuple(cells) or None)
+        blank = arguments[-1] if arguments else None
+        if not isinstance(blank, tuple) or list(map(type, blank)) != [CellType] * len(closure):
+            raise CodeError(
+                f"cloudpickle {cloudpickle.__version__} takes closures apart in a way that flox "
+                'does not know. Run: pip install "cloudpickle==3.1.*", or move the code into a '
+                "module beside the script or notebook"
+            )
+        cells = tuple(self._cells.setdefault(id(cell), CellType()) for cell in closure)
+        return make, (*arguments[:-1], cells), *rest
 
     def _note_lines(self, code: CodeType) -> None:
         for block in nested_code(code):
