@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from flox.client.context import AbortFile, Flag, TaskContext, running
 from flox.client.correction import correction_for
+from flox.client.data_files import watching_data
 from flox.client.failures import failure as failure
 from flox.client.guard import Guard, answers_to_another_party, new_guard
 from flox.client.hardware import gpu_is_lost, machine_facts
 from flox.client.jobs import Job
 from flox.client.probe import echo
 from flox.client.state import EndpointState
+from flox.client.surroundings import process_kept, variables_kept, working_directory
 from flox.client.threads import thread_limit
 from flox.core.atomic import Bytes
 from flox.core.config import REHEARSAL_KEY, TaskConfig
@@ -43,7 +46,10 @@ def execute(
     Whatever goes wrong is in the reply. `load_model` gives writable arrays of this task's own,
     if one comes with the request. `on_start` is called once the user's code has been imported.
     """
-    with withholding() if answers_to_another_party() else nullcontext():
+    with (
+        working_directory.kept(),
+        withholding() if answers_to_another_party() else nullcontext(),
+    ):
         guard = Guard()
         try:
             guard = new_guard()
@@ -105,34 +111,52 @@ def _run(
     abort: Flag | None,
     on_start: Callable[[], None],
 ) -> tuple[str, list[Bytes]]:
-    objects = guard.build(code, request.state_dir)
+    # A `Program` runs in the controller's process, whose variables are the user's to change.
+    in_worker = isinstance(code, Package)
+    # What a module sets up as it is imported must last, but it has no say in flox's variables.
+    with variables_kept("FLOX_") if in_worker else nullcontext():
+        objects = guard.build(code, request.state_dir)
     threads = request.config.get("threads") or machine_facts()["endpoint_available_cores"]
     config = TaskConfig(request.config, threads=threads)
+    if isinstance(folder := config.get("path_dir"), str):
+        config["path_dir"] = _anchored(folder)
     state, extras = EndpointState(request), Weights()
     if request.comes_with_model:
         config["weights"], extras = split_extras(load_model())
     correction = correction_for(config, extras, state)
     job = Job(objects["client"], objects["trainer"], config, state, correction)
 
-    with thread_limit.of(threads):
+    with process_kept() if in_worker else nullcontext(), thread_limit.of(threads):
         on_start()
         task = TaskContext(
             timeout=request.timeout, abort=abort, state=state, extras=extras, correction=correction
         )
+        rejection: WeightsError | None = None
         with running(task):
             try:
-                with profiled() if config.get(PROFILE_KEY) else nullcontext() as profile:
+                with (
+                    watching_data(request, job.client) as data_facts,
+                    profiled() if config.get(PROFILE_KEY) else nullcontext() as profile,
+                ):
                     result, weights = guard.run(request.kind, job)
+                    working_directory.restore()  # The data files are found by their names.
             except WeightsError as error:
-                if not task.aborted:
-                    return guard.finish(Reply("rejected", failure(error).error), [], error)
+                rejection = error
 
     # A trainer that was told to stop returns half-trained weights, which must not count.
     if task.aborted:
         return guard.finish(Reply.given_up(request, overdue=task.overdue), [])
+    if rejection is not None:
+        return guard.finish(Reply("rejected", failure(rejection).error), [], rejection)
     if profile is not None:
         result[PROFILE_KEY] = profile.getvalue()
     is_kept = request.kind == "train" and REHEARSAL_KEY not in config
     version = state.save() if is_kept else None
-    reply = Reply("ok", result=result, state_version=version)
+    reply = Reply("ok", result=result | data_facts, state_version=version)
     return guard.finish(reply, [] if weights is None else encode(weights))
+
+
+def _anchored(path_dir: str) -> str:
+    """A folder's absolute path. Any other text is left to the client, which may know its use."""
+    anchored = working_directory.anchored(path_dir)
+    return anchored if anchored == path_dir or os.access(anchored, os.F_OK) else path_dir

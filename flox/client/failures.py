@@ -12,9 +12,9 @@ from types import FrameType
 from flox.core.disclosure import is_withholding, library_message
 from flox.core.errors import FloxError, PolicyError
 from flox.core.messages import Reply
+from flox.transfer.code.origins import in_install_folder
 from flox.transfer.code.package import missing_package_hint
 
-_INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 #: Their messages are about code or the machine.
 _WITHOUT_DATA = (ImportError, NameError, MemoryError, RecursionError)
 
@@ -89,5 +89,4 @@ def _package_of(frame: FrameType) -> str:
 
 def _is_library(frame: FrameType) -> bool:
     file = Path(frame.f_globals.get("__file__") or frame.f_code.co_filename)
-    is_installed = not _INSTALL_FOLDERS.isdisjoint(file.parts)
-    return is_installed or _package_of(frame) in sys.stdlib_module_names
+    return in_install_folder(file) or _package_of(frame) in sys.stdlib_module_names

@@ -7,6 +7,7 @@ import os
 import re
 from pathlib import Path
 
+from flox.client.surroundings import working_directory
 from flox.core.errors import ProtocolError
 
 STATE_DIR_VARIABLE = "FLOX_STATE_DIR"
@@ -22,7 +23,7 @@ def state_root(state_dir: str | None, run_dir: str | None = None) -> Path:
     if POLICY_VARIABLE in os.environ:
         state_dir = run_dir = None
     if chosen := state_dir or os.environ.get(STATE_DIR_VARIABLE):
-        return Path(chosen).expanduser()
+        return Path(working_directory.anchored(chosen)).expanduser()
     if run_dir and os.access(Path(run_dir, "run.json"), os.W_OK):
         return Path(run_dir)
     return Path.home() / ".flox"
@@ -31,7 +32,7 @@ def state_root(state_dir: str | None, run_dir: str | None = None) -> Path:
 def cache_dir(state_dir: str | None) -> Path:
     """The folder for what the controller can send again: code, and pieces of weights."""
     names = (POLICY_VARIABLE, STATE_DIR_VARIABLE, "HOME")
-    return _cache_dir(state_dir, *map(os.environ.get, names))
+    return _cache_dir(state_dir, working_directory.anchored(""), *map(os.environ.get, names))
 
 
 @functools.lru_cache(maxsize=16)  # Every task asks, and most never look inside.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from flox.core.arguments import is_finite_number
 from flox.display.tables import as_text, text_table
 from flox.display.wording import counted, duration, size
 from flox.runs.cells import Row, one_line
@@ -40,6 +41,8 @@ class CheckReport:
         for row in self.rows:  # A column would not fit a terminal.
             if rules := "; ".join(_rules(row)):
                 yield Text(one_line(f"endpoint {row['endpoint']!r} has a site policy. {rules}"))
+        for note in _privacy_notes(self.rows):
+            yield Text(one_line(note))
         for problem in _problems(self.rows):
             yield Text(one_line(problem), style="red")
         for warning in self.warnings:
@@ -53,6 +56,7 @@ class CheckReport:
         if len(rows) > _MOST_IN_HTML:
             rows = sorted(rows, key=lambda row: (row["ok"], not row["policy"]))[:_MOST_IN_HTML]
             verdict += f" The table has {_MOST_IN_HTML}, problems first; .rows has all."
+        verdict = " ".join([*_privacy_notes(rows), verdict])
         cells = [
             [*_cells(row), _rules(row) or ["none" if row["reachable"] else ""]] for row in rows
         ]
@@ -70,6 +74,20 @@ def _problems(rows: list[Row]) -> list[str]:
 def _rules(row: Row) -> list[str]:
     policy = row["policy"] if isinstance(row["policy"], dict) else {}
     return [f"{rule}: {value}" for rule, value in policy.items()]
+
+
+def _privacy_notes(rows: list[Row]) -> Iterator[str]:
+    for row in rows:
+        match row["policy"]:
+            case {"privacy": {"clip_norm": norm, "noise_multiplier": multiplier}} if all(
+                map(is_finite_number, (norm, multiplier))
+            ):
+                noise = f", and adds noise of deviation {float(norm) * multiplier:g} to each value"
+                yield (
+                    f"endpoint {row['endpoint']!r} clips each update's change to a norm of "
+                    f"{norm:g}{noise if multiplier else ''}. The model is not the plain mean of "
+                    "what the sites trained."
+                )
 
 
 def _cells(row: Row) -> list[list[str]]:

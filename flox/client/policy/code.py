@@ -11,7 +11,6 @@ import functools
 import inspect
 import json
 import pkgutil
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -39,21 +38,25 @@ def allowed(name: str, allowed_code: tuple[str, ...]) -> Any:
     raise PolicyError("allowed_code", f"{name[:200]} is not listed")
 
 
-def build_allowed(package: Package, allowed_code: tuple[str, ...]) -> dict[str, Any]:
+def refuse_shipped_code(package: Package, allowed_code: tuple[str, ...]) -> None:
     if package.objects is None or package.pickle is not None or package.definitions:
         raise PolicyError(
             "allow_shipped_code",
             "the client or trainer has code from a script or a notebook. This site runs only "
             f"{', '.join(allowed_code) or 'nothing'}",
         )
-    objects = _built(json.dumps(package.objects, sort_keys=True), allowed_code)
-    for name, module in package.modules.items():
-        _check_same_source(name, module["source"])
-    return copy.deepcopy(objects)
+
+
+def build_allowed(
+    package: Package, allowed_code: tuple[str, ...], generation: int
+) -> dict[str, Any]:
+    """Objects are kept for as long as `generation`, which is that of the modules, stays."""
+    nodes = json.dumps(package.objects, sort_keys=True)
+    return copy.deepcopy(_built(nodes, allowed_code, generation))
 
 
 @functools.lru_cache(maxsize=4)  # So that a trainer finds the model that it keeps in a worker.
-def _built(nodes: str, allowed_code: tuple[str, ...]) -> dict[str, Any]:
+def _built(nodes: str, allowed_code: tuple[str, ...], generation: int) -> dict[str, Any]:
     given = json.loads(nodes)
     builder, objects = _Builder(given, allowed_code), {}
     for name, kind in (("client", Client), ("trainer", Trainer)):
@@ -152,15 +155,3 @@ def _installed(listed: str) -> Any:
         raise PolicyError(
             "allowed_code", f"{listed} is listed, but not installed: {error}"
         ) from None
-
-
-def _check_same_source(name: str, source: str) -> None:
-    """A module that the task brings is never run. It must not be mistaken for the site's either."""
-    try:
-        installed = inspect.getsource(sys.modules[name])
-    except (KeyError, OSError, TypeError):
-        return
-    if installed.split() != source.split():
-        raise PolicyError(
-            "allow_shipped_code", f"the controller's module {name} differs from the site's"
-        )

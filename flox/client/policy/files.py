@@ -6,13 +6,14 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from flox.core.config import BUILT_IN_KEYS, Config
+from flox.core.disclosure import confidential
 from flox.core.errors import PolicyError
 
 
@@ -27,6 +28,7 @@ class FileWatch:
         self.read: dict[str, None] = {}
         self._roots = roots
         self._watched = set(roots or ())
+        self._names_given: set[str] = set()
 
     def admit(self, config: Config) -> None:
         if config.get("path_dir") is None:
@@ -47,7 +49,8 @@ class FileWatch:
             for value in values.values() if isinstance(values, dict) else values:
                 self.distrust(value)
         elif isinstance(values, str) and values.strip("/") and re.search("[/.~]", values[:4096]):
-            self._watched.add(_as_loaded(Path.cwd(), values[:4096].replace("\0", "")))
+            self._watched.add(path := _as_loaded(Path.cwd(), values[:4096].replace("\0", "")))
+            self._names_given.add(path.name)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -60,7 +63,9 @@ class FileWatch:
 
     def opens(self, path: Path) -> None:
         if not self._watched.isdisjoint([path, *path.parents]):
-            self._check(path, "the file")
+            # A name that was found by listing a folder may be a patient's.
+            is_known = path.name in self._names_given or path.suffix == ".npz"
+            self._check(path, "the file", shown=str if is_known else confidential)
             self.read[os.path.realpath(path)] = None
 
     def _watch(self, path: Path, key: str) -> None:
@@ -70,13 +75,12 @@ class FileWatch:
         self._check(path, key)
         self._watched.add(path)
 
-    def _check(self, path: Path, what: str) -> None:
+    def _check(self, path: Path, what: str, shown: Callable[[str], str] = str) -> None:
         real = Path(os.path.realpath(path))
         if self._roots is not None and not any(map(real.is_relative_to, self._roots)):
             roots = ", ".join(map(str, self._roots)) or "none"
-            raise PolicyError(
-                "data_roots", f"{what} {str(path)[:500]} leads outside the site's folders: {roots}"
-            )
+            what += shown(f" {str(path)[:500]}")
+            raise PolicyError("data_roots", f"{what} leads outside the site's folders: {roots}")
 
 
 _current: ContextVar[FileWatch | None] = ContextVar("flox_file_watch", default=None)

@@ -32,7 +32,8 @@ class Policy:
     #: Each as "module:name".
     allowed_code: tuple[str, ...] = ()
     min_samples: int = 0
-    send_tracebacks: bool = True
+    send_tracebacks: bool = False
+    allow_auc: bool = False
     audit_log: Path | None = None
     privacy: SitePrivacy | None = None
 
@@ -43,6 +44,7 @@ class Policy:
             "stores": list(map(public_url, self.stores)) or None,
             "allowed_code": None if self.allow_shipped_code else list(self.allowed_code),
             "min_samples": self.min_samples or None,
+            "allow_auc": self.allow_auc or None,
             "audit_log": self.audit_log is not None,
             "privacy": self.privacy and vars(self.privacy),
         }
@@ -69,6 +71,7 @@ def _policy(root: Entry, folder: Path) -> Policy:
         "allowed_code": _each(_code_name),
         "min_samples": partial(_checked, whole_number),
         "send_tracebacks": partial(_checked, boolean),
+        "allow_auc": partial(_checked, boolean),
         "audit_log": lambda entry: entry.path(folder),
         "privacy": _privacy,
     }

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import json
 import os
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from flox.client.context import current_task
+from flox.client.data_files import DATA_FINGERPRINT
 from flox.client.guard import Guard, log_in_worker, pointing_to_log
 from flox.client.jobs import Done, Job
-from flox.client.policy import release
-from flox.client.policy.code import allowed, build_allowed
+from flox.client.policy import histograms, release
+from flox.client.policy.code import allowed, build_allowed, refuse_shipped_code
 from flox.client.policy.files import FileWatch
+from flox.client.policy.modules import StudyModules
 from flox.client.policy.rules import Policy
 from flox.core.atomic import Bytes
 from flox.core.clock import utc_now
 from flox.core.config import VARIATES_KEY, checked_built_in_keys
 from flox.core.disclosure import withheld
 from flox.core.encoding import checksum, length_of
-from flox.core.errors import PolicyError
+from flox.core.errors import PolicyError, ProtocolError
 from flox.core.messages import Kind, Reply, Request
 from flox.core.profiles import PROFILE_KEY
 from flox.core.references import resolving_with
@@ -37,6 +40,8 @@ class SiteGuard(Guard):
         self._policy = policy
         self._files = FileWatch(policy.data_roots)
         self._line: dict[str, Any] = {"time": utc_now(), "id": os.urandom(8).hex()}
+        self._modules: StudyModules | None = None
+        self._until_finished = ExitStack()
 
     def facts(self) -> dict[str, Any]:
         return {"policy": self._policy.summary()}
@@ -64,6 +69,8 @@ class SiteGuard(Guard):
         self._files.distrust(config)
         if request.kind in ("train", "probe"):
             release.check_request(policy.min_samples, config)
+        if not policy.allow_auc:
+            histograms.check_request(request.kind, config)
         if policy.privacy and config.get(VARIATES_KEY):
             raise PolicyError("privacy", "Scaffold's extras would leave without noise")
         if policy.privacy and request.kind == "local":
@@ -84,8 +91,12 @@ class SiteGuard(Guard):
         self._files.distrust(package.objects)
         if self._policy.allow_shipped_code:
             return super().build(code, state_dir)
+        allowed_code = self._policy.allowed_code
+        refuse_shipped_code(package, allowed_code)
+        self._modules = StudyModules(package, allowed_code)
+        self._until_finished.enter_context(self._modules.importable())
         with self._resolving(), self._files.watching():
-            return build_allowed(package, self._policy.allowed_code)
+            return build_allowed(package, allowed_code, StudyModules.generation)
 
     def run(self, kind: Kind, job: Job) -> Done:
         policy, config = self._policy, job.config
@@ -98,24 +109,37 @@ class SiteGuard(Guard):
         start = copy_of(config["weights"]) if policy.privacy and kind == "train" else None
         with self._resolving(), self._files.watching():
             result, weights = super().run(kind, job)
+        if not policy.allow_auc:
+            result = histograms.released(kind, result)
         # A probe, and the first model of a trainer that brings its own data, may know no rows.
         if policy.min_samples and (kind in ("train", "evaluate") or result.get("samples_count")):
             release.check_result(policy.min_samples, result)
         if policy.privacy and start is not None and weights is not None:
-            weights = release.privatized(weights, start, job.trainer.buffer_names(), policy.privacy)
+            buffers, seed = job.trainer.buffer_names(), config.get("seed")
+            weights = release.privatized(weights, start, buffers, policy.privacy, seed)
+            result |= release.privacy_columns(policy.privacy)
         return result, weights
 
     def finish(
         self, reply: Reply, update: list[Bytes], error: BaseException | None = None
     ) -> tuple[str, list[Bytes]]:
+        self._until_finished.close()
+        if self._modules is not None:
+            self._line["code"]["modules"] = self._modules.digests
+            if refusal := self._modules.refusal:  # The study's own `except` may have caught it.
+                reply, update, error = Reply("rejected", str(refusal), foreseen=True), [], refusal
+        if self._policy.privacy:
+            reply.result.pop(DATA_FINGERPRINT, None)
         details: dict[str, Any] = {}
         if reply.error:
             details = {"error": reply.error, "traceback": reply.traceback, "withheld": withheld()}
         keeps_details = bool(details.get("withheld"))
         if not self._policy.send_tracebacks:
             reply.result.pop(PROFILE_KEY, None)
-            if error is not None and not isinstance(error, PolicyError):
-                reply = replace(reply, error=type(error).__name__, traceback="", foreseen=True)
+            reply = replace(reply, traceback="")
+            # These two tell only of the policy and of what the controller sent.
+            if error is not None and not isinstance(error, PolicyError | ProtocolError):
+                reply = replace(reply, error=type(error).__name__, foreseen=True)
                 keeps_details = True
         if keeps_details:
             reply = pointing_to_log(reply, self._line["id"])

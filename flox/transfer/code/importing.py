@@ -82,12 +82,12 @@ class ModuleSet:
         return spec_from_file_location(
             name,
             file,
-            loader=_ShippedLoader(name, str(file), module["source"]),
+            loader=TextLoader(name, str(file), module["source"]),
             submodule_search_locations=[str(file.parent)] if module["is_package"] else None,
         )
 
     def switch_on(self) -> None:
-        self._displaced = _take_modules(self._roots)
+        self._displaced = take_modules(self._roots)
         self._loaded_before = set(sys.modules)
         sys.modules.update(self._resting)
         self._added_folders = [folder for folder in self._folders if folder not in sys.path]
@@ -98,7 +98,7 @@ class ModuleSet:
         sys.meta_path.remove(self)
         sys.path[:] = [folder for folder in sys.path if folder not in self._added_folders]
         self._roots.update(filter(self._is_neighbour, set(sys.modules) - self._loaded_before))
-        self._resting = _take_modules(self._roots)
+        self._resting = take_modules(self._roots)
         sys.modules.update(self._displaced)
 
     def _is_neighbour(self, name: str) -> bool:
@@ -129,8 +129,8 @@ class ModuleSet:
         self._folders = list(dict.fromkeys(self._folders))
 
 
-class _ShippedLoader(SourceFileLoader):
-    """Runs the text that was sent. Cached bytecode misses an edit made within the same second."""
+class TextLoader(SourceFileLoader):
+    """Runs the given text. Cached bytecode misses an edit made within the same second."""
 
     def __init__(self, name: str, path: str, source: str) -> None:
         super().__init__(name, path)
@@ -154,7 +154,8 @@ def switch_to(modules: ModuleSet | None) -> None:
             modules.switch_on()
 
 
-def _take_modules(roots: Collection[str]) -> dict[str, ModuleType]:
+def take_modules(roots: Collection[str]) -> dict[str, ModuleType]:
+    """Remove these packages, and all within them, from `sys.modules`."""
     prefixes = tuple(f"{root}." for root in roots)
     names = [name for name in list(sys.modules) if f"{name}.".startswith(prefixes)]
     return {name: sys.modules.pop(name) for name in names}

@@ -56,7 +56,7 @@ def is_installed(name: str, origin: Origin) -> bool:
         return top in sys.stdlib_module_names or _has_installed_parent(name)
     flox_folder = Path(__file__).absolute().parents[2]
     return (
-        any(_INSTALL_FOLDERS.intersection(place.parts) for place in places)
+        any(map(in_install_folder, places))
         or any(place.is_relative_to(flox_folder) for place in places)
         or (top in sys.stdlib_module_names and places[0].is_relative_to(_standard_library()))
         or _has_compiled_parts(top)
@@ -64,25 +64,35 @@ def is_installed(name: str, origin: Origin) -> bool:
     )
 
 
+def in_install_folder(path: Path) -> bool:
+    return not _INSTALL_FOLDERS.isdisjoint(path.parts)
+
+
 def find_distribution(name: str, origin: Origin) -> str | None:
     """The name under which pip installed the module's file."""
+    record = record_of(name, origin)
+    return record.parent.name.partition("-")[0].replace("_", "-") if record else None
+
+
+def record_of(name: str, origin: Origin) -> Path | None:
+    """pip's list of the files that it installed with the module's."""
     if origin.file is None:
         return None
     depth = name.count(".") + bool(origin.folders)
     if depth >= len(origin.file.parents):
         return None
     folder = origin.file.parents[depth]
-    return _distribution_holding(folder, origin.file.relative_to(folder).as_posix())
+    return _record_holding(folder, origin.file.relative_to(folder).as_posix())
 
 
 @functools.cache
-def _distribution_holding(folder: Path, file: str) -> str | None:
+def _record_holding(folder: Path, file: str) -> Path | None:
     # Most distributions are named after their module, so those records are read first.
     guess = file.partition("/")[0].lower()
     records = folder.glob("*.dist-info/RECORD")
     for record in sorted(records, key=lambda path: not path.parent.name.lower().startswith(guess)):
         if f"\n{file},".encode() in b"\n" + record.read_bytes():
-            return record.parent.name.partition("-")[0].replace("_", "-")
+            return record
     return None
 
 

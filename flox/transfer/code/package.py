@@ -14,7 +14,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 from flox.core.errors import CodeError, ProtocolError
 from flox.core.version import __version__
@@ -39,6 +39,17 @@ _creating_process: dict[str, int] = {}
 _lock = threading.RLock()
 
 
+class Study(TypedDict):
+    """What a site that runs only its own installed code compares that code with."""
+
+    #: The digest of each module in the study's packages.
+    modules: dict[str, str]
+    #: Those of them that an import statement leads to.
+    imported: list[str]
+    #: Each other package that they import, with its version and digest if those are compared.
+    others: dict[str, list[str] | None]
+
+
 class Package(NamedTuple):
     """Named objects, with all the code that an endpoint lacks to build them."""
 
@@ -52,10 +63,12 @@ class Package(NamedTuple):
     pickle: Pickle | None
     #: The distribution that holds each installed package that the code refers to.
     distributions: dict[str, str]
+    #: Outside the digest, since it also tells of modules that the objects do not use.
+    study: Study | None = None
 
     @classmethod
     def create(cls, **content: Any) -> Package:
-        """A package of this process's objects. `content` is every field but the digest."""
+        """A package of this process's objects. `content` is what the digest covers."""
         package = cls(digest=_hash(content), **content)
         _creating_process[package.digest] = os.getpid()
         return package
@@ -103,6 +116,7 @@ class Package(NamedTuple):
 
     def _load(self, cache_dir: Path) -> tuple[ModuleSet | None, Callable[[], dict[str, Any]]]:
         content = self.to_json()
+        del content["study"]
         if content.pop("digest") != _hash(content):
             raise CodeError("the code package was damaged on its way: its digest does not match")
         _distributions.update(self.distributions)

@@ -15,6 +15,7 @@ from flox.transfer.code.culprits import blame
 from flox.transfer.code.dependencies import Dependencies, running_scripts
 from flox.transfer.code.encoding import Encoder, Unsendable
 from flox.transfer.code.package import Package
+from flox.transfer.code.study import describe_study
 from flox.transfer.code.syntax import syntax_problem
 
 _OLDEST_PYTHON = (3, 10)
@@ -88,9 +89,10 @@ class Program:
         """The package, if all the code is in modules."""
         dependencies = Dependencies(self._scripts)
         try:
-            return _package(dependencies, objects=Encoder(dependencies).encode_all(self._objects))
+            objects = Encoder(dependencies).encode_all(self._objects)
         except Unsendable:
             return None
+        return _package(dependencies, objects=objects)._replace(study=describe_study(objects))
 
     def _as_pickle(self) -> Package:
         from flox.transfer.code.pickling import pickled

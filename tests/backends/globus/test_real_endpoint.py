@@ -48,17 +48,24 @@ def test_the_locked_down_configuration_trains_what_is_listed_and_nothing_else(
     def train(trainer, path_dir=inside, **options):
         backend = globus.backend(endpoint, **{"function_id": function_id, **options})
         controller = globus.controller(
-            {"ward": backend}, trainer, config={"path_dir": path_dir}, folder=str(uuid.uuid4())
+            {"ward": backend},
+            trainer,
+            config={"path_dir": path_dir},
+            folder=str(uuid.uuid4()),
+            schedule=flox.Synchronous(retries=0),
         )
         return controller.run(2)
 
     with run_real_endpoint(service, folder) as endpoint:
         variables = folder / "user_environment.yaml"
         written = variables.read_text()
-        for broken in (written.replace("\nFLOX_SITE", "\n FLOX_SITE"), "", None):
+        stray_space = written.replace("\nFLOX_SITE", "\n FLOX_SITE")
+        for number, broken in enumerate([stray_space, "", None], start=1):
             variables.unlink() if broken is None else variables.write_text(broken)
+            # Globus drops a request to start workers while those that just failed are ending.
+            options = {"user_endpoint_config": {"workers": number}}
             with pytest.raises(flox.FloxError, match="a_valid_user_environment_yaml"):
-                train(Shipped([64, 10]), outside, user_endpoint_config={"workers": 1})
+                train(MLPTrainer([64, 10]), outside, **options)
         variables.write_text(written)
 
         mlp = MLPTrainer([64, 10])

@@ -39,7 +39,7 @@ def test_too_few_rows_are_refused_before_a_trainer_can_quote_them(site):
     np.save(site.data / "y_train.npy", np.array(["Jane Roe"] * 60))
     site.rules("min_samples: 61")
     site.refuses("min_samples")
-    site.rules("")
+    site.rules("send_tracebacks: true")
     with pytest.raises(flox.FloxError, match="labels are strings") as raised:
         site.run()
     assert "Jane" not in str(raised.value)
@@ -80,8 +80,9 @@ def test_no_score_or_row_count_comes_from_too_few_rows(site):
     assert (row["samples_count"], "(min_samples)" in row["problem"]) == (None, True)
 
 
-def test_a_traceback_can_stay_at_the_site(site):
-    site.rules("send_tracebacks: false")
+@pytest.mark.parametrize("rule", ["", "send_tracebacks: false"])
+def test_a_traceback_stays_at_the_site(site, rule):
+    site.rules(rule)
     with pytest.raises(flox.FloxError) as raised:
         site.run(site_code.Calling(site_code.gossip), schedule=flox.Synchronous(retries=0))
     (line,) = site.audit()
