@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Set
+from dataclasses import replace
 
 import numpy as np
 
@@ -61,6 +62,7 @@ class ServerStep:
         )
         self._fold: GradualNova | ChangeFold | Fold
         self._overflow: OverflowCheck | None = None
+        self._widens = False
 
     def begin(self, *, selected: int) -> None:
         strategy, schedule, aggregator = self._strategy, self._schedule, self._strategy.aggregator
@@ -82,7 +84,8 @@ class ServerStep:
             self._fold = aggregator.begin(model, trained=trained, selected=selected)
             overflow = None  # It clips every change.
         else:
-            self._fold = aggregator.begin(model)
+            self._widens = not getattr(aggregator, "takes_short_floats", False)
+            self._fold = aggregator.begin(widened(model) if self._widens else model)
             if not _may_overflow(strategy):
                 overflow = None
         self._overflow = overflow
@@ -98,6 +101,8 @@ class ServerStep:
             self._overflow.check(endpoint, update, trained, self._state)
         if isinstance(self._fold, GradualNova | ChangeFold):
             self._fold.add(update, start, staleness)
+        elif self._widens:
+            self._fold.add(replace(update, weights=widened(update.weights)))
         else:
             self._fold.add(update)
         with np.errstate(all="ignore"):

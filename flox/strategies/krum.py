@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import closing
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -22,6 +23,8 @@ class Krum:
     """Of n updates, each is scored by its squared distances to the n - faulty - 2 nearest."""
 
     faulty: int = 1
+
+    takes_short_floats: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         whole_number("faulty", self.faulty, minimum=0)

@@ -28,7 +28,11 @@ class Fold(Protocol):
 
 @runtime_checkable
 class Aggregator(Protocol):
-    """It may have `min_updates`, the fewest that it can work with."""
+    """It may have `min_updates`, the fewest that it can work with.
+
+    Unless it sets `takes_short_floats`, it is given float16 and bfloat16 tensors as float32, so
+    that its result keeps small steps.
+    """
 
     def begin(self, model: Weights) -> Fold:
         """Start on the updates that were trained from `model`."""

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import ClassVar
 
 import numpy as np
 
@@ -26,6 +27,8 @@ from flox.strategies.weighted_mean import WeightedMean
 class Median:
     """Of an even number of values, it is the mean of the middle two."""
 
+    takes_short_floats: ClassVar[bool] = True
+
     def begin(self, model: Weights) -> Fold:
         return _TrimmedFold(model, lambda count: (count - 1) // 2)
 
@@ -35,6 +38,8 @@ class TrimmedMean:
     """Of n values, floor(fraction * n) are cut from each side."""
 
     fraction: float = 0.2
+
+    takes_short_floats: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         real_number("fraction", self.fraction, minimum=0, below=0.5)

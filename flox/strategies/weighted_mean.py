@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -34,6 +35,8 @@ _MOST_TERMS = 64
 @dataclass(frozen=True)
 class WeightedMean:
     """Folds each update in as it comes, so memory does not grow with the number of endpoints."""
+
+    takes_short_floats: ClassVar[bool] = True
 
     def begin(self, model: Weights) -> Fold:
         return _MeanFold(model)

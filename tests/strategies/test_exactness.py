@@ -122,6 +122,29 @@ class Own(FedAvg):
         return {name: x + (aggregate[name] - x) for name, x in model.items()}, state
 
 
+class OwnMean:
+    def begin(self, model):
+        self.model, self.updates = model, []
+        return self
+
+    def add(self, update):
+        self.updates.append(update.weights)
+
+    def result(self):
+        return {
+            name: np.mean([weights[name] for weights in self.updates], axis=0).astype(like.dtype)
+            for name, like in self.model.items()
+        }
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_small_steps_add_up_under_an_aggregator_that_knows_nothing_of_them(dtype):
+    server, unit = Server(FedAvg(aggregator=OwnMean()), {"w": np.ones(2, dtype)}), last_place(dtype)
+    for _ in range(20):
+        server.play([server.shifted(change) for change in (0, unit, 0, 0)])
+    assert bits(server.model) == bits({"w": np.full(2, 1 + 5 * unit, dtype)})
+
+
 def plain_loop(strategy, change, rounds):
     """How far one value moves from 1 by the documented rule, if D is always `change`."""
     moved = u = m = 0.0

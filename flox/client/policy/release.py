@@ -63,6 +63,12 @@ def privacy_columns(privacy: SitePrivacy) -> dict[str, float]:
     return {"site_clip_norm": privacy.clip_norm, "site_noise_multiplier": privacy.noise_multiplier}
 
 
+def private_result(result: dict[str, Any], privacy: SitePrivacy) -> dict[str, Any]:
+    """A training task's result, less the exact counts behind its metrics."""
+    kept = {key: v for key, v in result.items() if key not in ("denominators", "update_counts")}
+    return kept | privacy_columns(privacy)
+
+
 def privatized(
     update: Weights,
     start: Weights,
