@@ -24,6 +24,7 @@ from flox.core.errors import SettingsError
 from flox.core.sources import WeightsSource
 from flox.core.trainer import Trainer
 from flox.core.weights import Weights
+from flox.datasets.mapped import detached
 from flox.display.progress import view_of
 from flox.display.run import Run
 from flox.runs.checkpoints import Checkpoints
@@ -68,6 +69,7 @@ class Controller:
         if max_samples_count is not None:
             max_samples_count = whole_number("max_samples_count", max_samples_count)
         data, sources = test_data if isinstance(test_data, SourcedData) else (test_data, {})
+        has_arrays = isinstance(initial_weights, Mapping | list | tuple)
         self._federation = Federation(
             roster=Roster(endpoints),
             trainer=trainer,
@@ -76,8 +78,8 @@ class Controller:
             selector=selector,
             schedule=schedule or Synchronous(),
             config=config if callable(config) else checked_config(config, "config"),
-            initial_weights=initial_weights,
-            evaluator=Evaluator(trainer, data, evaluate_fn, sources),
+            initial_weights=detached(initial_weights) if has_arrays else initial_weights,
+            evaluator=Evaluator(trainer, detached(data), evaluate_fn, sources),
             checkpoints=checkpoints or Checkpoints(),
             seed=whole_number("seed", seed, minimum=0),
             max_samples_count=max_samples_count,

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
+from flox.core.disclosure import confidential
 from flox.core.errors import DataError
 
 _MOST_SHOWN = 10
@@ -32,25 +33,27 @@ def names_in(folder: Path) -> list[str]:
 def not_a_file(path: Path, advice: str = "") -> DataError:
     """The error for a `path` at which there is no regular file."""
     if path.is_dir():
-        return DataError(f"{path} is a folder, not a file. It {_contents(path)}.")
+        return DataError(f"{path} is a folder, not a file.{_contents(path, 'It')}")
     if path.exists():
         return DataError(f"{path} is not a regular file")
     if path.is_symlink():
-        return DataError(f"{path} is a link to {path.readlink()}, which does not exist")
+        target = confidential(str(path.readlink())) or "a file"
+        return DataError(f"{path} is a link to {target}, which does not exist")
     nearest = next((parent for parent in path.parents if parent.exists()), path.parent)
     if not nearest.is_dir():
         return DataError(f"{path} does not exist, because {nearest} is a file, not a folder")
     if nearest != path.parent:
         return DataError(
-            f"{path} does not exist, and neither does the folder {path.parent}. "
-            f"{nearest} {_contents(nearest)}."
+            f"{path} does not exist, and neither does the folder {path.parent}."
+            f"{_contents(nearest, str(nearest))}"
         )
-    return DataError(f"{path} does not exist. The folder {_contents(nearest)}. {advice}".rstrip())
+    return DataError(f"{path} does not exist.{_contents(nearest, 'The folder')} {advice}".rstrip())
 
 
-def _contents(folder: Path) -> str:
+def _contents(folder: Path, subject: str) -> str:
+    """A sentence to append, which only the site itself gets to see."""
     try:
         names = names_in(folder)
     except OSError as error:
-        return f"cannot be listed: {error.strerror}"
-    return f"holds {listed(names)}" if names else "is empty"
+        return f" {subject} cannot be listed: {error.strerror}."
+    return confidential(f" {subject} holds {listed(names)}." if names else f" {subject} is empty.")

@@ -1,12 +1,12 @@
-"""One array in NumPy's .npy format: checked, then mapped; or written in pieces."""
+"""One array in NumPy's .npy format: checked, then read; or written in pieces."""
 
 from __future__ import annotations
 
 import errno
+import io
 import math
-import tokenize
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy_format
@@ -14,64 +14,103 @@ from numpy.lib import format as npy_format
 from flox.core.errors import DataError
 from flox.core.weights import Array
 from flox.datasets.formats import NPY_MAGIC
+from flox.datasets.mapped import MAX_COPIED_BYTES
 from flox.datasets.rows import row_chunks
 
+#: NumPy's own limit, which it applies only once it has read the whole header.
+MAX_HEADER_BYTES = 10_000
 
-def map_npy(path: Path) -> Array:
-    """The file's array, memory-mapped. Writing to the array never changes the file."""
+# The size of the header's length, and its parser. Version 3 differs from 2 only in the encoding
+# of field names, which do not matter to the checks.
+_VERSIONS = {
+    NPY_MAGIC + b"\1\0": (2, npy_format.read_array_header_1_0),
+    NPY_MAGIC + b"\2\0": (4, npy_format.read_array_header_2_0),
+    NPY_MAGIC + b"\3\0": (4, npy_format.read_array_header_2_0),
+}
+
+
+def read_npy(path: Path) -> Array:
+    """The file's array, memory-mapped if it is large. Writing to it never changes the file."""
     with path.open("rb") as file:
-        file.seek(check_header(file, path.stat().st_size, str(path)))
+        shape, end = check_header(file, path.stat().st_size, str(path))
+        check_has_rows(shape, str(path))
+        file.seek(end)
         if file.read(len(NPY_MAGIC)) == NPY_MAGIC:
             raise DataError(
                 f"{path} holds several arrays, saved one after another, and NumPy would read "
                 "only the first. Save each in a file of its own, or concatenate them."
             )
     try:
-        array: Array = np.load(path, mmap_mode="c")
+        array: Array = _mapped(path) if end > MAX_COPIED_BYTES else np.load(path)
+    except (ValueError, OverflowError, EOFError):
+        raise DataError(f"{path} is damaged: its rows do not match its header") from None
+    return array
+
+
+def _mapped(path: Path) -> Any:
+    try:
+        return np.load(path, mmap_mode="c")
     except OSError as error:
         if error.errno != errno.ENOMEM:
             raise
         # The kernel counts a copy-on-write mapping as memory, but not a read-only one.
-        array = np.load(path, mmap_mode="r")
-    return array
+        return np.load(path, mmap_mode="r")
 
 
-def check_header(file: IO[bytes], size: int, source: str) -> int:
-    """Raise unless a .npy stream of `size` bytes holds whole, plain rows. Returns their end."""
-    try:
-        version = npy_format.read_magic(file)
-        if version not in ((1, 0), (2, 0), (3, 0)):
-            raise ValueError(f"unknown version {version}")
-        # Version 3 differs from 2 only in the encoding of field names, which do not matter here.
-        read = (
-            npy_format.read_array_header_1_0
-            if version == (1, 0)
-            else npy_format.read_array_header_2_0
-        )
-        shape, _, dtype = read(file)
-        if any(length < 0 for length in shape):
-            raise ValueError(f"impossible shape {shape}")
-    except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
-        if str(error).startswith("EOF"):
-            raise DataError(f"{source} is truncated: it ends inside its header") from None
-        raise DataError(f"{source} is damaged: its .npy header cannot be read") from None
+def check_header(file: IO[bytes], size: int, source: str) -> tuple[tuple[int, ...], int]:
+    """Raise unless a .npy stream of `size` bytes holds a whole, plain array.
 
+    Returns its shape, and where it ends.
+    """
+    shape, dtype = _read_header(file, size, source)
     if dtype.hasobject:
         raise DataError(
             f"{source} holds pickled Python objects (dtype object), which flox never unpickles. "
-            "Save rows of equal length as numbers or strings, such as array.astype('float32')."
+            "Save rows of equal length as numbers or strings, such as array.astype('float32') "
+            "or labels.astype(str), and a sparse matrix with scipy.sparse.save_npz."
         )
+    end: int = file.tell() + math.prod(shape) * dtype.itemsize
+    if size < end:
+        raise DataError(
+            f"{source} is truncated: shape {shape} of {dtype.name} needs {end:,} bytes, "
+            f"but there are {size:,}. Copy or save it again."
+        )
+    return shape, end
+
+
+def check_has_rows(shape: tuple[int, ...], source: str) -> None:
     if not shape:
         raise DataError(f"{source} holds a single value (a 0-d array), not rows")
     if shape[0] == 0:
         raise DataError(f"{source} has no rows: its shape is {shape}")
-    end: int = file.tell() + math.prod(shape) * dtype.itemsize
-    if size < end:
+
+
+def _read_header(file: IO[bytes], size: int, source: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    damaged = DataError(f"{source} is damaged: its .npy header cannot be read")
+    truncated = DataError(f"{source} is truncated: it ends inside its header")
+    magic = file.read(len(NPY_MAGIC) + 2)
+    if len(magic) < len(NPY_MAGIC) + 2:
+        raise truncated
+    if magic not in _VERSIONS:
+        raise damaged
+    field_bytes, parse = _VERSIONS[magic]
+    field = file.read(field_bytes)
+    length = int.from_bytes(field, "little")
+    if length > MAX_HEADER_BYTES:
         raise DataError(
-            f"{source} is truncated: shape {shape} of {dtype} needs {end:,} bytes, "
-            f"but there are {size:,}. Copy or save it again."
+            f"{source} claims a .npy header of {length:,} bytes, which is past the limit of "
+            f"{MAX_HEADER_BYTES:,}. It is damaged, or has hundreds of named fields."
         )
-    return end
+    if size < len(magic) + field_bytes + length:
+        raise truncated
+    header = io.BytesIO(field + file.read(length))
+    try:
+        shape, _, dtype = parse(header)
+    except Exception:  # NumPy lets through whatever Python's parser raises.
+        raise damaged from None
+    if len(shape) > 64 or not all(type(n) is int and 0 <= n < 2**63 for n in shape):
+        raise damaged
+    return shape, dtype
 
 
 def write_rows(file: IO[bytes], array: Array, rows: Array) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,9 @@ from flox.core.weights import Array
 from flox.datasets.classes import one_label_per_row
 
 METHODS = ("iid", "dirichlet", "shards")
+MAX_ENDPOINTS = 100_000
+#: "dirichlet" draws one for each class at each endpoint.
+MAX_PROPORTIONS = 20_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +51,7 @@ def partition(
             f"cannot split {len(train)} rows{held_out} over {endpoints} endpoints: "
             "each endpoint needs at least one row"
         )
+    whole_number("endpoints", endpoints, limit=MAX_ENDPOINTS)
     if method == "iid":
         shares = np.array_split(train, endpoints)
     elif method == "dirichlet":
@@ -79,6 +84,12 @@ def _dirichlet(
     classes: list[Array], endpoints: int, alpha: float, rng: np.random.Generator
 ) -> list[Array]:
     """Each class is shared out in proportions drawn from Dirichlet(alpha)."""
+    if len(classes) * endpoints > MAX_PROPORTIONS:
+        raise ArrayError(
+            "y",
+            f"{len(classes):,} classes times {endpoints:,} endpoints is past the limit of "
+            f"{MAX_PROPORTIONS:,} for method 'dirichlet'. Use 'shards' or 'iid'",
+        )
     proportions = _proportions((len(classes), endpoints), alpha, rng)
     owners = np.concatenate(
         [
@@ -113,8 +124,8 @@ def _shards(
 
 def _fill_empty(shares: list[Array]) -> None:
     """Move a row of the largest share to each empty one. Drawing anew might never end."""
-    sizes = np.array([len(share) for share in shares])
-    for empty in np.flatnonzero(sizes == 0):
-        largest = sizes.argmax()
+    by_size = sorted((-len(share), index) for index, share in enumerate(shares))
+    for empty in [index for index, share in enumerate(shares) if not len(share)]:
+        negated_size, largest = by_size[0]
         shares[empty], shares[largest] = shares[largest][-1:], shares[largest][:-1]
-        sizes[largest] -= 1
+        heapq.heapreplace(by_size, (negated_size + 1, largest))

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+from flox.core.disclosure import confidential
 from flox.core.errors import DataError
 from flox.core.weights import Array
 from flox.datasets.formats import file_format
 from flox.datasets.listing import listed, names_in, not_a_file
-from flox.datasets.npy import map_npy
+from flox.datasets.mapped import WatchedFiles
+from flox.datasets.npy import read_npy
 from flox.datasets.npz import Archive
+from flox.datasets.sparse import is_sparse
 
 # Finds "test" in "mnist_test" and "testset", but not in "latest".
 _SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|test|val)(?:ing|id|idation)?(?:set|data)?(?![a-z])")
@@ -22,7 +26,8 @@ _SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|test|val)(?:ing|id|idation)?(?:se
 class LoadedData:
     """Features and labels with equally many rows. `sources` says where "x" and "y" came from."""
 
-    x: Array | dict[str, Array]
+    #: An array, a dict of arrays, or a SciPy sparse matrix by rows.
+    x: Any
     y: Array
     sources: dict[str, str]
 
@@ -48,7 +53,8 @@ def load_arrays(
             f"{error.filename or root} cannot be read: {error.strerror or error}"
         ) from error
     _check_lengths(data)
-    return data
+    # Not before: a damaged matrix may claim billions of rows, each of which would take memory.
+    return replace(data, x=data.x.tocsr()) if is_sparse(data.x) else data
 
 
 def _load(folder: Path, x_path: Path, y_path: Path, split: str) -> LoadedData:
@@ -62,7 +68,7 @@ def _load(folder: Path, x_path: Path, y_path: Path, split: str) -> LoadedData:
         return _read(x_file, x_file)
     if y_is_default and not os.path.lexists(y_path):
         y_path = _npz_twin(y_path) or y_path
-    if isinstance(x_file, Archive):
+    if isinstance(x_file, Archive) and not x_file.is_sparse:
         labels_expected_inside = y_is_default and len(x_file.keys) > 1 and not y_path.exists()
         if y_path == x_path or labels_expected_inside:
             elsewhere = f", and there is no {y_path.name}" if labels_expected_inside else ""
@@ -77,13 +83,17 @@ def _open(path: Path, part: str, split: str) -> Path | Archive:
 
 
 def _read(x_file: Path | Archive, y_file: Path | Archive) -> LoadedData:
-    x, x_source = x_file.features() if isinstance(x_file, Archive) else _mapped(x_file)
-    y, y_source = y_file.labels() if isinstance(y_file, Archive) else _mapped(y_file)
+    files = WatchedFiles()
+    for file in (x_file, y_file):
+        files.add(file.path if isinstance(file, Archive) else file)
+    with files.unchanged():
+        x, x_source = x_file.features() if isinstance(x_file, Archive) else _array(x_file)
+        y, y_source = y_file.labels() if isinstance(y_file, Archive) else _array(y_file)
     return LoadedData(x, y, {"x": x_source, "y": y_source})
 
 
-def _mapped(path: Path) -> tuple[Array, str]:
-    return map_npy(path), str(path)
+def _array(path: Path) -> tuple[Array, str]:
+    return read_npy(path), str(path)
 
 
 def _npz_twin(path: Path) -> Path | None:
@@ -96,13 +106,25 @@ def _only_archive(folder: Path, split: str) -> Path | None:
     if not folder.is_dir():
         return None
     paths = [folder / name for name in names_in(folder) if name.lower().endswith(".npz")]
-    found = [path for path in paths if _holds_split(_open(path, "x", split))]
+    found = [path for path in paths if _holds_split(_candidate(path, split))]
     if len(found) > 1:
+        names = confidential(f": {listed([path.name for path in found])}")
         raise DataError(
-            f"{folder} has no x_{split}.npy, and several files that could stand for it: "
-            f"{listed([path.name for path in found])}. Name one in x_{split}_filename."
+            f"{folder} has no x_{split}.npy, and several files that could stand for it{names}. "
+            f"Name one in x_{split}_filename."
         )
     return found[0] if found else None
+
+
+def _candidate(path: Path, split: str) -> Path | Archive:
+    """A file that only the folder's listing led to, and whose name is therefore confidential."""
+    try:
+        return _open(path, "x", split)
+    except (DataError, OSError) as error:
+        raise DataError(
+            f"{path.parent} has no x_{split}.npy, and an .npz file that could stand for it "
+            f"cannot be read{confidential(f': {error}')}"
+        ) from None
 
 
 def _holds_split(file: Path | Archive) -> bool:
@@ -120,12 +142,15 @@ def _holds_split(file: Path | Archive) -> bool:
 def _check_lengths(data: LoadedData) -> None:
     features = data.x if isinstance(data.x, dict) else {"": data.x}
     for key, array in features.items():
-        if len(array) != len(data.y):
-            source = f"{key!r} in {data.sources['x']}" if key else data.sources["x"]
+        if array.shape[0] != len(data.y):
+            member = confidential(f"{key!r} in ") if key else ""
             raise DataError(
-                f"x and y have different lengths: {source} has {len(array)} rows, "
-                f"but {data.sources['y']} has {len(data.y)}"
+                f"x and y have different lengths: {member}{data.sources['x']} has "
+                f"{array.shape[0]} rows, but {data.sources['y']} has {len(data.y)}"
             )
+    # A few bytes can claim any number of empty rows.
+    if not data.y.nbytes and not any(getattr(x, "nbytes", 0) for x in features.values()):
+        raise DataError(f"{data.sources['y']} has no values in its rows, of shape {data.y.shape}")
 
 
 def _expanded(path: str | os.PathLike[str]) -> Path:

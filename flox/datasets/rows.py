@@ -9,6 +9,7 @@ import numpy as np
 
 from flox.core.errors import DataError
 from flox.core.weights import Array
+from flox.datasets.sparse import is_sparse
 
 CHUNK_VALUES = 1 << 18
 
@@ -91,7 +92,7 @@ def _take(part: Any, rows: Array | slice, total: int) -> Any:
     if hasattr(part, "iloc"):
         return part.iloc[rows]
     if hasattr(part, "shape"):
-        return part[rows]
+        return (part.tocsr() if is_sparse(part) else part)[rows]
     if not hasattr(part, "__getitem__"):
         raise DataError(f"cannot draw rows from a {type(part).__name__}: it cannot be indexed")
     return [part[row] for row in np.arange(total)[rows].tolist()]

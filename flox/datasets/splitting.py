@@ -13,11 +13,13 @@ from typing import Any
 
 from flox.core.errors import DataError
 from flox.core.weights import Array
-from flox.datasets.arrays import as_rows, check_same_length
+from flox.datasets.arrays import as_features, as_rows, check_same_length
 from flox.datasets.listing import listed
+from flox.datasets.mapped import WatchedFiles
 from flox.datasets.npy import write_rows
 from flox.datasets.npz import write_npz_rows
 from flox.datasets.partitions import partition
+from flox.datasets.sparse import is_sparse, write_sparse_rows
 
 _SITE_FOLDER = re.compile(r"site-\d+")
 _TEST_FOLDER = "test"
@@ -44,8 +46,9 @@ def split(
     - "shards": each endpoint gets `shards_per_endpoint` runs of the rows sorted by label.
 
     `test_fraction` of the rows are first held out, in `test/`. `x` may be a dict of arrays,
-    and may be memory-mapped and larger than memory. An earlier split is never overwritten.
+    sparse, or memory-mapped and larger than memory. An earlier split is never overwritten.
     """
+    sources = WatchedFiles((x, y))
     labels = as_rows(y, "y")
     features = _checked_features(x, labels)
     rows = partition(
@@ -61,7 +64,7 @@ def split(
     output = Path(output_dir).expanduser()
     try:
         _refuse_earlier_split(output, with_test=len(rows.test) > 0)
-        with _all_or_nothing(output) as staging:
+        with _all_or_nothing(output) as staging, sources.unchanged():
             for name, share in sites.items():
                 _write(staging / name, "train", features, labels, share)
             if len(rows.test):
@@ -71,15 +74,15 @@ def split(
     return [output / name for name in sites]
 
 
-def _checked_features(x: Any, labels: Array) -> Array | dict[str, Array]:
-    def checked(values: Any) -> Array:
-        array = as_rows(values, "x")
+def _checked_features(x: Any, labels: Array) -> Any:
+    if not (isinstance(x, Mapping) and x):
+        features = as_features(x)
+        check_same_length(features, labels)
+        return features
+    arrays = {str(key): as_rows(values, "x") for key, values in x.items()}
+    for array in arrays.values():
         check_same_length(array, labels)
-        return array
-
-    if isinstance(x, Mapping) and x:
-        return {str(key): checked(values) for key, values in x.items()}
-    return checked(x)
+    return arrays
 
 
 def _refuse_earlier_split(output: Path, *, with_test: bool) -> None:
@@ -112,11 +115,13 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-def _write(folder: Path, suffix: str, x: Array | dict[str, Array], y: Array, rows: Array) -> None:
+def _write(folder: Path, suffix: str, x: Any, y: Array, rows: Array) -> None:
     folder.mkdir()
     for part, values in (("x", x), ("y", y)):
         if isinstance(values, dict):
             write_npz_rows(folder / f"{part}_{suffix}.npz", values, rows)
+        elif is_sparse(values):
+            write_sparse_rows(folder / f"{part}_{suffix}.npz", values, rows)
         else:
             with (folder / f"{part}_{suffix}.npy").open("wb") as file:
                 write_rows(file, values, rows)

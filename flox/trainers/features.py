@@ -9,19 +9,20 @@ import numpy as np
 
 from flox.core.errors import ArrayError, DataError
 from flox.core.weights import Array
-from flox.datasets.arrays import Part, as_rows, check_same_length
+from flox.datasets.arrays import Part, as_features, as_rows, check_same_length
 from flox.datasets.rows import row_chunks
+from flox.datasets.sparse import is_sparse
 
 # Up to this size, checking every row before the first step costs too little to notice.
 _CHECK_AHEAD_BYTES = 64 << 20
 
 
-def as_pair(data: Any) -> tuple[Array, Array]:
-    """`data` as arrays x and y with equally many rows."""
+def as_pair(data: Any) -> tuple[Any, Array]:
+    """`data` as arrays x and y with equally many rows. x may be a sparse matrix."""
     if not isinstance(data, tuple | list) or len(data) != 2:
         count = f" of {len(data)}" if isinstance(data, tuple | list) else ""
         raise DataError(f"the data must be a pair (x, y), not a {type(data).__name__}{count}")
-    x, y = as_rows(data[0], "x"), as_rows(data[1], "y")
+    x, y = as_features(data[0]), as_rows(data[1], "y")
     check_same_length(x, y)
     return x, y
 
@@ -29,6 +30,13 @@ def as_pair(data: Any) -> tuple[Array, Array]:
 def is_numeric(array: Array) -> bool:
     # Asked this way, and not by kind, bfloat16 counts too.
     return np.can_cast(array.dtype, np.float64, "same_kind")
+
+
+def kind_of(array: Array) -> str:
+    """What an array holds in place of numbers. The names of its fields may be confidential."""
+    if array.dtype.names:
+        return "records with named fields"
+    return "strings" if array.dtype.kind in "SUT" else f"of dtype {array.dtype}"
 
 
 class FloatRows:
@@ -39,11 +47,12 @@ class FloatRows:
     steps never cost a pass over the whole file.
     """
 
-    def __init__(self, array: Array, part: Part, width: int) -> None:
+    def __init__(self, array: Any, part: Part, width: int) -> None:
         noun = "features" if part == "x" else "targets"
         if not is_numeric(array):
-            kind = "strings" if array.dtype.kind in "SU" else f"of dtype {array.dtype}"
-            raise ArrayError(part, f"the {noun} must be real numbers, but they are {kind}")
+            raise ArrayError(
+                part, f"the {noun} must be real numbers, but they are {kind_of(array)}"
+            )
         if (found := math.prod(array.shape[1:])) != width:
             raise ArrayError(
                 part, f"it has {found} {noun} a row (shape {array.shape}); the model has {width}"
@@ -52,15 +61,17 @@ class FloatRows:
         self._part = part
         self._width = width
         self._known_finite = array.dtype.kind in "biu"
-        if array.nbytes <= _CHECK_AHEAD_BYTES:
+        if is_sparse(array):
+            with np.errstate(over="ignore"):
+                self._known_finite = bool(np.isfinite(array.data.astype(np.float32)).all())
+        if is_sparse(array) or array.nbytes <= _CHECK_AHEAD_BYTES:
             self.check_all()
 
     def __len__(self) -> int:
-        return len(self._array)
+        return int(self._array.shape[0])
 
     def __getitem__(self, rows: Array | slice) -> Array:
-        # Indexed, because `take` would first copy the whole of a Fortran-ordered array.
-        chosen = self._array[rows]
+        chosen = self._dense(rows)
         if self._known_finite:
             return self._converted(chosen)
         with np.errstate(all="ignore"):
@@ -76,13 +87,18 @@ class FloatRows:
                 self[chunk]
             self._known_finite = True
 
+    def _dense(self, rows: Any) -> Any:
+        # Indexed, because `take` would first copy the whole of a Fortran-ordered array.
+        chosen = self._array[rows]
+        return chosen.toarray() if is_sparse(chosen) else chosen
+
     def _converted(self, chosen: Array) -> Array:
         return np.ascontiguousarray(chosen, np.float32).reshape(-1, self._width)
 
     def _fault(self, rows: Array | slice, values: Array) -> ArrayError:
         position, column = divmod(int(np.isfinite(values).argmin()), self._width)
         row = range(len(self))[rows][position] if isinstance(rows, slice) else rows[position]
-        value = np.ravel(self._array[row])[column]
+        value = np.ravel(self._dense([row]))[column]
         if np.isfinite(value):
             found = "a number too large for float32"
         else:

@@ -7,17 +7,17 @@ import numpy as np
 from flox.core.errors import ArrayError
 from flox.core.weights import Array
 from flox.datasets.classes import one_label_per_row
-from flox.trainers.features import is_numeric
+from flox.trainers.features import is_numeric, kind_of
 
 
 def class_numbers(y: Array, classes: int) -> Array:
     """Labels shaped `(n,)`, `(n, 1)` or one-hot, as `n` integers from 0 to `classes` - 1."""
     expected = f"the model's {classes} classes, 0 to {classes - 1}"
     if not is_numeric(y):
-        kind = "strings" if y.dtype.kind in "SU" else f"of dtype {y.dtype}"
         raise ArrayError(
             "y",
-            f"the labels are {kind}. Map them to {expected}, in the same way at every endpoint",
+            f"the labels are {kind_of(y)}. Map them to {expected}, "
+            "in the same way at every endpoint",
             f"row 0 is {y[:1].tolist()[0]!r}",
         )
     labels = one_label_per_row(y if y.dtype.kind in "biuf" else y.astype(np.float32))

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from flox.core.errors import DataError
+from flox.datasets import npy
 from flox.datasets.reading import load_arrays
 
 X = np.arange(24, dtype=np.float32).reshape(6, 4)
@@ -38,13 +39,17 @@ def site(tmp_path):
 
 
 class TestNpy:
-    def test_is_mapped_and_named(self, site):
+    @pytest.fixture(params=["read", "mapped"])
+    def either_way(self, request, monkeypatch):
+        if request.param == "mapped":
+            monkeypatch.setattr(npy, "MAX_COPIED_BYTES", 0)
+
+    def test_is_named(self, site):
         data = load(site)
         assert_holds(data)
-        assert isinstance(data.x, np.memmap)
         assert data.sources == {"x": str(site / "x_train.npy"), "y": str(site / "y_train.npy")}
 
-    def test_scaling_in_place_leaves_the_file_alone(self, site):
+    def test_scaling_in_place_leaves_the_file_alone(self, site, either_way):
         x = load(site).x
         x /= 2
         np.testing.assert_array_equal(x, X / 2)
@@ -58,6 +63,7 @@ class TestNpy:
                 raise OSError(errno.ENOMEM, "Cannot allocate memory")
             return real_load(path, mmap_mode=mmap_mode)
 
+        monkeypatch.setattr(npy, "MAX_COPIED_BYTES", 0)
         monkeypatch.setattr(np, "load", short_of_memory)
         data = load(site)
         assert_holds(data)
@@ -65,7 +71,7 @@ class TestNpy:
 
     @pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])
     @pytest.mark.parametrize("x", [X, np.asfortranarray(X), X.astype(">f8"), X.astype("u1")])
-    def test_every_version_and_layout(self, site, version, x):
+    def test_every_version_and_layout(self, site, version, x, either_way):
         with (site / "x_train.npy").open("wb") as file:
             np.lib.format.write_array(file, x, version=version)
         assert_holds(load(site))
