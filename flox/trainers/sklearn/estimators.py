@@ -11,6 +11,7 @@ from sklearn.neural_network import MLPClassifier, MLPRegressor
 
 from flox.core.errors import SettingsError, WeightsError
 from flox.core.weights import Weights, check_structure
+from flox.trainers.model_size import check_fits_in_memory, weight_count
 
 _SUPPORTED = "Use SGDClassifier, SGDRegressor, Perceptron, MLPClassifier or MLPRegressor"
 
@@ -38,14 +39,33 @@ def check_supported(estimator: Any) -> None:
             f"a {name} has no partial_fit. Pass its last step, and transform the data in a "
             "client's on_data_process, in the same way at every endpoint"
         )
+    if getattr(estimator, "class_weight", None) == "balanced":
+        raise SettingsError(
+            "class_weight='balanced' needs the labels of all endpoints. "
+            "Give the weights themselves, such as class_weight={0: 1, 1: 9}"
+        )
     if not hasattr(estimator, "partial_fit"):
         raise SettingsError(f"{name} has no partial_fit. {_SUPPORTED}")
     if getattr(estimator, "average", False):
         raise SettingsError(f"{name} must have average=False: the running average cannot be shared")
 
 
+def layer_sizes(estimator: Any, classes: Any, features: int, outputs: int = 1) -> list[int]:
+    hidden = np.ravel(estimator.hidden_layer_sizes).tolist() if is_mlp(estimator) else []
+    if not all(type(size) is int for size in hidden):
+        raise SettingsError(f"hidden_layer_sizes must be whole numbers, not {hidden!r:.80}")
+    return [features, *hidden, len(classes) if classes and len(classes) > 2 else outputs]
+
+
+def is_fitted(estimator: Any) -> bool:
+    return hasattr(estimator, "coefs_" if is_mlp(estimator) else "coef_")
+
+
 def start(estimator: Any, classes: Any, features: int, outputs: int = 1, seed: int = 0) -> None:
     """Have `estimator` allocate an untrained model, by fitting one row and undoing the step."""
+    layers = layer_sizes(estimator, classes, features, outputs)
+    cause = "hidden_layer_sizes" if max(layers[1:-1], default=0) > features else "the data's width"
+    check_fits_in_memory(cause, weight_count(layers))
     own = estimator.get_params(deep=False)
     passing: dict[str, Any] = {"random_state": seed, "verbose": 0}
     if is_mlp(estimator):  # Its random start must outlast the step.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import Any
 
@@ -9,21 +10,11 @@ import numpy as np
 from scipy import sparse
 
 from flox.core.errors import ArrayError
+from flox.core.metrics.auc import LogitHistogram
 from flox.core.metrics.confusion import Confusion
 from flox.core.weights import Array
-from flox.datasets.arrays import as_rows
-from flox.datasets.classes import one_label_per_row
-from flox.datasets.listing import listed
-from flox.trainers.features import FloatRows, as_pair, is_numeric
-from flox.trainers.labels import class_numbers
-
-
-def features_and_targets(data: Any) -> tuple[Any, Array]:
-    """`as_pair`, where x may also be a sparse matrix."""
-    if not (isinstance(data, tuple | list) and len(data) == 2 and sparse.issparse(data[0])):
-        return as_pair(data)
-    _, y = as_pair((np.empty(data[0].shape[0], bool), as_rows(data[1], "y")))
-    return sparse.csr_matrix(data[0], dtype=np.float32), y
+from flox.trainers.features import FloatRows
+from flox.trainers.sklearn.classes import positions
 
 
 def width(array: Any) -> int:
@@ -37,11 +28,9 @@ class Examples:
         self.count: int = x.shape[0]
         self._estimator = estimator
         features = estimator.n_features_in_
-        self.x = x if sparse.issparse(x) else FloatRows(x, "x", features)
-        if width(x) != features:
+        if sparse.issparse(x) and width(x) != features:
             raise ArrayError("x", f"it has {width(x)} features a row; the model has {features}")
-        if sparse.issparse(x) and not np.isfinite(x.data).all():
-            raise ArrayError("x", "it holds NaN or infinity")
+        self.x = _sparse_rows(x) if sparse.issparse(x) else FloatRows(x, "x", features)
 
     def check_all(self) -> None:
         if isinstance(self.x, FloatRows):
@@ -49,9 +38,10 @@ class Examples:
 
 
 class Classification(Examples):
-    def __init__(self, estimator: Any, x: Any, y: Array) -> None:
+    def __init__(self, estimator: Any, x: Any, y: Array, *, auc: bool = False) -> None:
         super().__init__(estimator, x)
-        self._labels = _positions(y, estimator.classes_)
+        self._labels = positions(y, estimator.classes_)
+        self._histogram = LogitHistogram() if auc else None
         self._confusion = Confusion(len(estimator.classes_))
 
     def targets(self, rows: Array) -> Any:
@@ -71,10 +61,12 @@ class Classification(Examples):
             losses = -np.log(np.maximum(scores[own], np.finfo(np.float32).eps))
         predicted = scores.argmax(axis=1)
         self._confusion.add(predicted, labels)
+        if self._histogram is not None:
+            self._histogram.add(_logits(self._estimator, x), labels)
         return losses, {"accuracy": float(np.mean(predicted == labels))}
 
     def counts(self) -> dict[str, float] | None:
-        return self._confusion.counts()
+        return self._confusion.counts() | (self._histogram.counts() if self._histogram else {})
 
 
 class Regression(Examples):
@@ -98,21 +90,23 @@ class Regression(Examples):
         return None
 
 
-def _positions(y: Array, classes: Array) -> Array:
-    """Where each row's label is in `classes`, which are sorted."""
-    if y.size > len(y):
-        return class_numbers(y, len(classes))
-    labels = one_label_per_row(y.astype(str) if y.dtype.kind == "S" else y)
-    comparable = is_numeric(labels) == is_numeric(classes)
-    known = np.isin(labels, classes) if comparable else np.zeros(len(labels), bool)
-    if not known.all():
-        row = int(known.argmin())
-        raise ArrayError(
-            "y",
-            f"a label is not among the classes, {listed(list(map(repr, classes.tolist())))}",
-            f"row {row} is {labels[row].item()!r}",
-        )
-    return np.searchsorted(classes, labels)
+def _sparse_rows(x: Any) -> Any:
+    if x.dtype.kind not in "biuf":
+        raise ArrayError("x", f"the features must be real numbers, but they are of dtype {x.dtype}")
+    with np.errstate(over="ignore"):
+        rows = sparse.csr_matrix(x, dtype=np.float32)
+    if not np.isfinite(rows.data).all():
+        raise ArrayError("x", "it holds NaN, infinity or a number too large for float32")
+    return rows
+
+
+def _logits(estimator: Any, x: Any) -> Any:
+    """For the second of two classes. Probabilities would round to 0 and 1, and tie."""
+    if hasattr(estimator, "decision_function"):
+        return estimator.decision_function(x)
+    without_sigmoid = copy.copy(estimator)
+    without_sigmoid.out_activation_ = "identity"
+    return without_sigmoid.predict_proba(x)[:, 1]
 
 
 def _log_loss(scores: Array, own: Array) -> Array:

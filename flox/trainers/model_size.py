@@ -1,0 +1,40 @@
+"""Refusing a model that a few extra digits have made larger than the machine."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from itertools import pairwise
+
+from flox.client.allocation import available_memory
+from flox.core.errors import SettingsError
+
+# Any machine holds this many, and asking for the memory would slow every small task.
+_FEW_WEIGHTS = 1 << 24
+# A run holds at least the model and an update of it, as float32.
+_BYTES_PER_WEIGHT = 8
+
+
+def weight_count(layers: Sequence[int]) -> int:
+    """Of dense layers with these sizes, from the inputs to the outputs."""
+    return sum((inputs + 1) * outputs for inputs, outputs in pairwise(layers))
+
+
+def check_fits_in_memory(name: str, weights: int) -> None:
+    """`name` is the setting that asks for this many weights."""
+    if weights > _FEW_WEIGHTS and weights * _BYTES_PER_WEIGHT > (memory := _memory_limit()):
+        raise SettingsError(
+            f"{name} makes a model of {min(weights, 10**30):,} weights, which is past the limit "
+            f"of {memory // _BYTES_PER_WEIGHT:,} that {memory / 1e9:.1f} GB of memory can train"
+        )
+
+
+def _memory_limit() -> int:
+    limits = [available_memory()]
+    if sys.platform != "win32":
+        import resource
+
+        limits += [
+            resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)
+        ]
+    return min(limit for limit in limits if limit > 0)
