@@ -4,12 +4,30 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from flox.client.policy.release import privatized
+from flox.client.policy.release import private_result, privatized
 from flox.client.policy.rules import SitePrivacy
 from flox.core.errors import PolicyError
+from flox.trainers import DeltaTrainer
 from tests.client import site_code
 
 PRIVACY = "privacy: {clip_norm: 1, noise_multiplier: 0}"
+
+
+@pytest.mark.parametrize(("delta", "expected"), [(60, 1), (0.5, 0.5)])
+def test_tasks_csv_has_the_settings_whether_or_not_the_update_was_clipped(site, delta, expected):
+    site.rules(PRIVACY)
+    run = site.run(DeltaTrainer(delta=delta, size=1))
+    assert run.weights["values"].tolist() == [expected]
+    assert [(t["site_clip_norm"], t["site_noise_multiplier"]) for t in run.tasks] == [(1, 0)]
+
+
+def test_exact_counts_of_training_stay_at_the_site():
+    result = {"samples_count": 9, "denominators": {"loss": 70}, "update_counts": {"positive": 1}}
+    assert private_result(result, SitePrivacy(2, 3)) == {
+        "samples_count": 9,
+        "site_clip_norm": 2,
+        "site_noise_multiplier": 3,
+    }
 
 
 def test_buffers_that_training_changes_are_refused_by_name(site):
