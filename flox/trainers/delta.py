@@ -12,6 +12,7 @@ from flox.core.arguments import real_number, whole_number
 from flox.core.config import Config
 from flox.core.trainer import Trainer, Update
 from flox.core.weights import Array, Weights, is_integral
+from flox.trainers.model_size import check_fits_in_memory
 from flox.trainers.settings import setting
 
 _ABORT_CHECK_SECONDS = 0.02
@@ -33,6 +34,7 @@ class DeltaTrainer(Trainer):
         self.delta = real_number("delta", delta)
         self.sleep = real_number("sleep", sleep, minimum=0)
         self.size = whole_number("size", size)
+        check_fits_in_memory("size", self.size)
 
     def initial_weights(self, seed: int) -> Weights:
         return {"values": np.zeros(self.size, np.float32)}
