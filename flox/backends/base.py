@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+from flox.client.startup import STARTUP_SECONDS
 from flox.core.messages import Reply, Request
 from flox.transfer.broadcast import Broadcast
 from flox.transfer.code.program import Program
@@ -48,6 +50,9 @@ class Progress:
     backend_task_id: str | None = None
     #: Seconds on top of the timeout, for a stage that is not yet the task's own time.
     grace: float = 0.0
+    #: For a backend that has to ask: when, by the `awake` clock, it last found the task unfinished.
+    #: A task is overdue only once that is past its deadline.
+    last_seen: Callable[[], float] = field(default=lambda: math.inf, compare=False)
 
 
 @dataclass(frozen=True)
@@ -76,8 +81,9 @@ class Route:
 Report: TypeAlias = Callable[[Progress | Outcome], None]
 
 RUNNING = Progress("running", starts_clock=True)
-#: Start-up and imports do not count against a timeout, but must not hang for ever either.
-STARTING = Progress("waiting", "its worker is importing the code", starts_clock=True, grace=600.0)
+STARTING = Progress(
+    "waiting", "its worker is importing the code", starts_clock=True, grace=STARTUP_SECONDS
+)
 
 
 class Backend(ABC):

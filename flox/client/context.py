@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from flox.client.correction import Correction
 from flox.client.state import EndpointState
+from flox.core.clock import awake
 from flox.core.errors import FloxError
 from flox.core.trainer import Update
 from flox.core.weights import Weights
@@ -24,15 +25,17 @@ class Flag(Protocol):
 class AbortFile:
     """A flag that crosses processes and shared disks.
 
-    Creating the file sets it. So does removing its folder, which happens when the backend is
-    closed or the controller dies. Where the folder is out of sight, it is never set.
+    Creating the file sets it. Where the folder is out of sight, it is never set. With
+    `ends_with_folder`, removing that sets it too, as happens when the backend is closed or the
+    controller dies. That is for tasks which nothing else would end then.
     """
 
     # Trainers ask after every batch, which a network file system should not feel.
     CHECK_INTERVAL = 0.05
 
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, *, ends_with_folder: bool = True) -> None:
         self._path = path
+        self._ends_with_folder = ends_with_folder
         self._folder = os.path.dirname(path)  # noqa: PTH120  (pathlib is slow, and each task makes one)
         self._in_sight = os.access(self._folder, os.X_OK)
         self._next_check = time.monotonic() + self.CHECK_INTERVAL
@@ -41,7 +44,8 @@ class AbortFile:
     def is_set(self) -> bool:
         if self._in_sight and not self._seen and (now := time.monotonic()) >= self._next_check:
             self._next_check = now + self.CHECK_INTERVAL
-            self._seen = Path(self._path).exists() or not Path(self._folder).exists()
+            is_orphan = self._ends_with_folder and not Path(self._folder).exists()
+            self._seen = is_orphan or Path(self._path).exists()
         return self._seen
 
 
@@ -57,7 +61,9 @@ class TaskContext:
         extras: Weights | None = None,
         correction: Correction | None = None,
     ) -> None:
-        self._deadline = None if timeout is None else time.monotonic() + timeout
+        self._deadline = None if timeout is None else awake.now() + timeout
+        if timeout is not None:
+            awake.start_for(self)
         self._abort = abort
         self._state = state or EndpointState()
         #: The arrays that the strategy sent with the model.
@@ -79,7 +85,7 @@ class TaskContext:
 
     @property
     def overdue(self) -> bool:
-        return self._deadline is not None and time.monotonic() >= self._deadline
+        return self._deadline is not None and awake.now() >= self._deadline
 
     @property
     def correction(self) -> Correction | None:

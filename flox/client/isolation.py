@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 
 from flox.client.context import AbortFile, Flag, TaskContext
+from flox.client.startup import limit_before_start
 from flox.client.worker_process import WorkerProcess
 from flox.core.atomic import Bytes
 from flox.core.encoding import encode
@@ -39,7 +40,7 @@ def execute_isolated(
         )
         cleanup.callback(worker.abort)
 
-        task, timed = TaskContext(abort=abort), False
+        task, timed = TaskContext(timeout=limit_before_start(request.timeout), abort=abort), False
         while wait([running], AbortFile.CHECK_INTERVAL).not_done:
             if started.is_set() and not timed:
                 on_start()

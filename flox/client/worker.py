@@ -12,11 +12,10 @@ from typing import Any
 from flox.client import tickets
 from flox.client.channel import GREETING, Channel
 from flox.client.context import AbortFile
-from flox.client.entry import execute, failure
+from flox.client.entry import execute
 from flox.client.hardware import gpu_is_lost
-from flox.core.atomic import Bytes
 from flox.core.encoding import decode
-from flox.core.errors import BackendError
+from flox.core.errors import WeightsError
 from flox.core.weights import Weights
 from flox.transfer.code.package import Package
 from flox.transfer.parcel import map_weights, write_weights
@@ -49,7 +48,7 @@ def _run_order(
 ) -> None:
     def load_model() -> Weights:
         if order["model_file"]:
-            return map_weights(Path(order["model_file"]))
+            return _model_in(Path(order["model_file"]), channel)
         return decode(bytearray(model) if left else model)
 
     left, pid = len(order["requests"]), os.getpid()
@@ -59,12 +58,14 @@ def _run_order(
             request,
             package,
             load_model,
-            abort=AbortFile(f"{order['abort_stem']}{serial}"),
+            abort=AbortFile(f"{order['abort_stem']}{serial}", ends_with_folder=False),
             on_start=lambda: channel.send({"started": True}) if order["announce"] else None,
             fresh_process=order["fresh_process"],
         )
         if update and order["update_file"]:
-            reply, update = _stored(reply, update, Path(order["update_file"])), []
+            with suppress(OSError):  # It goes through the pipe then, and the sender finds room.
+                write_weights(Path(order["update_file"]), update)
+                update = []
         with suppress(OSError, ValueError):  # A worker may be killed before it would flush.
             sys.stdout.flush()
         if os.getpid() != pid:  # A trainer's fork has ended up here, and must take no ticket.
@@ -77,12 +78,14 @@ def _run_order(
             return
 
 
-def _stored(reply: str, update: list[Bytes], path: Path) -> str:
+def _model_in(path: Path, channel: Channel) -> Weights:
     try:
-        write_weights(path, update)
-    except BackendError as error:
-        return failure(error).encode()
-    return reply
+        return map_weights(path)
+    except WeightsError:  # Someone has removed the file.
+        channel.send({"needs_model": True})
+        if not (model := channel.receive()[1]):
+            raise
+        return decode(model)
 
 
 def _hide_from_children(*pipes: int) -> None:

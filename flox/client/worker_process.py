@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 from flox.client import tickets
-from flox.client.channel import GREETING, PIPE_LIMIT, Channel
-from flox.client.threads import THREAD_VARIABLES
+from flox.client.channel import GREETING, Channel
+from flox.client.startup import StartupWatch, launch
 from flox.core.atomic import Bytes
+from flox.core.errors import BackendError
 from flox.core.messages import Reply
 from flox.transfer.code.package import Package
 from flox.transfer.janitor import kill_group
@@ -24,48 +25,33 @@ from flox.transfer.scratch import Scratch
 
 #: Seconds that an aborted task has to return before its worker is killed.
 ABORT_GRACE = 0.5
-_EXIT_GRACE = 3.0
-#: Else glibc hands each task's arrays back to the system, and the next task pays for new pages.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
-
-# A new interpreter, not a fork and not multiprocessing: it never runs the user's script again,
-# so that needs no `__main__` guard, and a trainer is free to start processes of its own.
-# Standard output carries the replies, so what the user's code prints goes to standard error.
-_BOOTSTRAP = """
-import os, sys
-pipes = os.dup(0), os.dup(1), int(sys.argv[1])
-os.dup2(2, 1)
-sys.stdout.reconfigure(line_buffering=True)
-sys.path[:] = sys.argv[2:]
-del sys.argv[1:]
-from flox.client.worker import serve
-serve(*pipes)
-"""
+EXIT_GRACE = 3.0
 
 
 class WorkerProcess:
     """It belongs to one thread at a time. Any other may `abort`, and withdraw its `tickets`."""
 
     def __init__(self, scratch: Scratch, variables: Mapping[str, str] = os.environ) -> None:
-        self._janitor = scratch.janitor
+        self._scratch, self._janitor = scratch, scratch.janitor
         self._abort_stem = f"{scratch.folder()}{os.sep}abort-{os.urandom(6).hex()}-"
         self.tickets = tickets.Tickets()
         try:
-            self._process = _launch(self.tickets.descriptor, variables)
+            self._process = launch(self.tickets.descriptor, variables)
         except BaseException:
             self.tickets.close()
             raise
         self._janitor.watch_group(self._process.pid)
         self._replies = cast(BufferedIOBase, self._process.stdout)
         self._requests = cast(IO[bytes], self._process.stdin)
-        _widen(self._replies)
         self._channel = Channel(self._replies, self._requests)
         self._greeted = False
         #: The code that it was last sent.
-        self.package: Package | None = None
+        self._package: Package | None = None
         self._has_built = False
+        self._startup: StartupWatch | None = None
+        self._spare_model: Callable[[], Sequence[Bytes]] = list
         #: Numbers the task that is to answer next, so that an abort cannot hit the one after it.
-        self._serial = 0
+        self._serial = self._first_serial = 0
         self._killer: threading.Timer | None = None
         self._killed = False
 
@@ -88,8 +74,19 @@ class WorkerProcess:
         on_start: Callable[[], None],
         fresh_process: bool = False,
     ) -> tuple[str, bytearray]:
-        self.send([request], package, model, update_file=update_file, fresh_process=fresh_process)
+        self.send(
+            [request],
+            package,
+            model,
+            update_file=update_file,
+            on_start=on_start,
+            fresh_process=fresh_process,
+        )
         return self.receive(on_start)
+
+    def has_built(self, package: Package) -> bool:
+        """Whether it has nothing left to import for a task with this code."""
+        return package is self._package and self._has_built
 
     def send(
         self,
@@ -98,9 +95,15 @@ class WorkerProcess:
         model: Path | Sequence[Bytes],
         *,
         update_file: Path | None = None,
+        on_start: Callable[[], None],
+        spare_model: Callable[[], Sequence[Bytes]] = list,
         fresh_process: bool = False,
     ) -> None:
-        """Tasks to run in turn. Each but the first needs a ticket."""
+        """Tasks to run in turn. Each but the first needs a ticket.
+
+        It blocks while the worker does not read, so the first task's `on_start` may come from
+        here. `spare_model` is sent if the model's file is gone.
+        """
         order: dict[str, Any] = {
             "requests": requests,
             "serial": self._serial,
@@ -109,23 +112,32 @@ class WorkerProcess:
             "abort_stem": self._abort_stem,
             "fresh_process": fresh_process,
         }
-        if package is not self.package:
+        if package is not self._package:
             order |= {"code": package.to_json(), "cwd": str(Path.cwd())}
             order["sys_path"] = list(map(str, sys.path))
-            self.package, self._has_built = package, False
+            self._package, self._has_built = package, False
         # With nothing left to import, a task starts as it arrives, and need not say so.
         order["announce"] = not self._has_built
+        self._spare_model, self._first_serial = spare_model, self._serial
+        if self._has_built:
+            on_start()
+        else:
+            self._startup = StartupWatch(self._process.pid, on_start)
         with suppress(EOFError, OSError):  # It has died, and `receive` will say how.
             self._await_greeting()
             self._channel.send(order, () if isinstance(model, Path) else model)
 
     def receive(self, on_start: Callable[[], None]) -> tuple[str, bytearray]:
         """The next task's encoded reply, and its update unless that went to `update_file`."""
-        if self._has_built:
+        if self._has_built and self._serial != self._first_serial:
             on_start()
         try:
             while True:
                 message, update = self._channel.receive()
+                if message.get("needs_model"):
+                    self._channel.send({}, self._spare_model())
+                    continue
+                self._end_startup()
                 if message.get("is_spent"):  # It could only fail the tasks that follow.
                     self.stop()
                 if "reply" in message:
@@ -139,7 +151,8 @@ class WorkerProcess:
     def abort(self) -> None:
         """Tell the running task to return, and kill the process if it has not soon after."""
         if self._killer is None:
-            with suppress(OSError):
+            with suppress(OSError, BackendError):
+                self._scratch.folder()
                 self._abort_file.touch()
             self._killer = threading.Timer(ABORT_GRACE, self._kill)
             self._killer.daemon = True
@@ -162,18 +175,24 @@ class WorkerProcess:
         with suppress(OSError):
             self._requests.close()
 
-    def stop(self) -> None:
+    def stop(self, patience: float = EXIT_GRACE) -> None:
         """End the process and all that it started."""
         if self._replies.closed:
             return
+        self._end_startup()
         self.ask_to_exit()
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_GRACE)
+            self._process.wait(patience)
         self._kill()
         self._process.wait()
         self._replies.close()
         self.tickets.close()
         self._janitor.forget_group(self._process.pid)
+
+    def _end_startup(self) -> None:
+        if self._startup:
+            self._startup.end()
+            self._startup = None
 
     def _kill(self) -> None:
         if not self._killed:  # Once only: later, the id may be another process's.
@@ -194,25 +213,3 @@ class WorkerProcess:
             return f"the worker process exited with code {code}{when}"
         cause = f"the worker process was killed by signal {-code} ({signal.strsignal(-code)}){when}"
         return f"{cause}, perhaps for lack of memory" if -code == signal.SIGKILL else cause
-
-
-def _launch(ticket_counter: int, variables: Mapping[str, str]) -> subprocess.Popen[bytes]:
-    return subprocess.Popen(
-        [sys.executable, "-c", _BOOTSTRAP, str(ticket_counter), *map(str, sys.path)],
-        bufsize=2**16,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        pass_fds=[ticket_counter] if tickets.SUPPORTED else [],
-        # Each task raises the limit as far as it needs, so an idle worker has no thread pool.
-        env={**_KEEP_FREED_MEMORY, **variables, **dict.fromkeys(THREAD_VARIABLES, "1")},
-        start_new_session=True,  # Ctrl-C is for the controller, which aborts its tasks.
-    )
-
-
-def _widen(pipe: BufferedIOBase) -> None:
-    """Let a small update through in one write."""
-    if sys.platform == "linux":
-        import fcntl
-
-        with suppress(OSError):
-            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, PIPE_LIMIT)

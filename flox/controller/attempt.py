@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from flox.backends.base import Outcome, Progress, Task
 from flox.controller.roster import Member
-from flox.core.clock import utc_now
+from flox.core.clock import Moment, utc_now
 from flox.core.messages import Reply, Status
 from flox.runs.cells import Row
 
@@ -18,7 +18,7 @@ _NO_OUTCOME = Outcome(Reply("aborted"))
 
 @dataclass(eq=False)
 class Attempt:
-    """Times are of the controller's monotonic clock."""
+    """Times are of the controller's monotonic clock, and `deadline` of the `awake` one."""
 
     member: Member
     task: Task
@@ -49,14 +49,14 @@ class Attempt:
         """From submission to the end."""
         return self.ended - self.submitted
 
-    def note(self, progress: Progress, at: float) -> None:
+    def note(self, progress: Progress, at: Moment) -> None:
         self.progress = progress
         self.backend_task_id = progress.backend_task_id or self.backend_task_id
         if progress.starts_clock:
-            self.deadline = at + (self.task.request.timeout or math.inf) + progress.grace
-            self.clock_started = self.clock_started if progress.grace else at
+            self.deadline = at.awake + (self.task.request.timeout or math.inf) + progress.grace
+            self.clock_started = self.clock_started if progress.grace else at.real
         if progress.state == "running" and self.seen_running is None:
-            self.seen_running = at
+            self.seen_running = at.real
 
     def end(self, outcome: Outcome, at: float) -> None:
         self.outcome, self.ended = outcome, at

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
-import itertools
 import math
 import queue
 import threading
@@ -16,8 +14,9 @@ from functools import partial
 from flox.backends.base import Outcome, Progress
 from flox.controller.attempt import Attempt
 from flox.controller.backlog import Backlog
+from flox.controller.deadlines import Deadlines
 from flox.controller.stopping import heed_stop_request
-from flox.core.clock import utc_now
+from flox.core.clock import Moment, awake, utc_now
 from flox.core.errors import BackendError
 from flox.core.messages import Reply, Status
 from flox.display.watcher import Slot, Watcher
@@ -50,13 +49,12 @@ class Dispatcher:
         self._retries = retries
         self._cutoff_name = cutoff_name
         self._beside = beside
-        self._news: queue.SimpleQueue[tuple[float, Attempt, Progress | Outcome]]
+        self._news: queue.SimpleQueue[tuple[Moment, Attempt, Progress | Outcome]]
         self._news = queue.SimpleQueue()
         self._open: dict[Attempt, None] = {}
         self._opening = threading.Lock()
         self._ended: deque[Attempt] = deque()
-        self._deadlines: list[tuple[float, int, Attempt]] = []
-        self._tie_breaker = itertools.count()
+        self._deadlines = Deadlines(self._open)
         self._backlog = Backlog()
         #: The endpoints whose last task that started was overdue.
         self.overdue: set[str] = set()
@@ -65,6 +63,8 @@ class Dispatcher:
         name = attempt.member.label
         attempt.submitted, attempt.submit_timestamp = time.monotonic(), utc_now()
         self._open[attempt] = None
+        if attempt.task.request.timeout:
+            awake.start_for(attempt)
         self._watcher.task_changed(slot_of(attempt), "waiting")
         if reason := self._backlog.reason_to_skip(name):
             self._end(attempt, Outcome(Reply("skipped", reason)), time.monotonic())
@@ -76,7 +76,9 @@ class Dispatcher:
 
     def ended(self, within: float | None = None) -> Iterator[Attempt]:
         """Each attempt as it ends, until none is open. After `within` seconds, all are ended."""
-        cutoff = math.inf if within is None else time.monotonic() + within
+        cutoff = math.inf if within is None else awake.now() + within
+        if within is not None:
+            awake.start_for(self)
         while self._open or self._ended:
             heed_stop_request()
             if self._ended:
@@ -84,17 +86,17 @@ class Dispatcher:
                 continue
             if self._beside:
                 self._beside._catch_up()
-            wake = min(cutoff, self._deadlines[0][0] if self._deadlines else math.inf)
-            wait = min(max(wake - time.monotonic(), 0), _LONGEST_WAIT)
+            wait = min(max(self._deadlines.next_check(cutoff) - awake.now(), 0), _LONGEST_WAIT)
             try:
-                now, attempt, news = self._news.get(timeout=wait)
+                at, attempt, news = self._news.get(timeout=wait)
             except queue.Empty:
-                self._expire(time.monotonic(), cutoff)
+                self._expire(awake.now(), cutoff)
             else:
                 # By when the news came, not by now: a busy controller makes nobody late.
-                self._expire(now, cutoff)
-                self._take(attempt, news, now)
+                self._expire(at.awake, cutoff)
+                self._take(attempt, news, at)
         self._deadlines.clear()
+        awake.stop_for(self)
 
     def see_through(self, attempts: Iterable[Attempt], within: float | None) -> list[Attempt]:
         """Submit `attempts`, and return them and their retries once all have ended."""
@@ -118,46 +120,39 @@ class Dispatcher:
             while True:
                 at, attempt, news = self._news.get_nowait()
                 self._take(attempt, news, at)
+        self._deadlines.clear()
+        awake.stop_for(self)
         remaining, self._ended = list(self._ended), deque()
         return remaining
 
     def _catch_up(self) -> None:
         while not self._news.empty():
             at, attempt, news = self._news.get()
-            self._expire(at, math.inf)
+            self._expire(at.awake, math.inf)
             self._take(attempt, news, at)
-        self._expire(time.monotonic(), math.inf)
+        self._expire(awake.now(), math.inf)
 
     def _report(self, attempt: Attempt, news: Progress | Outcome) -> None:
         with self._opening:
             if attempt in self._open:
-                self._news.put((time.monotonic(), attempt, news))
+                self._news.put((Moment.now(), attempt, news))
                 return
         self._drop(attempt, news)
 
-    def _take(self, attempt: Attempt, news: Progress | Outcome, at: float) -> None:
+    def _take(self, attempt: Attempt, news: Progress | Outcome, at: Moment) -> None:
         if attempt not in self._open:
             self._drop(attempt, news)
         elif isinstance(news, Progress):
             attempt.note(news, at)
             self._watcher.task_changed(slot_of(attempt), news.state, news.detail)
-            if news.starts_clock and attempt.deadline < math.inf:
-                entry = attempt.deadline, next(self._tie_breaker), attempt
-                heapq.heappush(self._deadlines, entry)
-                self._forget_ended()
+            if news.starts_clock:
+                self._deadlines.add(attempt)
         else:
             self._backlog.answered(attempt.member.label)
-            self._end(attempt, news, at)
+            self._end(attempt, news, at.real)
             if self._deserves_retry(attempt):
                 attempt.retried = True
                 self.submit(attempt.successor())
-
-    def _forget_ended(self) -> None:
-        """In asynchronous rounds the deadlines are never all done with at once."""
-        if len(self._deadlines) > 4 * len(self._open) + 16:
-            self._deadlines = sorted(
-                e for e in self._deadlines if e[2] in self._open and e[0] == e[2].deadline
-            )
 
     def _drop(self, attempt: Attempt, news: Progress | Outcome) -> None:
         """A late result never counts. It only shows that its endpoint is free."""
@@ -173,17 +168,14 @@ class Dispatcher:
         return attempt.reply.status in ("error", "lost") and failures <= self._retries
 
     def _expire(self, now: float, cutoff: float) -> None:
-        while self._deadlines and self._deadlines[0][0] <= min(now, cutoff):
-            deadline, _, attempt = heapq.heappop(self._deadlines)
-            if attempt in self._open and deadline == attempt.deadline:  # Else it was moved.
+        for attempt, by_own_deadline in self._deadlines.overdue(now, cutoff):
+            if by_own_deadline:
                 allowed = (attempt.task.request.timeout or 0) + attempt.progress.grace
                 self._write_off(attempt, "timeout", f"no result within {duration(allowed)}")
-        if now >= cutoff:
-            for attempt in list(self._open):
-                if attempt.clock_started is None:
-                    self._write_off(attempt, "skipped", f"not started by {self._cutoff_name}")
-                else:
-                    self._write_off(attempt, "timeout", f"no result by {self._cutoff_name}")
+            elif attempt.clock_started is None:
+                self._write_off(attempt, "skipped", f"not started by {self._cutoff_name}")
+            else:
+                self._write_off(attempt, "timeout", f"no result by {self._cutoff_name}")
 
     def _write_off(self, attempt: Attempt, status: Status, reason: str) -> None:
         now = time.monotonic()
@@ -197,6 +189,7 @@ class Dispatcher:
     def _end(self, attempt: Attempt, outcome: Outcome, at: float) -> None:
         with self._opening:
             del self._open[attempt]
+        awake.stop_for(attempt)
         attempt.end(outcome, at)
         if outcome.reply.status == "timeout":
             self.overdue.add(attempt.member.label)

@@ -2,6 +2,7 @@
 
 It reads orders from a pipe. When the pipe closes, its owner is gone, so it kills the process
 groups and removes the folders that are still listed. Run as a script, this file is that process.
+If it is killed too, the next run finds the folders: see `temporary.py`.
 """
 
 from __future__ import annotations
@@ -12,8 +13,14 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from contextlib import suppress
+from pathlib import Path
+
+#: Seconds between the touches that show other machines that a folder's owner lives.
+_HEARTBEAT = 30.0
+_EXIT_PATIENCE = 5.0
 
 
 class Janitor:
@@ -38,7 +45,11 @@ class Janitor:
         with self._lock:
             process, self._process = self._process, None
         if process is not None:
-            process.communicate()
+            try:
+                process.communicate(timeout=_EXIT_PATIENCE)
+            except subprocess.TimeoutExpired:  # Someone has stopped it.
+                process.kill()
+                process.wait()
 
     def _order(self, line: str) -> None:
         with self._lock:
@@ -64,6 +75,19 @@ def kill_group(leader: int) -> None:
             os.killpg(leader, signal.SIGKILL)
 
 
+def lock_file_of(folder: Path) -> Path:
+    """It is made before the folder and removed after it, and says that the folder is flox's."""
+    return folder.with_name(f".{folder.name}.lock")
+
+
+def remove_folder(folder: Path) -> None:
+    for _ in range(2):  # A dying worker may have been creating a file.
+        shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):
+        if not folder.exists():
+            lock_file_of(folder).unlink()
+
+
 def _disown_after_fork() -> None:
     # A forked child that kept the pipe open would hide its parent's death.
     for janitor in _janitors:
@@ -73,20 +97,34 @@ def _disown_after_fork() -> None:
             process.returncode = 0
 
 
+def _keep_fresh(folders: list[Path]) -> None:
+    while True:
+        time.sleep(_HEARTBEAT)
+        for folder in folders:
+            with suppress(OSError):
+                os.utime(lock_file_of(folder))
+
+
 def _serve() -> None:
-    folders, groups = [], set()
+    # A scheduler or a shutdown signals every process, and the owner may die of it.
+    for name in ("SIGTERM", "SIGHUP", "SIGINT", "SIGUSR1", "SIGUSR2"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    folders: list[Path] = []
+    groups = set()
+    threading.Thread(target=_keep_fresh, args=[folders], daemon=True).start()
     for line in sys.stdin:
         match line.split():
             case ["folder", path]:
-                folders.append(bytes.fromhex(path))
+                folders.append(Path(os.fsdecode(bytes.fromhex(path))))
             case ["group", leader]:
                 groups.add(int(leader))
             case ["forget", leader]:
                 groups.discard(int(leader))
     for group in groups:
         kill_group(group)
-    for folder in folders * 2:  # Twice, as a dying worker may have been creating a file.
-        shutil.rmtree(folder, ignore_errors=True)
+    for folder in folders:
+        remove_folder(folder)
 
 
 _janitors: weakref.WeakSet[Janitor] = weakref.WeakSet()

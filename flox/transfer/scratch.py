@@ -5,31 +5,36 @@ from __future__ import annotations
 import itertools
 import os
 import shutil
+import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TypeAlias
 
 from flox.core.atomic import Bytes
 from flox.core.encoding import length_of
 from flox.core.errors import BackendError
 from flox.transfer.janitor import Janitor
 from flox.transfer.parcel import SHARED_MEMORY, Parcel, write_weights
+from flox.transfer.temporary import TemporaryFolder, remove_abandoned
 
 HEAP_BUDGET = 16 * 2**20
 SHARED_MEMORY_BUDGET = 2**30
 #: So many files fit however large they are: a model, and the updates of a few workers.
 SHARED_MEMORY_FILES = 6
 
+_Preparation: TypeAlias = Callable[[Path, Parcel], None]
+
 
 @dataclass
 class _Tier:
     parent: Path | None
     room: float
-    folder: Path | None = None
+    folder: TemporaryFolder | None = None
     used: int = 0
 
 
@@ -37,14 +42,20 @@ class Scratch:
     """Keeps the memory that waiting updates take bounded, however many there are.
 
     With `parent`, every file goes there: a folder that other machines can see, say. Folders are
-    made when first needed, and go at `close()` or when this process dies. Thread-safe.
+    made whenever they are needed, and go at `close()` or when this process dies. What shared
+    memory cannot take, for whatever cause, goes to the disk. Thread-safe.
     """
 
     def __init__(self, parent: Path | None = None) -> None:
+        temporary = Path(tempfile.gettempdir())
+        for place in {SHARED_MEMORY, temporary, parent or temporary}:
+            remove_abandoned(place)
         self.janitor = Janitor()
+        self._is_shared = parent is not None
         self._heap = _Tier(None, HEAP_BUDGET)
-        self._disk = _Tier(parent or Path(tempfile.gettempdir()), float("inf"))
-        self._memory = _Tier(SHARED_MEMORY, 0 if parent else _shared_memory_room())
+        self._disk = _Tier(parent or temporary, float("inf"))
+        # Half at most: a container may have only 64 MB, and data loaders need some too.
+        self._memory = _Tier(SHARED_MEMORY, 0 if parent else _free_shared_memory() // 2)
         #: Files in shared memory whose weights have been used. Any thread may add one at any time.
         self._spares: list[tuple[int, Path]] = []
         self._names = itertools.count()
@@ -59,34 +70,81 @@ class Scratch:
         return self.write([data])[1]
 
     def write(self, chunks: Sequence[Bytes]) -> tuple[Path, Parcel]:
-        path, parcel = self.reserve(length_of(chunks))
-        try:
-            write_weights(path, chunks)
-        except BackendError:
-            parcel.discard()
-            raise
-        return path, parcel
+        return self._placed(length_of(chunks), lambda path, _: write_weights(path, chunks))
+
+    def allocate(self, size: int) -> Parcel:
+        """A parcel whose `file` the caller fills bit by bit. Shared memory cannot fail it then."""
+
+        def take_room(path: Path, parcel: Parcel) -> None:
+            with parcel.file("r+b") as file:
+                if sys.platform == "linux" and path.is_relative_to(SHARED_MEMORY):
+                    os.posix_fallocate(file.fileno(), 0, size)
+
+        return self._placed(size, take_room)[1]
 
     def reserve(self, size: int) -> tuple[Path, Parcel]:
-        """A name for a file of about `size` bytes, and the parcel that will own the file."""
-        tier, path = self._memory, self._spare_of(size)
-        if path is None:
-            tier = self._memory if self._take(self._memory, size) else self._disk
-            path = self._folder(tier) / str(next(self._names))
-        recycle = partial(self._spares.append, (size, path)) if tier is self._memory else None
-        return path, Parcel(path, partial(self._give_back, tier, size), recycle=recycle)
+        """A file of about `size` bytes for another process to fill, and the parcel that owns it."""
+        return self._placed(size, lambda *_: None)
 
     def folder(self) -> Path:
         """The folder on disk, for small files of the caller's own."""
-        return self._folder(self._disk)
+        try:
+            return self._folder(self._disk)
+        except OSError as error:
+            raise self.disk_error(error) from error
+
+    def disk_error(self, error: OSError) -> BackendError:
+        setting = "shared_dir" if self._is_shared else "TMPDIR"
+        return BackendError(
+            f"cannot write temporary files in {self._disk.parent}: {error.strerror}. "
+            f"{setting} chooses that folder"
+        )
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
         for tier in (self._memory, self._disk):
             if tier.folder is not None:
-                shutil.rmtree(tier.folder, ignore_errors=True)
+                tier.folder.remove()
         self.janitor.dismiss()
+
+    def _placed(self, size: int, prepare: _Preparation) -> tuple[Path, Parcel]:
+        spare = self._spare_of(size)
+        if spare or (self._has_free_memory(size) and self._take(self._memory, size)):
+            with suppress(OSError):
+                return self._new_file(self._memory, size, prepare, spare)
+        try:
+            with suppress(FileNotFoundError):  # Someone removed the folder at this very moment.
+                return self._new_file(self._disk, size, prepare)
+            return self._new_file(self._disk, size, prepare)
+        except OSError as error:
+            raise self.disk_error(error) from error
+
+    def _new_file(
+        self, tier: _Tier, size: int, prepare: _Preparation, spare: Path | None = None
+    ) -> tuple[Path, Parcel]:
+        give_back = partial(self._give_back, tier, size)
+        try:
+            folder = self._folder(tier)
+        except BaseException:
+            give_back()
+            raise
+        path = spare or folder / str(next(self._names))
+        recycle = partial(self._spares.append, (size, path)) if tier is self._memory else None
+        parcel = Parcel(path, give_back, recycle=recycle)
+        try:
+            path.touch()
+            if not self._is_shared:  # NFS shows another machine's writes only to a later `open`.
+                parcel.hold()
+            prepare(path, parcel)
+        except BaseException:
+            parcel.discard()
+            raise
+        return path, parcel
+
+    def _has_free_memory(self, size: int) -> bool:
+        """Other programs may have filled it since. Its last pages are left to them."""
+        return bool(self._memory.room) and 2 * size <= _free_shared_memory()
 
     def _spare_of(self, size: int) -> Path | None:
         """Spares of another size make room."""
@@ -118,18 +176,12 @@ class Scratch:
                 raise BackendError("the backend has been closed")
             if tier.folder is None:
                 assert tier.parent is not None
-                folder = tier.parent.absolute() / f"flox-{os.urandom(6).hex()}"
-                self.janitor.watch_folder(folder)  # First, so that no kill can come between.
-                try:
-                    folder.mkdir(mode=0o700, parents=True)
-                except OSError as error:
-                    raise BackendError(f"cannot create {folder}: {error.strerror}") from error
-                tier.folder = folder
-            return tier.folder
+                tier.folder = TemporaryFolder(tier.parent, self.janitor)
+            return tier.folder.make()
 
 
-def _shared_memory_room() -> int:
-    # Half at most: a container may have only 64 MB, and data loaders need some too.
-    if not os.access(SHARED_MEMORY, os.W_OK):
-        return 0
-    return shutil.disk_usage(SHARED_MEMORY).free // 2
+def _free_shared_memory() -> int:
+    with suppress(OSError):
+        if os.access(SHARED_MEMORY, os.W_OK):
+            return shutil.disk_usage(SHARED_MEMORY).free
+    return 0

@@ -1,3 +1,4 @@
+import errno
 import itertools
 import os
 import subprocess
@@ -16,7 +17,6 @@ import flox
 from flox.backends.local import flow
 from flox.backends.local.line import Job, Line
 from flox.client.allocation import available_cores
-from flox.core.errors import BackendError
 from flox.core.seeds import derive_seed, shuffled
 from tests.backends.contract import BackendContract
 from tests.backends.contract_trainers import Shift
@@ -264,7 +264,7 @@ def test_a_slow_fold_makes_nobody_miss_the_round(federate, tmp_path, monkeypatch
 
 def test_a_model_that_cannot_be_written_costs_no_worker(federate, monkeypatch):
     def full(path, chunks):
-        raise BackendError("no room")
+        raise OSError(errno.ENOSPC, "no room")
 
     with flox.LocalBackend(1) as backend:
         (pid,) = pids(federate(Shift(), backend=backend).run(1))

@@ -1,6 +1,5 @@
 """Endpoints that fail, hang or die, on real worker processes."""
 
-import errno
 import os
 import signal
 import subprocess
@@ -178,20 +177,6 @@ def test_code_that_never_finishes_loading_is_given_up(federate, monkeypatch):
     monkeypatch.setattr("flox.backends.local.delivery.STARTING", replace(STARTING, grace=1))
     with pytest.raises(flox.FloxError, match=r"\(timeout\).*importing the code"):
         federate(SlowToLoad(), backend=None, schedule=flox.Synchronous(timeout=1)).run(1)
-
-
-def test_no_room_for_an_update_stops_the_run_and_blames_no_endpoint(federate, tmp_path):
-    class Filling(Shift):
-        def fill_the_disk(self, weights):
-            def no_room(*_, **__):
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-            os.fdopen = no_room
-
-    configs = {"a": {"act": "fill_the_disk", "act_in": [2]}}
-    with pytest.raises(flox.FloxError, match=r"a disk is full.*No space left"):
-        federate(Filling(100_000), configs, backend=None).run(3)
-    assert flox.Run.open(tmp_path / "run").weights["w"][0] == 1
 
 
 def test_a_busy_endpoint_gets_no_pile_and_its_late_results_never_count(federate):

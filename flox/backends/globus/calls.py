@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import base64
 import json
+import math
 import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from flox.backends.globus.limits import in_base64
+from flox.backends.globus import limits
 from flox.core.atomic import Bytes
+from flox.core.clock import awake
 from flox.core.encoding import length_of
 from flox.core.errors import BackendError
 from flox.core.messages import Reply, Status
@@ -106,7 +108,7 @@ class Call:
         self.data = data
         #: Its share of a submit's body, in which it is JSON inside a JSON string.
         self.size = len(json.dumps(json.dumps(self.message))) + _FRAMING_BYTES
-        self.size += in_base64(length_of(data))
+        self.size += limits.in_base64(length_of(data))
         self.answer_bytes = answer_bytes
         #: It moves megabytes, so an early poll would be wasted.
         self.slow = slow
@@ -119,11 +121,19 @@ class Call:
         self.state = ""
         #: What holds it up, if we know more than `state` says.
         self.trouble = ""
+        #: When, by the `awake` clock, the last poll that found it unfinished set out.
+        self.seen_unfinished = -math.inf
         self.result: Answer | Fault | None = None
 
     @property
     def wanted(self) -> bool:
         return any(not waiter.aborted for waiter in list(self.waiters))
+
+    def last_seen(self) -> float:
+        """For `Progress`. Past the longest outage, no result can be had any more."""
+        if self.id is None:
+            return math.inf
+        return max(self.seen_unfinished, awake.now() - limits.LONGEST_OUTAGE * limits.WINDOW)
 
     def argument(self) -> dict[str, Any]:
         if not self.data:
@@ -132,6 +142,7 @@ class Call:
 
     def accepted(self, task_id: str) -> None:
         self.id, self.leaving, self.trouble, self.data = task_id, False, "", ()
+        self.seen_unfinished = awake.now()
         self._announce()
 
     def note(self, *, state: str | None = None, trouble: str = "") -> None:

@@ -12,6 +12,7 @@ from flox.backends.globus.calls import Address, Answer, Call, Fault, Waiter
 from flox.backends.globus.poller import Poller
 from flox.backends.globus.sender import Registration, Sender
 from flox.backends.globus.site import Site
+from flox.core.errors import BackendError
 from flox.transfer.scratch import Scratch
 
 if TYPE_CHECKING:
@@ -43,7 +44,13 @@ class Connection:
     @classmethod
     def acquire(cls, client: Client | None) -> Connection:
         """The connection for `client`. Opening it may ask the user to log in."""
-        from flox.backends.globus.service import Service
+        try:
+            from flox.backends.globus.service import Service
+        except ImportError as error:  # The SDK does not export all that a raw request needs.
+            raise BackendError(
+                f"flox cannot work with this installation of globus-compute-sdk: {error}. "
+                "Install globus-compute-sdk==4.19.0, which it has been tested with"
+            ) from error
 
         with _opening:
             is_new = client is not None and client not in _accounts

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Literal, TypeAlias
 
 from flox.backends.base import Progress, Report
@@ -90,7 +91,8 @@ class Escort:
             # the sender gives up on an endpoint that keeps failing.
             in_our_queue = self._clock_runs and not accepted
             grace = math.inf if in_our_queue else 0.0
-            self._tell(*_standing(call, doing), starts_clock=news or in_our_queue, grace=grace)
+            progress = Progress(*_standing(call, doing), grace=grace, last_seen=call.last_seen)
+            self._tell(progress, starts_clock=news or in_our_queue)
             if isinstance(result, Fault):
                 raise result.again()
             if result:
@@ -100,7 +102,7 @@ class Escort:
 
     def note(self, doing: str) -> None:
         """Report a step that is no call. Once the clock runs, each step gets a whole timeout."""
-        self._tell("waiting", doing, starts_clock=self._clock_runs)
+        self._tell(Progress("waiting", doing), starts_clock=self._clock_runs)
 
     def check_not_aborted(self) -> None:
         if self.aborted:
@@ -119,11 +121,12 @@ class Escort:
         elif not self._waiter.wake.is_set():
             self.check_not_aborted()
 
-    def _tell(self, state: _State, detail: str, *, starts_clock: bool, grace: float = 0.0) -> None:
-        if starts_clock or (state, detail) != self._last_told:
+    def _tell(self, progress: Progress, *, starts_clock: bool) -> None:
+        if starts_clock or (progress.state, progress.detail) != self._last_told:
             self._clock_runs |= starts_clock
-            self._last_told = state, detail
-            self._report(Progress(state, detail, starts_clock, self.backend_task_id, grace))
+            self._last_told = progress.state, progress.detail
+            task_id = self.backend_task_id
+            self._report(replace(progress, starts_clock=starts_clock, backend_task_id=task_id))
 
 
 def _standing(call: Call, doing: str) -> tuple[_State, str]:

@@ -7,7 +7,6 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, BinaryIO
 
 from flox.backends.globus import limits
@@ -15,7 +14,6 @@ from flox.backends.globus.calls import SMALL_ANSWER_BYTES, Answer, Call, Fault
 from flox.backends.globus.connection import Connection
 from flox.backends.globus.escort import Escort
 from flox.backends.globus.site import Site
-from flox.core.errors import BackendError
 from flox.core.messages import Request
 from flox.transfer.parcel import Parcel
 from flox.transfer.store import Store
@@ -118,9 +116,9 @@ class Pickup:
                 answer = escort.answer(get, "fetching the update")
                 is_whole = answer.data_bytes == min(step, size - start)
                 if answer.data and is_whole and answer.data_digest == wanted[start]:
-                    piece = answer.data.content
                     file.seek(start)
-                    file.write(piece.read_bytes() if isinstance(piece, Path) else piece)
+                    with answer.data.file() as piece:
+                        file.write(piece.read())
                     answer.data.discard()
                     del wanted[start]
                 else:
@@ -139,14 +137,14 @@ class Pickup:
 
     @contextmanager
     def _new_file(self, size: int) -> Iterator[tuple[BinaryIO, Parcel]]:
-        path, parcel = self._scratch.reserve(size)
+        parcel = self._scratch.allocate(size)
         try:
-            with path.open("wb") as file:
+            with parcel.file("r+b") as file:
                 yield file, parcel
         except BaseException as error:
             parcel.discard()
             if isinstance(error, OSError):
-                raise BackendError(f"cannot write weights to {path}: {error.strerror}") from error
+                raise self._scratch.disk_error(error) from error
             raise
 
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import hashlib
-import io
 import json
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from flox.backends.base import Task
-from flox.core.atomic import Bytes, write_atomically
+from flox.core.atomic import write_atomically
 from flox.core.messages import Reply
 from flox.transfer.parcel import Parcel
 from flox.transfer.scratch import Scratch
@@ -18,7 +17,7 @@ from flox.transfer.scratch import Scratch
 #: Entries of another format are not read: their tasks run again.
 FORMAT_FOLDER = "globus-v1"
 #: These differ between attempts at the same work, and cannot change its update.
-_INCIDENTAL = ("task_id", "timeout", "live_state_versions")
+_INCIDENTAL = ("task_id", "timeout", "state_upkeep", "live_state_versions")
 
 
 class Submitted(NamedTuple):
@@ -52,9 +51,11 @@ class Journal:
             case {"reply": str(reply), "digest": digest} if self.entry:
                 kept = self.entry.with_suffix(".safetensors")
                 with suppress(OSError), ExitStack() as unless_whole:
-                    path, update = scratch.reserve(kept.stat().st_size)
+                    update = scratch.allocate(kept.stat().st_size)
                     unless_whole.callback(update.discard)
-                    if _copy(kept, path) == digest:
+                    with kept.open("rb") as source, update.file("r+b") as target:
+                        is_whole = _copy(source, target) == digest
+                    if is_whole:
                         unless_whole.pop_all()
                         return Reply.decode(reply), update
         return None
@@ -65,7 +66,9 @@ class Journal:
     def record_received(self, reply: Reply, update: Parcel) -> None:
         if self.entry:
             with suppress(OSError):
-                digest = _copy(update.content, self.entry.with_suffix(".safetensors"))
+                kept = self.entry.with_suffix(".safetensors")
+                with update.file() as source, kept.open("wb") as target:
+                    digest = _copy(source, target)
                 self._write({**self._read(), "reply": reply.encode(), "digest": digest})
 
     def erase(self) -> None:
@@ -91,12 +94,10 @@ def make_folder(task: Task) -> None:
             (task.journal / FORMAT_FOLDER).mkdir(parents=True, exist_ok=True)
 
 
-def _copy(source: Bytes | Path, target: Path) -> str:
+def _copy(source: BinaryIO, target: BinaryIO) -> str:
     """Return the checksum of what was copied."""
     digest = hashlib.sha256()
-    reader = source.open("rb") if isinstance(source, Path) else io.BytesIO(source)
-    with reader, target.open("wb") as writer:
-        while block := reader.read(2**18):
-            digest.update(block)
-            writer.write(block)
+    while block := source.read(2**18):
+        digest.update(block)
+        target.write(block)
     return digest.hexdigest()

@@ -6,6 +6,8 @@ REQUESTS = 20
 WINDOW = 10.0
 #: So many of those requests are kept for polls, which a queue of submits would otherwise starve.
 RESERVED_FOR_POLLS = 5
+#: The windows for which the service keeps a result, and so for which an outage is waited out.
+LONGEST_OUTAGE = 180
 
 #: The body of a submit may have 10,000,000 bytes. The rest is for what surrounds the tasks.
 SUBMIT_BYTES = 9_950_000

@@ -14,7 +14,8 @@ from flox.backends.globus import limits
 from flox.backends.globus.budget import Allowance, Budget
 from flox.backends.globus.calls import RUNNING_STATES, Answer, Call, Fault
 from flox.backends.globus.function import read_report
-from flox.backends.globus.refusals import Refusal, as_refusal
+from flox.backends.globus.refusals import Failures, Refusal, as_refusal
+from flox.core.clock import awake
 from flox.transfer.scratch import Scratch
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class Poller:
         self._lock = budget.lock
         self._scratch = scratch
         self._watches: dict[Call, _Watch] = {}
-        self._failures = 0
+        self._failures = Failures()
         self._resume_at = 0.0
         self._last_roll_call = 0.0
         self._stopped = False
@@ -115,19 +116,22 @@ class Poller:
         return calls
 
     def _poll(self, calls: list[Call]) -> None:
+        asked_at = awake.now()
         try:
             reports = self._service.reports([str(call.id) for call in calls])
         except Exception as error:
             with self._lock:
                 self._take_refusal(calls, as_refusal(error))
             return
-        self._failures = 0
+        self._failures = Failures()
         for call in calls:
             report = reports.get(str(call.id), {})
             state = str(report.get("status", "unknown")).lower() if report else None
             result = self._result(report) if state in ("success", "failed") else None
             with self._lock:
                 self._take_news(call, state, result)
+                if result is None:
+                    call.seen_unfinished = asked_at
 
     def _result(self, report: dict[str, Any]) -> Answer | Fault:
         try:
@@ -155,13 +159,13 @@ class Poller:
 
     def _take_refusal(self, calls: list[Call], refusal: Refusal) -> None:
         """The tasks go on without us, so an outage is waited out, however long it lasts."""
-        self._failures += 1
-        backoff = self._budget.backoff(self._failures)
+        is_hopeless = self._failures.add(refusal)
+        backoff = self._budget.backoff(len(self._failures))
         self._resume_at = time.monotonic() + backoff
         if refusal.pause is not None:
             self._budget.pause(max(refusal.pause, backoff))
         is_final = refusal.tries == 1
-        login_lapsed = refusal.of_login and self._failures >= refusal.tries
+        login_lapsed = refusal.of_login and is_hopeless
         for call in filter(self._watches.__contains__, calls):
             if login_lapsed or (is_final and self._watches[call].suspect):
                 self._end(call, Fault("error", str(refusal)))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from flox.core.errors import BackendError
 
 #: With the pauses between them, about 35 s.
@@ -19,6 +21,21 @@ class Refusal(BackendError):
         self.of_login = of_login
         #: Set if the service wants fewer requests: the seconds that it asked for, or 0.
         self.pause = pause
+
+
+class Failures:
+    """Requests that failed in a row. Those of an outage do not use up the tries of a login."""
+
+    def __init__(self) -> None:
+        self._by_tries: Counter[int] = Counter()
+
+    def __len__(self) -> int:
+        return self._by_tries.total()
+
+    def add(self, refusal: Refusal) -> bool:
+        """Return whether the request has failed too often in this way."""
+        self._by_tries[refusal.tries] += 1
+        return self._by_tries[refusal.tries] >= refusal.tries
 
 
 def as_refusal(error: Exception) -> Refusal:

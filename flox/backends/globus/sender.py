@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from flox.backends.globus import limits
 from flox.backends.globus.budget import Budget
 from flox.backends.globus.calls import Address, Call, Fault
-from flox.backends.globus.refusals import Refusal, as_refusal
+from flox.backends.globus.refusals import Failures, Refusal, as_refusal
 
 if TYPE_CHECKING:
     from flox.backends.globus.service import Service
@@ -30,8 +30,8 @@ class Registration:
 @dataclass
 class _Queue:
     ready_at: float
-    calls: list[Call] = field(default_factory=list)
-    failures: int = 0
+    calls: dict[Call, None] = field(default_factory=dict)
+    failures: Failures = field(default_factory=Failures)
 
 
 class Sender:
@@ -63,11 +63,11 @@ class Sender:
 
     def add(self, call: Call) -> None:
         queue = self._queues.setdefault(call.address, _Queue(time.monotonic() + _GATHERING))
-        queue.calls.append(call)
+        queue.calls[call] = None
 
     def withdraw(self, call: Call) -> None:
         queue = self._queues[call.address]
-        queue.calls.remove(call)
+        del queue.calls[call]
         if not queue.calls:
             del self._queues[call.address]
 
@@ -95,7 +95,7 @@ class Sender:
                 if due <= now:
                     self._budget.common.begin()
                     ready = (queue for queue in self._queues.values() if queue.ready_at <= now)
-                    return _take(min(ready, key=lambda queue: queue.calls[0].made_at))
+                    return _take(min(ready, key=lambda queue: next(iter(queue.calls)).made_at))
                 self._lock.wait(None if due == math.inf else due - now)
         return []
 
@@ -114,20 +114,20 @@ class Sender:
         if refusal:
             self._step_aside(queue, refusal)
             return
-        queue.failures = 0
+        queue.failures = Failures()
         for call, task_id in zip(batch, ids or (), strict=False):
             self.withdraw(call)
             call.accepted(task_id)
             self._on_accepted(call)
 
     def _step_aside(self, queue: _Queue, refusal: Refusal) -> None:
-        queue.failures += 1
-        backoff = self._budget.backoff(queue.failures)
+        is_hopeless = queue.failures.add(refusal)
+        backoff = self._budget.backoff(len(queue.failures))
         queue.ready_at = time.monotonic() + backoff
         if refusal.pause is not None:
             self._budget.pause(max(refusal.pause, backoff))
         for call in list(queue.calls):
-            if queue.failures < refusal.tries:
+            if not is_hopeless:
                 call.note(trouble=f"trying again: {refusal}")
             else:  # Those behind the batch would meet the same end.
                 self.withdraw(call)

@@ -20,7 +20,7 @@ from globus_sdk import AuthAPIError, ComputeClientV2, ComputeClientV3, GlobusAPI
 from globus_sdk.gare import GlobusAuthorizationParameters, to_gare
 from globus_sdk.transport import RetryConfig
 
-from flox.backends.globus import function
+from flox.backends.globus import function, limits
 from flox.backends.globus.calls import Address
 from flox.backends.globus.login import log_in
 from flox.backends.globus.refusals import TRIES, Refusal
@@ -58,6 +58,7 @@ class Service:
         self._v3 = ComputeClientV3(**shared, retry_config=RetryConfig(max_retries=0))
         self._serializer = ComputeSerializer(strategy_data=JSONData())  # type: ignore[no-untyped-call]
         self._runtime = create_user_runtime()
+        self._has_answered = False
 
     def register(self) -> str:
         registration = FunctionRegistrationData(
@@ -116,9 +117,12 @@ class Service:
             yield
         except NetworkError as error:
             cause = type(error.underlying_exception).__name__
-            raise Refusal(f"the Globus service cannot be reached ({cause})", tries=TRIES) from None
+            # A network that worked in this run is likely to come back, as when a laptop wakes.
+            tries = limits.LONGEST_OUTAGE if self._has_answered else TRIES
+            raise Refusal(f"the Globus service cannot be reached ({cause})", tries=tries) from None
         except GlobusAPIError as error:
             raise self._refusal(error) from None
+        self._has_answered = True
 
     def _refusal(self, error: GlobusAPIError) -> Refusal:
         status = error.http_status

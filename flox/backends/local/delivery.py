@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from flox.backends.base import RUNNING, STARTING, Outcome, Task
@@ -10,7 +12,9 @@ from flox.backends.local.line import Job
 from flox.client.channel import PIPE_LIMIT
 from flox.client.worker_process import WorkerProcess
 from flox.core.atomic import Bytes
+from flox.core.errors import BackendError
 from flox.core.messages import Reply
+from flox.transfer.broadcast import Broadcast
 from flox.transfer.parcel import Parcel
 from flox.transfer.scratch import Scratch
 
@@ -33,13 +37,15 @@ class Delivery:
 
     def send(self, jobs: Sequence[Job], worker: WorkerProcess, *, isolated: bool) -> None:
         self._requests = {job: job.task.request.encode() for job in jobs}
-        if self._package is not worker.package:
+        if not worker.has_built(self._package):
             jobs[0].report(STARTING)
         worker.send(
             list(self._requests.values()),
             self._package,
             self._model,
             update_file=self._update_file,
+            on_start=partial(jobs[0].report, RUNNING),
+            spare_model=partial(_chunks_of, jobs[0].task.model),
             fresh_process=isolated,
         )
 
@@ -47,8 +53,8 @@ class Delivery:
         text, piped = worker.receive(on_start=lambda: job.report(RUNNING))
         reply, model = Reply.decode(text), job.task.model
         sent, received = len(self._requests[job]) + (model.size if model else 0), len(text)
-        if reply.status == "ok" and self._update_file:
-            return Outcome(reply, self._parcel, sent, received + self._update_file.stat().st_size)
+        if reply.status == "ok" and self._parcel and not piped:
+            return Outcome(reply, self._parcel, sent, received + self._parcel.size())
         if self._parcel:
             self._parcel.discard()
         update = self._scratch.keep(piped) if piped else None
@@ -59,3 +65,9 @@ class Delivery:
             return []
         is_tiny = task.model.size <= INLINE_LIMIT
         return [task.model.joined()] if is_tiny else task.model.file_in(self._scratch)
+
+
+def _chunks_of(model: Broadcast | None) -> list[Bytes]:
+    with suppress(BackendError):  # Its round is over.
+        return model.chunks if model else []
+    return []

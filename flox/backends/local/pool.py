@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import threading
+import time
 from collections.abc import Generator
 from contextlib import closing, nullcontext
 from dataclasses import replace
@@ -17,7 +18,7 @@ from flox.backends.local.line import Batch, Job, Line
 from flox.client import tickets
 from flox.client.channel import PIPE_LIMIT
 from flox.client.entry import failure
-from flox.client.worker_process import WorkerProcess
+from flox.client.worker_process import EXIT_GRACE, WorkerProcess
 from flox.core.arguments import is_finite_number
 from flox.core.messages import Reply
 from flox.transfer.scratch import Scratch
@@ -65,8 +66,9 @@ class Pool:
                 thread.join()
             for worker in self._idle:
                 worker.ask_to_exit()
+            give_up = time.monotonic() + EXIT_GRACE
             for worker in self._idle:
-                worker.stop()
+                worker.stop(patience=max(0.0, give_up - time.monotonic()))
 
     def _serve(self) -> None:
         while batch := self._line.next():

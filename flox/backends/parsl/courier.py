@@ -68,9 +68,9 @@ class Courier:
         reply, sent, received = Reply.decode(answer.reply), shipment.bytes_sent, len(answer.reply)
         if reply.status == "ok":
             self._durations[_kind_of_work(task)].append((answer.seconds, _steps_of(task)))
-            if shipment.update_file:
-                received += shipment.update_file.stat().st_size
-                return Outcome(reply, shipment.parcel, sent, received)
+            if shipment.parcel and not answer.update:
+                shipment.parcel.hold()
+                return Outcome(reply, shipment.parcel, sent, received + shipment.parcel.size())
         shipment.discard()
         update = self._scratch.keep(answer.update) if answer.update else None
         return Outcome(reply, update, sent, received + len(answer.update))

@@ -9,8 +9,12 @@ from __future__ import annotations
 import os
 import socket
 import sys
+from collections.abc import Iterable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib import metadata
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +27,10 @@ from flox.client.parsl.task import Answer, Order, run
 from flox.core.errors import BackendError
 
 _COMMAND_SECONDS = 60
+_TESTED_PARSL = "2026.11.30"
+# Parsl has no public way to hold one node, to give up on a command, or to end a failed start.
+_PARTS_BEFORE_START = ("_hold_manager", "_result_queue_thread_exit.set", "interchange_proc")
+_PARTS_AFTER_START = ("command_client.run", "command_client.zmq_socket", "outgoing_q.zmq_socket")
 
 # Parsl's own command needs the environment's bin folder on PATH, dies of the Ctrl-C that is meant
 # for the controller, and outlives a controller that is killed. It also takes seconds to import the
@@ -65,39 +73,48 @@ class Interchange:
         self.executor.all_addresses = {address} if address else own_addresses()
 
     def start(self) -> None:
+        _require(self.executor, _PARTS_BEFORE_START)
         try:
             self.executor.start()  # type: ignore[no-untyped-call]
         except Exception as error:
             raise BackendError(f"Parsl's executor cannot start: {error}") from error
+        _require(self.executor, _PARTS_AFTER_START)
+        # Parsl words each command, so that its protocol may change. Only the waiting is ours.
+        self.executor.command_client.run = self._ask  # type: ignore[method-assign,assignment]
 
     def submit(self, order: Order) -> Future[Answer]:
         """Never cancel the future: that would end the thread that delivers all results."""
         return self.executor.submit(run, {}, order)
 
     def nodes(self) -> list[Node]:
-        return [
-            Node(
-                id=manager["manager"],
-                job=manager["block_id"],
-                slots=manager["worker_count"] + self.executor.prefetch_capacity,
-                tasks=manager["tasks"],
-                takes_tasks=manager["active"] and not manager["draining"],
-            )
-            for manager in self._ask("MANAGERS")
-        ]
+        managers = self.executor.connected_managers()
+        try:
+            return [
+                Node(
+                    id=manager["manager"],
+                    job=manager["block_id"],
+                    slots=manager["worker_count"] + self.executor.prefetch_capacity,
+                    tasks=manager["tasks"],
+                    takes_tasks=manager["active"] and not manager["draining"],
+                )
+                for manager in managers
+            ]
+        except (KeyError, TypeError) as error:
+            raise _unsupported(f"its list of managers has another form ({error!r})") from error
 
     def hold(self, node: Node) -> None:
         """Send the node no more tasks."""
-        self._ask(["HOLD_MANAGER", node.id])
+        self.executor._hold_manager(node.id)
 
     def close(self) -> None:
-        self.executor._result_queue_thread_exit.set()  # `shutdown` skips this after a failed start.
-        if tasks := getattr(self.executor, "outgoing_q", None):
-            tasks.zmq_socket.linger = 0  # Or a task that was never sent would block it for ever.
+        with suppress(AttributeError):  # `shutdown` skips this after a failed start.
+            self.executor._result_queue_thread_exit.set()
+        with suppress(AttributeError):  # Or a task that was never sent would block it for ever.
+            self.executor.outgoing_q.zmq_socket.linger = 0
         self.executor.shutdown()
 
-    def _ask(self, command: object) -> Any:
-        """The executor's own methods would wait for ever for an interchange that has died."""
+    def _ask(self, command: object, *_: object, **__: object) -> Any:
+        """Parsl's own `run` would wait for ever for an interchange that has died."""
         channel = self.executor.command_client.zmq_socket
         self._wait_for(channel, zmq.POLLOUT)
         channel.send_pyobj(command)
@@ -114,6 +131,21 @@ class Interchange:
             if process and process.poll() is not None:
                 raise BackendError(f"Parsl's interchange has exited with code {process.returncode}")
         raise BackendError("Parsl's interchange does not answer")
+
+
+def _require(executor: object, parts: Iterable[str]) -> None:
+    for part in parts:
+        try:
+            attrgetter(part)(executor)
+        except AttributeError:
+            raise _unsupported(f"its HighThroughputExecutor has no {part}") from None
+
+
+def _unsupported(difference: str) -> BackendError:
+    return BackendError(
+        f"flox cannot work with Parsl {metadata.version('parsl')}: {difference}. Install "
+        f"parsl=={_TESTED_PARSL}, which it has been tested with, here and at the workers"
+    )
 
 
 def own_addresses() -> set[str]:

@@ -10,6 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from flox.core.errors import BackendError
+from flox.transfer.scratch import Scratch
+
 
 @dataclass(frozen=True)
 class News:
@@ -19,8 +22,9 @@ class News:
 
 
 class Notices:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, scratch: Scratch) -> None:
+        self._scratch = scratch
+        self._folder = folder = scratch.folder() / "notices"
         #: Asks every pool to end.
         self.stop_file = folder / "stop"
         folder.mkdir()
@@ -37,7 +41,10 @@ class Notices:
     def read(self) -> News:
         """One listing serves all tasks and jobs."""
         subjects = defaultdict(list)
-        with suppress(OSError):
+        with suppress(OSError, BackendError):
+            if not self._folder.is_dir():  # Someone has removed it. New jobs need its parent too.
+                self._scratch.folder()
+                self._folder.mkdir()
             for file in self._folder.iterdir():
                 kind, _, subject = file.name.partition("-")
                 subjects[kind].append(subject)

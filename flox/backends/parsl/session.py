@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import queue
 import re
-import shutil
 import threading
 import time
 from collections.abc import Callable
@@ -50,10 +49,8 @@ class Session:
         with ExitStack() as cleanup:
             scratch = Scratch(shared_dir)
             cleanup.callback(scratch.close)
-            folder = scratch.folder()
-            # In addition to `close`, because a dying job may be creating a file at that moment.
-            cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-            notices = Notices(_plain(folder) / "notices")
+            folder = _plain(scratch.folder())
+            notices = Notices(scratch)
 
             log_root = options.get("worker_logdir_root")
             provider = _own_copy(provider, _script_folder(folder, log_root))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import pickle
 import select
+import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -39,6 +40,9 @@ class Undertaker:
 
 
 def _serve(controller: int) -> None:
+    # A scheduler or a shutdown signals every process, and the controller may die of it.
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)  # Not SIG_IGN, which scancel would inherit.
     last, unfinished = b"", b""
     while True:
         if select.select([0], [], [], 0.5)[0]:

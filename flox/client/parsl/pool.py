@@ -13,7 +13,6 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import suppress
 from importlib import metadata
@@ -23,6 +22,7 @@ import psutil
 
 from flox.client.allocation import available_cores, available_memory
 from flox.client.walltime import job_end
+from flox.transfer.temporary import temporary_folder
 
 #: From the job script: the controller's public key, then the workers' two keys, in hexadecimal.
 KEYS_VARIABLE = "FLOX_PARSL_KEYS"
@@ -61,31 +61,46 @@ def main(controller_software: str, *arguments: str) -> int:
     grant = {"gpus": gpus, "walltime": end and [time.time(), end]}
     keys = os.environ.pop(KEYS_VARIABLE, "")
 
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
     # Workers end by a signal, so whatever they leave must be in a folder that goes with the pool.
-    with tempfile.TemporaryDirectory(prefix="flox-", ignore_cleanup_errors=True) as folder:
+    with temporary_folder() as folder:
         overrides = [f"--max_workers_per_node={_worker_count(options, len(gpus))}"]
         if options.logdir is None:
             overrides.append(f"--logdir={folder}")
         if keys and not os.access(options.cert_dir, os.R_OK):
-            _write_certificates(Path(folder), keys)
+            _write_certificates(folder, keys)
             overrides.append(f"--cert_dir={folder}")
         pool = "parsl.executors.high_throughput.process_worker_pool"
         process = psutil.Popen(
             [sys.executable, "-m", pool, *arguments, *overrides],
-            env=os.environ | {"TMPDIR": folder, GRANT_VARIABLE: json.dumps(grant)},
+            env=os.environ | {"TMPDIR": str(folder), GRANT_VARIABLE: json.dumps(grant)},
         )
         try:
-            return _wait_for(process, os.environ.get(STOP_FILE_VARIABLE, ""))
+            return _wait_for(process, os.environ.get(STOP_FILE_VARIABLE, ""), options.hb_threshold)
         finally:
             _terminate(process)
 
 
-def _wait_for(pool: psutil.Process, stop_file: str) -> int:
+def _wait_for(pool: psutil.Process, stop_file: str, heartbeat_threshold: float) -> int:
+    stopped: set[int] = set()
+    next_look = time.monotonic()
     while not os.access(stop_file, os.F_OK):
         with suppress(psutil.TimeoutExpired):
             return pool.wait(0.25) or 0
+        if time.monotonic() >= next_look:
+            # The pool's heartbeats go on, while such a worker keeps tasks from all the others.
+            before, stopped = stopped, _stopped_workers(pool)
+            if before & stopped:
+                sys.exit("flox: a process of Parsl's pool is stopped, so the pool has ended")
+            next_look = time.monotonic() + heartbeat_threshold / 2
     return 0
+
+
+def _stopped_workers(pool: psutil.Process) -> set[int]:
+    with suppress(psutil.Error):
+        return {each.pid for each in pool.children() if each.status() == psutil.STATUS_STOPPED}
+    return set()
 
 
 def _terminate(pool: psutil.Process) -> None:
@@ -95,6 +110,7 @@ def _terminate(pool: psutil.Process) -> None:
         for process in family:
             with suppress(psutil.NoSuchProcess):
                 process.terminate()
+                process.resume()  # One that is stopped would keep the signal waiting.
         try:
             pool.wait(0.1)
         except psutil.TimeoutExpired:
@@ -109,6 +125,7 @@ def _parse(arguments: tuple[str, ...]) -> argparse.Namespace:
     parser.add_argument("--available-accelerators", nargs="*")
     parser.add_argument("--cert_dir")
     parser.add_argument("--logdir")
+    parser.add_argument("--hb_threshold", type=float, default=30.0)
     return parser.parse_known_args(arguments)[0]
 
 

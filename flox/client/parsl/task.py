@@ -18,6 +18,7 @@ from typing import Literal
 
 from flox.client.context import AbortFile, TaskContext
 from flox.client.parsl.pool import GRANT_VARIABLE
+from flox.client.startup import limit_before_start
 from flox.client.walltime import Walltime
 from flox.client.worker_process import WorkerProcess
 from flox.core.messages import Reply, Request
@@ -72,6 +73,10 @@ def _package(code: str) -> Package:
     return Package.from_json(json.loads(code))
 
 
+def _lacks_model(order: Order) -> bool:
+    return isinstance(order.model, Path) and not os.access(order.model, os.R_OK)
+
+
 class _Supervisor:
     def __init__(self) -> None:
         grant = json.loads(os.environ.get(GRANT_VARIABLE, "{}"))
@@ -90,8 +95,8 @@ class _Supervisor:
         answer = functools.partial(Answer, self._job, sees_folder)
         if sees_folder and order.abort_file.exists():
             return answer(reply=Reply.given_up(request, overdue=False).encode())
-        unreadable = isinstance(order.model, Path) and not os.access(order.model, os.R_OK)
-        if unreadable or (not sees_folder and (order.update_file or isinstance(order.model, Path))):
+        needs_folder = order.update_file or isinstance(order.model, Path)
+        if _lacks_model(order) or (needs_folder and not sees_folder):
             return answer(refusal="folder")
         expected, walltime = order.expected_seconds, self._walltime
         if expected is not None and walltime and walltime.is_too_late_for(expected):
@@ -105,6 +110,8 @@ class _Supervisor:
             child.end_task()
             if isolate:
                 child.stop()
+        if not update and _lacks_model(order) and Reply.decode(reply).status == "error":
+            return answer(refusal="folder")  # The file was removed while the child started.
         return answer(reply=reply, update=update, seconds=time.monotonic() - began)
 
     def _kept_child(self) -> WorkerProcess:
@@ -117,8 +124,8 @@ class _Supervisor:
     def _watch(
         self, child: WorkerProcess, order: Order, request: Request, *, isolate: bool
     ) -> tuple[str, bytes]:
-        abort = AbortFile(order.abort_file)
-        task = TaskContext(abort=abort)
+        abort = AbortFile(order.abort_file, ends_with_folder=False)
+        task = TaskContext(timeout=limit_before_start(request.timeout), abort=abort)
 
         def on_start() -> None:
             nonlocal task
