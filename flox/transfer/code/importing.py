@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import re
 import sys
+import threading
 import weakref
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import decode_source, spec_from_file_location
 from pathlib import Path
@@ -152,6 +153,32 @@ def switch_to(modules: ModuleSet | None) -> None:
         _active = modules
         if modules is not None:
             modules.switch_on()
+
+
+class _Turns:
+    """Tasks that share a process through threads run together only if their modules agree."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._modules: Mapping[str, ShippedModule] = {}
+        self._holders = 0
+
+    @contextmanager
+    def with_modules(self, modules: Mapping[str, ShippedModule]) -> Iterator[None]:
+        with self._changed:
+            while self._holders and modules != self._modules:
+                self._changed.wait()
+            self._modules = modules
+            self._holders += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._holders -= 1
+                self._changed.notify_all()
+
+
+turns = _Turns()
 
 
 def take_modules(roots: Collection[str]) -> dict[str, ModuleType]:

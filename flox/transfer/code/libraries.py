@@ -17,7 +17,7 @@ from flox.transfer.code.origins import Origin, in_install_folder, record_of
 
 #: A site may list their classes and functions, and still have another version than the controller.
 _FRAMEWORKS = {
-    *("flox", "numpy", "scipy", "sklearn", "pandas", "flwr"),
+    *("__main__", "flox", "numpy", "scipy", "sklearn", "pandas", "flwr"),
     *("torch", "torchvision", "torchaudio", "transformers", "peft", "timm"),
     *("keras", "tf_keras", "tensorflow", "jax"),
 }

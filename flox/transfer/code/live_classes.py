@@ -8,8 +8,11 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
+from flox.core.errors import CodeError
 from flox.transfer.code import statements
 from flox.transfer.code.bytecode import closure_values
+from flox.transfer.code.dependencies import Dependencies, running_scripts
+from flox.transfer.code.encoding import Encoder, Unsendable
 from flox.transfer.code.statements import FunctionNode, Statement
 
 
@@ -61,19 +64,20 @@ def live_attributes(
             continue
         if not isinstance(value, FunctionType):
             is_data = not is_special and not hasattr(type(value), "__get__")
-            if is_data and (name not in assigned or _is_constant(value)):
+            if is_data and (name not in assigned or _is_sendable(value)):
                 yield name, value
         elif statement.holds(value.__code__):
             for defaults in ("__defaults__", "__kwdefaults__"):
-                if getattr(value, defaults) and _is_constant(getattr(value, defaults)):
+                if getattr(value, defaults) and _is_sendable(getattr(value, defaults)):
                     yield f"{name}.{defaults}", getattr(value, defaults)
         elif value.__globals__ is namespace and statements.find_function(value.__code__):
             yield name, value
 
 
-def _is_constant(value: Any) -> bool:
-    if type(value) is dict:
-        return all(map(_is_constant, value.items()))
-    if type(value) in (list, tuple, set):
-        return all(map(_is_constant, value))
-    return value is None or isinstance(value, bool | int | float | str)
+def _is_sendable(value: Any) -> bool:
+    """Else it is left to the statement, as a lock or an instance of the cell's own class is."""
+    try:
+        Encoder(Dependencies(running_scripts())).encode_all({"value": value})
+    except (Unsendable, CodeError):
+        return False
+    return True

@@ -82,7 +82,10 @@ def record_of(name: str, origin: Origin) -> Path | None:
     if depth >= len(origin.file.parents):
         return None
     folder = origin.file.parents[depth]
-    return _record_holding(folder, origin.file.relative_to(folder).as_posix())
+    file = origin.file.relative_to(folder).as_posix()
+    if (record := _record_holding(folder, file)) and not record.exists():  # It was upgraded.
+        _record_holding.cache_clear()
+    return _record_holding(folder, file)
 
 
 @functools.cache

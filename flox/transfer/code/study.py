@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import warnings
 from collections.abc import Mapping
@@ -24,7 +25,7 @@ from flox.transfer.code.libraries import (
 from flox.transfer.code.origins import Origin, find_origin, in_install_folder
 from flox.transfer.code.package import Study
 
-_NAME_AS_TEXT = re.compile(r"([A-Za-z_][\w.]*):[\w.]+")
+_NAME_AS_TEXT = re.compile(r"([A-Za-z_][\w.]*):[A-Za-z_][\w.]*")
 _COMPUTED_IMPORT = re.compile(r"\b(import_module|__import__)\((?![\"'][\w.]+[\"'][,)])")
 
 
@@ -75,7 +76,8 @@ class _Survey:
             if origin and self._add_module(name, origin):
                 if is_imported:
                     self.study["imported"].append(name)
-                imports, computes_names = _imports(origin, name if origin.folders else parent)
+                package, digest = name if origin.folders else parent, self.study["modules"][name]
+                imports, computes_names = _imports(origin, package, digest)
                 waiting += imports
                 if computes_names:
                     computed.add(top)
@@ -93,13 +95,15 @@ class _Survey:
         names = [name for name, _ in modules_in(top, origin)]
         place = origin.folders[0] if origin.folders else origin.file
         if record := record_for(top, origin):
-            return names + re.findall(r"^(\w+)(?:/__init__)?\.py,", record.read_text(), re.M)
+            files = record.read_text(errors="replace")
+            return names + re.findall(r"^(\w+)(?:/__init__)?\.py,", files, re.M)
         if place and not in_install_folder(place):
             return names + [name for name, _ in modules_under(place.parent)]
         return names
 
 
-def _imports(origin: Origin, package: str) -> tuple[list[str], bool]:
+@functools.lru_cache(maxsize=4096)
+def _imports(origin: Origin, package: str, digest: str) -> tuple[list[str], bool]:
     """The modules that a file imports by name, and whether it also computes such names."""
     assert origin.file is not None
     with suppress(OSError, SyntaxError, ValueError), warnings.catch_warnings():

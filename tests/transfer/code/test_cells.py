@@ -156,6 +156,18 @@ NOTEBOOKS = {
         Model.name = lambda self: "patched"
         x = lambda: [Model.rate, Model.size, Model().step(), Model().name(), step(), RATE]
     """,
+    "arrays and objects made from a value that changed since": """
+        import functools
+        import numpy as np
+        RATE = 1
+        class Model:
+            rates = np.full(2, RATE)
+            scale = [functools.partial(max, RATE)]
+            def step(self, rates=np.full(2, RATE)): return rates.tolist()
+        ---
+        RATE = 2
+        x = lambda: [Model.rates.tolist(), Model.scale[0](0), Model().step(), RATE]
+    """,
     "lambdas and closures": """
         def counter():
             count = 0

@@ -3,11 +3,15 @@
 import importlib.util
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
 
+from flox.client.entry import execute
 from flox.core.errors import CodeError
+from flox.core.messages import Reply, Request
+from flox.trainers import MLPTrainer
 from flox.transfer.code.package import Package
 from flox.transfer.code.program import Program
 from flox.transfer.code.syntax import syntax_problem
@@ -255,3 +259,32 @@ def test_newer_syntax_is_refused_for_an_older_python_only(project):
 def test_quotes_reused_in_an_f_string_count_as_newer_syntax():
     assert "line 2" in syntax_problem('\nf"{row["loss"]}"', (3, 11))
     assert syntax_problem("""f"{row['loss']}\\n" f'''{row['a']}'''""", (3, 11)) is None
+
+
+def test_runs_that_share_a_workers_threads_each_import_their_own_modules(project, worker):
+    project.write(
+        "lazy.py",
+        """
+        import time
+        import flox
+        class Lazy(flox.Client):
+            def retrieve_local_data(self, config):
+                time.sleep(0.2)
+                import answers
+                raise flox.FloxError(answers.ANSWER)
+        """,
+    )
+    packages = []
+    for answer in ("one", "two"):
+        project.write("answers.py", f"ANSWER = {answer!r}")
+        objects = {"client": project.load("lazy").Lazy(), "trainer": MLPTrainer([2, 2])}
+        packages.append(Program(objects).package().to_json())
+
+    request = Request("t", "initial", {}, state_dir=str(worker.cache_dir)).encode()
+
+    def errors():
+        with ThreadPoolExecutor(2) as threads:
+            done = threads.map(lambda p: execute(request, Package(**p), dict)[0], packages)
+        return [Reply.decode(reply).error for reply in done]
+
+    assert worker.evaluate(pack(errors), "x()") == ["one", "two"]
