@@ -57,8 +57,10 @@ def _message(error: BaseException) -> str:
     text = str(error)
     if is_withholding():
         for link in _chain(error, hidden_too=True):
-            if (said := str(link)) and said in text and _may_quote_data(link):
-                text = text.replace(said, library_message(link))
+            if _may_quote_data(link):
+                for said in (whole := str(link).strip(), whole.partition("\n")[0]):
+                    if said and said in text:
+                        text = text.replace(said, library_message(link))
     return text
 
 

@@ -14,6 +14,9 @@ min_samples: 20
 send_tracebacks: false
 audit_log: audit.jsonl
 
+# Let histograms of scores leave, for a pooled AUC. They come close to single rows' scores.
+# allow_auc: true
+
 # The fsspec URLs through which weights may travel. Without any, they travel in the tasks.
 # stores:
 #   - s3://our-bucket/flox

@@ -117,7 +117,7 @@ class SiteGuard(Guard):
         if policy.privacy and start is not None and weights is not None:
             buffers, seed = job.trainer.buffer_names(), config.get("seed")
             weights = release.privatized(weights, start, buffers, policy.privacy, seed)
-            result |= release.privacy_columns(policy.privacy)
+            result = release.private_result(result, policy.privacy)
         return result, weights
 
     def finish(

@@ -1,0 +1,145 @@
+"""What an error tells another party, and what the site's log keeps."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import flox
+from flox.client.entry import execute
+from flox.client.globus_entry import answer
+from flox.core.disclosure import confidential, library_message, withholding
+from flox.core.messages import Reply, Request
+from flox.core.version import PROTOCOL_VERSION
+from flox.core.weights import structure_of
+from flox.trainers import MLPTrainer
+from flox.transfer.code.program import Program
+
+SECRET = "died, record 00007"
+X = np.ones((4, 2))
+Y = np.arange(4) % 2
+
+
+def arrays(x=X, y=Y):
+    return lambda folder: [np.save(folder / f"{k}_train.npy", a) for k, a in (("x", x), ("y", y))]
+
+
+def archives(*names, **content):
+    return lambda folder: [np.savez(folder / name, **content) for name in names]
+
+
+#: How the folder is filled, and the text that must stay at the site.
+FAULTS = {
+    "a label that is text": (arrays(y=np.array([SECRET] * 4)), SECRET),
+    "a label out of range": (arrays(y=np.array([0, 1, 0, 70707])), "70707"),
+    "a label with a fraction": (arrays(y=np.array([0, 1, 0, 0.70707])), "70707"),
+    "a feature beyond float32": (arrays(x=X * 7.0707e300), "7.0707"),
+    "a wrong folder": (lambda folder: (folder / f"{SECRET}.dcm").touch(), SECRET),
+    "no folder": (lambda folder: folder.rename(folder.with_name(SECRET)), SECRET),
+    "a folder for a file": (lambda f: (f / "x_train.npy" / SECRET).mkdir(parents=True), SECRET),
+    "a broken link": (lambda folder: (folder / "x_train.npy").symlink_to(SECRET), SECRET),
+    "an archive's keys": (archives("x_train.npz", **{SECRET: X, "b": X}), SECRET),
+    "several archives": (archives(f"{SECRET}.npz", "b.npz", x=X, y=Y), SECRET),
+}
+
+
+def probe(folder, client=None, *, through_globus, **config):
+    trainer = MLPTrainer([2, 2])
+    config |= {"path_dir": str(folder), "flox_structure": structure_of(trainer.initial_weights(0))}
+    request = Request("t", "probe", config).encode()
+    package = Program({"client": client or flox.Client(), "trainer": trainer}).package()
+    if not through_globus:
+        return execute(request, package, dict)[0]
+    message = {"op": "run", "request": request, "code": package.to_json()}
+    return answer({"protocol": PROTOCOL_VERSION, **message})["reply"]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (folder := tmp_path / "ward" / "data").mkdir(parents=True)
+    return folder
+
+
+@pytest.mark.parametrize("party", ["globus", "policy"])
+@pytest.mark.parametrize(("fill", "secret"), FAULTS.values(), ids=FAULTS)
+def test_another_party_gets_no_cell_and_no_listing(
+    folder, tmp_path, monkeypatch, capsys, party, fill, secret
+):
+    fill(folder)
+    if party == "policy":
+        (tmp_path / "policy.yaml").write_text("send_tracebacks: true")
+        monkeypatch.setenv("FLOX_SITE_POLICY", str(tmp_path / "policy.yaml"))
+    sent = probe(folder, through_globus=party == "globus")
+    line = json.loads(capsys.readouterr().err)
+    assert secret not in sent and secret in str(line["withheld"])
+    error = Reply.decode(sent).error
+    assert str(folder) in error and error.endswith(line["id"])
+
+
+@pytest.mark.parametrize(("fill", "secret"), FAULTS.values(), ids=FAULTS)
+def test_the_users_own_workers_say_it_all(folder, tmp_path, fill, secret):
+    fill(folder)
+    with ThreadPoolExecutor(1) as threads:
+        endpoint = flox.Endpoint("a", backend=flox.ExecutorBackend(threads), path_dir=folder)
+        controller = flox.Controller([endpoint], MLPTrainer([2, 2]), output_dir=tmp_path / "run")
+        with pytest.raises(flox.FloxError, match=secret):
+            controller.run(1)
+
+
+def test_a_task_in_a_process_of_its_own_withholds_too(folder, capfd):
+    arrays(y=np.array([SECRET] * 4))(folder)
+    sent = probe(folder, through_globus=True, isolate=True)
+    assert "labels are strings" in sent and SECRET not in sent
+    assert SECRET in capfd.readouterr().err
+
+
+def test_a_librarys_error_is_cut_where_flox_made_the_call_and_not_where_the_user_did(folder):
+    class Lazy(flox.Client):
+        def retrieve_local_data(self, config):
+            return Rows(map(float, [SECRET]))
+
+    class Rows:
+        """Converts a cell when flox counts the rows, with no code of the user's in between."""
+
+        def __init__(self, cells):
+            type(self).__len__ = cells.__next__
+
+    class Eager(flox.Client):
+        def retrieve_local_data(self, config):
+            return float(SECRET)
+
+    sent = probe(folder, Lazy(), through_globus=True, num_samples=1)
+    assert "could not convert string to float [...]" in sent and SECRET not in sent
+    assert SECRET in probe(folder, Eager(), through_globus=True)
+
+
+@pytest.mark.parametrize(
+    ("error", "sent"),
+    [
+        (KeyError(SECRET), "[...]"),
+        (IndexError("Target 7 is out of bounds."), "Target [...]"),
+        (
+            ValueError("Found unknown categories ['died'] in column 0"),
+            "Found unknown categories [...]",
+        ),
+        (ValueError("pos_label=died is not a valid label"), "[...]"),
+        (ValueError(f"Bad values\n{SECRET}"), "Bad values [...]"),
+        (
+            FileNotFoundError(2, "No such file or directory", SECRET),
+            "No such file or directory [...]",
+        ),
+        (ValueError("Input X contains NaN."), "Input X contains NaN."),
+    ],
+)
+def test_a_librarys_message_stops_before_its_first_value(error, sent):
+    assert library_message(error) == str(error)
+    with withholding():
+        assert library_message(error) == sent
+
+
+def test_a_thread_that_a_task_starts_withholds_too(capsys):
+    with withholding(), ThreadPoolExecutor(1) as thread:
+        assert thread.submit(confidential, SECRET).result() == ""
+    assert SECRET in capsys.readouterr().err
+    assert confidential(SECRET) == SECRET
