@@ -166,6 +166,7 @@ def load_data(client: Client, config: Config, trainer: Trainer) -> Any:
     data = _retrieved(client, config) if trainer.needs_data else None
     if data is not None:
         data_is_loaded()
+        task_or_idle().mapped_files.add_mapped(data)
     task_or_idle().check_loaded(data)
     if data is not None and SHARE_KEY in config:
         data = share_of(data, config[SHARE_KEY], config["tasks_per_endpoint"])
@@ -193,9 +194,10 @@ def data_seed(config: Config) -> int:
 
 @contextmanager
 def naming_files(*, with_examples: bool = True) -> Iterator[None]:
-    """Add the file's name to a trainer's complaint about an array."""
+    """Add the file's name to a trainer's complaint about an array, or say that it changed."""
     try:
-        yield
+        with task_or_idle().mapped_files.unchanged():
+            yield
     except ArrayError as error:
         task = task_or_idle()
         source = task.sources.get(error.part, error.part)

@@ -16,6 +16,7 @@ from flox.core.clock import awake
 from flox.core.errors import FloxError
 from flox.core.trainer import Update
 from flox.core.weights import Weights
+from flox.datasets.mapped import WatchedFiles
 
 
 class Flag(Protocol):
@@ -72,8 +73,9 @@ class TaskContext:
         self.correction_seen = False
         # The file behind "x" and "y", so that a trainer's complaint can name it.
         self.sources: dict[str, str] = {}
-        # A site's policy may forbid an error to show a value, and may refuse the loaded data.
-        self.quotes_data = True
+        # Large data files are mapped, and must not be saved anew before the task ends.
+        self.mapped_files = WatchedFiles()
+        # A site's policy may refuse the loaded data.
         self.check_loaded: Callable[[Any], None] = lambda data: None
         # What training gave, for `on_model_send`, whose arguments carry only the weights.
         self.update: Update | None = None

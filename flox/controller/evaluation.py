@@ -12,6 +12,7 @@ from flox.core.errors import ArrayError, DataError, SettingsError
 from flox.core.messages import plain_json
 from flox.core.trainer import Trainer, evaluate_with, summary_of
 from flox.core.weights import Weights, copy_of
+from flox.datasets.mapped import WatchedFiles
 from flox.runs.cells import Row, column_name
 
 EvaluateFn: TypeAlias = Callable[[Weights, int], Mapping[str, Any] | None]
@@ -30,6 +31,10 @@ class Evaluator:
     test_data: Any = None
     evaluate_fn: EvaluateFn | None = None
     sources: Mapping[str, str] = field(default_factory=dict)
+    _files: WatchedFiles = field(default_factory=WatchedFiles, init=False)
+
+    def __post_init__(self) -> None:
+        self._files.add_mapped(self.test_data)
 
     def __bool__(self) -> bool:
         return self.test_data is not None or self.evaluate_fn is not None
@@ -53,7 +58,8 @@ class Evaluator:
         # Whatever evaluating caches on the trainer must not be sent to the endpoints.
         trainer = copy.copy(self.trainer)
         try:
-            evaluation = evaluate_with(trainer, weights, self.test_data, config)
+            with self._files.unchanged():
+                evaluation = evaluate_with(trainer, weights, self.test_data, config)
         except ArrayError as error:
             source = self.sources.get(error.part, error.part)
             raise DataError(error.describe(f"test_data: {source}")) from None

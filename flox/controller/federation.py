@@ -193,6 +193,8 @@ class Federation:
             if self.initial_weights is not None:
                 source, given = "initial_weights", weights_in(self.initial_weights)
                 if model and not self.trainer.fits_any_model:
+                    if isinstance(given, Mapping):
+                        given = self.trainer.import_weights(given)
                     given = as_weights(given, list(model))
                     check_structure(given, model, model_name="trainer")
                     given = {name: given[name] for name in model}

@@ -12,7 +12,7 @@ from flox.core.errors import SettingsError
 from flox.core.metrics.auc import auc
 from flox.core.metrics.confusion import is_count_of_a_class, precision_recall_f1
 from flox.core.metrics.perplexity import perplexity
-from flox.core.weights import Weights
+from flox.core.weights import Weights, as_weights
 
 #: The prefix of the counts that flox keeps for its own metrics.
 OWN_COUNTS = "flox/"
@@ -78,6 +78,10 @@ class Trainer(ABC):
     def initial_weights_at_endpoint(self, data: Any, config: Config) -> Weights:
         """In place of `initial_weights`, for a model that only an endpoint can build."""
         return {}
+
+    def import_weights(self, weights: Mapping[str, Any]) -> Weights:
+        """Weights from elsewhere, such as a library's checkpoint, under this trainer's names."""
+        return as_weights(weights)
 
     @abstractmethod
     def fit(self, weights: Weights, data: Any, config: Config) -> Update:

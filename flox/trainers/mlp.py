@@ -20,6 +20,7 @@ from flox.trainers.batches import batches
 from flox.trainers.features import FloatRows, as_pair
 from flox.trainers.losses import LOSSES, Loss
 from flox.trainers.meters import Means, TrainingMeter
+from flox.trainers.model_size import check_fits_in_memory, weight_count
 from flox.trainers.settings import TrainingSettings
 from flox.trainers.unused_keys import refuse_unused_keys
 
@@ -51,6 +52,7 @@ class MLPTrainer(Trainer):
         if not isinstance(task, str) or task not in LOSSES:
             raise SettingsError(f"unknown task {task!r}. {suggest(task, LOSSES)}")
         self.layers = [whole_number(f"layers[{i}]", size) for i, size in enumerate(sizes)]
+        check_fits_in_memory("layers", weight_count(self.layers))
         self.task = task
         if task == "classification" and self.layers[-1] == 1:
             raise SettingsError(

@@ -10,7 +10,17 @@ from flox.trainers.settings import TrainingSettings
 
 # Other tools' names for flox's keys, in lower case and without separators.
 _SYNONYMS = {
-    "learning_rate": ("lr", "learningrate", "learnrate", "clientlr", "locallr", "stepsize", "eta0"),
+    "learning_rate": (
+        "lr",
+        "learningrate",
+        "learnrate",
+        "clientlr",
+        "locallr",
+        "stepsize",
+        "eta0",
+        "learningrateinit",
+        "initiallearningrate",
+    ),
     "epochs": ("epoch", "numepochs", "nepochs", "maxepochs", "localepochs", "numtrainepochs"),
     "batch_size": ("bs", "batch", "batchsize", "trainbatchsize", "perdevicetrainbatchsize"),
     "local_steps": ("steps", "numsteps", "maxsteps", "localsteps"),
