@@ -1,34 +1,28 @@
-"""Building the user's model, and moving weights in and out of it."""
+"""Moving weights in and out of a model, and seeding what it draws."""
 
 from __future__ import annotations
 
-import os
 import random
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from weakref import WeakValueDictionary
 
 import keras
 import numpy as np
 
-from flox.core.errors import SettingsError, WeightsError, warn
+from flox.client.generators import turn
+from flox.core.errors import WeightsError
 from flox.core.weights import Weights, check_structure, dtype_named
+from flox.trainers.keras.parts import parts_of
 
-#: Else the first process to make a tensor, the controller, takes most of the workers' GPU.
-_GPU_MEMORY_AS_NEEDED = {
-    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
-    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-}
-
-_built: WeakValueDictionary[int, Any] = WeakValueDictionary()
+ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Keras draws its layers' seeds from Python's generator, which is given back as it was."""
-    with ExitStack() as undo:
+    with turn, ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         random.seed(seed)
@@ -39,31 +33,6 @@ def seeded(seed: int) -> Iterator[None]:
             undo.enter_context(machine.seeded(seed))
             undo.enter_context(machine.repeatable_cudnn())
         yield
-
-
-def build(model_fn: Callable[[], Any]) -> Any:
-    for name, value in _GPU_MEMORY_AS_NEEDED.items():
-        os.environ.setdefault(name, value)
-    model = model_fn()
-    if not isinstance(model, keras.Model):
-        raise SettingsError(f"model_fn must return a compiled keras.Model, not {model!r:.80}")
-    if not model.compiled or model.optimizer is None:
-        raise SettingsError(
-            "model_fn returned a model that is not compiled. "
-            "Call model.compile(optimizer=..., loss=...) before returning it"
-        )
-    if not model.built or not model.weights:
-        raise SettingsError(
-            "model_fn returned a model that has no weights yet. Begin it with keras.Input(shape), "
-            "or call it once on a batch of zeros before returning it"
-        )
-    if id(model) in _built:
-        warn(
-            "model_fn returned the same model twice, so a later run would start from this one's "
-            "weights and optimizer state. Build a new model at each call"
-        )
-    _built[id(model)] = model
-    return model
 
 
 def named_variables(model: Any) -> dict[str, Any]:
@@ -92,3 +61,20 @@ def write(variables: dict[str, Any], weights: Weights) -> None:
         raise WeightsError(f"the weights do not fit the model of model_fn: {error}") from None
     for name, variable in variables.items():
         variable.assign(weights[name])
+
+
+def adapted_layers(model: Any) -> list[Any]:
+    """Those, such as Normalization, that use their weights only after `finalize_state`."""
+    layers = parts_of(model, keras.Layer)
+    return [layer for layer in layers if hasattr(layer, "finalize_state") and layer.weights]
+
+
+def compact(variable: Any) -> Any:
+    """Its value: as one number if all are the same, as they are in a new optimizer."""
+    value = np.array(keras.ops.convert_to_numpy(variable))
+    return value.flat[0] if value.size and (value == value.flat[0]).all() else value
+
+
+def fill(variable: Any, value: Any) -> None:
+    """Give `variable` a value from `compact`."""
+    variable.assign(np.broadcast_to(value, tuple(variable.shape)))

@@ -10,11 +10,16 @@ import keras
 import numpy as np
 from keras import ops
 
+from flox.client.context import task_or_idle
 from flox.client.correction import Correction
+from flox.core.config import BALANCE_KEY, Config
+from flox.core.errors import SettingsError
 from flox.core.weights import Weights
-from flox.trainers.keras.models import read
+from flox.trainers.keras.models import compact, fill, read
+from flox.trainers.keras.parts import parts_of
 
 _OWN_RATE = -1.0
+_LOSS_SCALE = "keras.loss_scale."
 
 
 class Optimizers:
@@ -22,32 +27,72 @@ class Optimizers:
 
     def __init__(self, model: Any, trainable: dict[str, Any], like: Correction | None) -> None:
         self._trainable = list(trainable.values())
+        self._main = model.optimizer
         # A model with its own train_step may have several, as a GAN does.
-        found = {id(o): o for o in vars(model).values() if isinstance(o, keras.Optimizer)}
-        self._outer = list(found.values())
+        found = parts_of(model, keras.Optimizer)
+        wrapped = {id(_inner(o)) for o in found if _inner(o) is not o}
+        self._outer = [optimizer for optimizer in found if id(optimizer) not in wrapped]
         # Under mixed precision, the inner one gets the true gradients.
-        inner = list(map(_inner, self._outer))
-        self._rates = [_rate_variable(optimizer) for optimizer in inner]
-        self.corrector = Corrector(_inner(model.optimizer), trainable, like) if like else None
-        if self.corrector:
-            for optimizer in inner:
-                optimizer.apply = partial(self.corrector.apply, optimizer, optimizer.apply)
-        for optimizer in self._outer:
-            if not optimizer.built:
-                optimizer.build(self._trainable)
-        self._at_first = [(v, _compact(v)) for o in self._outer for v in o.variables]
+        self._inner = list(map(_inner, self._outer))
+        self._own_settings = _settings(self._inner)
+        self._rates = [_rate_variable(optimizer) for optimizer in self._inner]
+        self.corrector = Corrector(_inner(self._main), trainable, like) if like else None
+        self._used: dict[int, Any] = {}
+        for outer, inner in zip(self._outer, self._inner, strict=True):
+            if self.corrector:
+                inner.apply = partial(self.corrector.apply, inner, inner.apply, self._trainable)
+            for optimizer in {id(outer): outer, id(inner): inner}.values():
+                optimizer.apply = partial(self._noting, inner, optimizer.apply)
+            if not outer.built:
+                outer.build(self._trainable)
+        self._at_first = [(v, compact(v)) for o in self._outer for v in o.variables]
+        self._scalers = [o for o in self._outer if hasattr(o, "dynamic_scale")]
 
     def reset(self, learning_rate: float | None) -> None:
         for variable, value in self._at_first:
-            variable.assign(np.broadcast_to(value, tuple(variable.shape)))
+            fill(variable, value)
         if learning_rate is not None:
             for rate in self._rates:
                 rate.assign(learning_rate)
+        for place, scaler in enumerate(self._scalers):
+            if (scale := task_or_idle().state.get(f"{_LOSS_SCALE}{place}")) is not None:
+                scaler.dynamic_scale.assign(scale)
+
+    def in_force(self, learning_rate: float | None) -> dict[str, list[object]]:
+        """For `refuse_unused_keys`."""
+        rates: dict[str, list[object]] = {"learning_rate": [learning_rate]}
+        return self._own_settings | ({} if learning_rate is None else rates)
+
+    def check_used(self, steps: int, config: Config) -> None:
+        """Raise if `steps` steps went without what the config or the strategy asked for."""
+        if not self._used and (self.corrector or config.get("learning_rate") is not None):
+            asked = "the strategy's correction" if self.corrector else "the config's learning_rate"
+            raise SettingsError(
+                f"train_step uses no optimizer that is an attribute of the model, so {asked} "
+                "cannot be applied"
+            )
+        needed = max((o.gradient_accumulation_steps or 1 for o in self._used.values()), default=1)
+        if steps < needed and BALANCE_KEY not in config:
+            raise SettingsError(
+                f"the optimizer has gradient_accumulation_steps={needed}, but this task has only "
+                f"{steps} batches, so the model would never change. Raise epochs or local_steps, "
+                "or lower batch_size"
+            )
 
     def finish(self) -> None:
         """As the end of `model.fit`: where weights are averaged (`use_ema`), take the average."""
-        for optimizer in self._outer:
-            optimizer.finalize_variable_values(self._trainable)
+        if id(_inner(self._main)) in self._used:
+            self._main.finalize_variable_values(self._trainable)
+        # Steps are skipped until the scale has settled, which may take longer than a round.
+        for place, scaler in enumerate(self._scalers):
+            state, key = task_or_idle().state, f"{_LOSS_SCALE}{place}"
+            scale = np.array(ops.convert_to_numpy(scaler.dynamic_scale))
+            if scale != scaler.initial_scale or key in state:
+                state[key] = scale
+
+    def _noting(self, inner: Any, apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._used[id(inner)] = inner
+        return apply(*args, **kwargs)
 
 
 class Corrector:
@@ -77,10 +122,11 @@ class Corrector:
         self,
         optimizer: Any,
         usual_apply: Callable[..., Any],
+        all_variables: Sequence[Any],
         grads: Sequence[Any],
         trainable_variables: Sequence[Any] | None = None,
     ) -> Any:
-        variables = list(trainable_variables or optimizer._trainable_variables)
+        variables = list(trainable_variables or all_variables)
         scale = optimizer.loss_scale_factor or 1
         corrected = [
             None if gradient is None else self._corrected(gradient, variable, scale)
@@ -107,22 +153,35 @@ def _inner(optimizer: Any) -> Any:
 
 def _rate_variable(optimizer: Any) -> Any:
     """The variable that sets the rate. A schedule has none, so it gets one that overrules it."""
-    own = optimizer._learning_rate
-    if isinstance(own, keras.Variable):
-        return own
+    if isinstance(optimizer.learning_rate, keras.Variable):
+        return optimizer.learning_rate
     rate = optimizer.add_variable((), keras.initializers.Constant(_OWN_RATE), name="fixed_rate")
-    is_schedule = isinstance(own, keras.optimizers.schedules.LearningRateSchedule)
+    # A twin keeps the schedule, and shares the count of steps that Keras asks it about.
+    twin: Any = object.__new__(type(optimizer))
+    vars(twin).update(vars(optimizer))
 
     def current() -> Any:
         fixed = ops.convert_to_tensor(rate)  # JAX takes no variable for a tensor.
-        usual = own(ops.convert_to_tensor(optimizer.iterations)) if is_schedule else own()
+        usual = ops.cast(ops.convert_to_tensor(twin.learning_rate), fixed.dtype)
         return ops.where(ops.equal(fixed, _OWN_RATE), usual, fixed)
 
     optimizer.learning_rate = current
     return rate
 
 
-def _compact(variable: Any) -> Any:
-    """Its value: as one number if all are the same, as they are in a new optimizer."""
-    value = np.array(ops.convert_to_numpy(variable))
-    return value.flat[0] if value.size and (value == value.flat[0]).all() else value
+def _settings(optimizers: list[Any]) -> dict[str, list[object]]:
+    def rates(optimizer: Any) -> list[Any]:
+        try:  # A schedule may have been given the rate as its start or its peak.
+            given = keras.tree.flatten(optimizer.get_config()["learning_rate"])
+        except Exception:  # It runs the schedule's own `get_config`.
+            given = []
+        first = float(ops.convert_to_numpy(optimizer.learning_rate))
+        # A float32 prints as the number that it was made from.
+        return [float(str(np.float32(r))) for r in (first, *given) if isinstance(r, float)]
+
+    return {
+        "learning_rate": [rate for optimizer in optimizers for rate in rates(optimizer)],
+        "optimizer": [type(optimizer).__name__.lower() for optimizer in optimizers],
+        "momentum": [getattr(o, "momentum", getattr(o, "beta_1", 0)) for o in optimizers],
+        "weight_decay": [optimizer.weight_decay or 0 for optimizer in optimizers],
+    }

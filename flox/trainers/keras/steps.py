@@ -2,109 +2,168 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial, wraps
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+from keras import ops
 
 from flox.core.errors import SettingsError
+from flox.core.weights import Array
+from flox.trainers.keras.carried import CarriedState
+from flox.trainers.keras.compiled import Compiled
+from flox.trainers.keras.data.batcher import Batch
+from flox.trainers.keras.data.forms import Forms
+from flox.trainers.keras.models import ON_TENSORFLOW
+from flox.trainers.keras.scoring.metrics import Logs, Metrics, as_logs
 
-#: `(x,)`, `(x, y)` or `(x, y, sample_weight)`, in NumPy arrays.
-Batch: TypeAlias = tuple[Any, ...]
-Logs: TypeAlias = dict[str, float]
+if ON_TENSORFLOW:
+    from flox.trainers.keras import graphs
 
-_ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
+
+class Step(NamedTuple):
+    """What came of one batch. The lists have an entry for each output, if those were seen."""
+
+    #: The batch's own values, except for metrics with state, which go on until they are reset.
+    logs: Logs
+    #: By the id of each metric that is a mean: what it has divided by.
+    counts: dict[int, float]
+    #: What the step was given.
+    data: tuple[Any, ...]
+    outputs: Any = None
+    masks: Any = ()
+    logits: Any = ()
+    #: The part of the loss that layers added, such as their regularizers. Only from `test`.
+    penalty: Any = None
 
 
 class Steps:
-    """The "loss" in a step's logs is the batch's. Other metrics add up until `reset_metrics`."""
+    def __init__(
+        self, model: Any, compiled: Compiled, metrics: Metrics, carried: CarriedState
+    ) -> None:
+        self._model, self._compiled = model, compiled
+        self._metrics, self._carried = metrics, carried
+        self._forms = {name: Forms(model, compiled, name) for name in ("train_step", "test_step")}
+        self._mask_reader = _MaskReader(name="mask_reader", autocast=False)
+        self._has_masks = True
+        self.has_run = False
+        self._graphs: dict[tuple[str, bool], Callable[[Any], Any]] = {}
+        if not ON_TENSORFLOW:
+            model.reset_metrics = lambda: None  # `train_on_batch` calls it for every batch.
 
-    def __init__(self, model: Any) -> None:
-        self.reset_metrics = model.reset_metrics
-        self._model = model
-        self._train: Callable[[Batch], Any]
-        self._test: Callable[[Batch], Any]
-        self._predict: Callable[[Any], Any]
-        if _ON_TENSORFLOW:
-            self._train = _Graph(model, lambda batch: self._step(model.train_step, batch))
-            self._test = _Graph(model, lambda batch: self._step(model.test_step, batch))
-            self._predict = _Graph(model, lambda x: model.predict_step((x,)))
+    def train(self, batch: Batch) -> Step:
+        return self._run("train_step", batch)
+
+    def test(self, batch: Batch) -> Step:
+        return self._run("test_step", batch)
+
+    def forward(self, x: Any) -> Any:
+        """The model's outputs, with no effect on the steps."""
+        with self._carried.preserved():
+            return self._call(keras.tree.map_structure(ops.convert_to_tensor, x))
+
+    def data_for(self, method: str, batch: Batch) -> tuple[Any, ...]:
+        return self._forms[method].fitted(batch).data
+
+    def _run(self, method: str, batch: Batch) -> Step:
+        data = self.data_for(method, batch)
+        has_outputs = bool(batch.targets.each) and batch.y is not None
+        if not ON_TENSORFLOW:
+            returned, counts, seen = self._on_batch(method, has_outputs, data)
         else:
-            model.reset_metrics = self._reset_loss  # These two call it before every batch.
-            self._train = lambda batch: model.train_on_batch(*batch, return_dict=True)
-            self._test = lambda batch: model.test_on_batch(*batch, return_dict=True)
-            self._predict = model.predict_on_batch
+            if (key := (method, has_outputs)) not in self._graphs:
+                step = partial(self._in_graph, *key)
+                self._graphs[key] = graphs.Graph(self._model, step, self._carried.note)
+            returned, counts, seen = self._graphs[key](data)
+        self.has_run = True
+        if not isinstance(returned, dict) or "loss" not in returned:
+            raise SettingsError(f"the model's {method} must return a dict with the key 'loss'")
+        return Step(as_logs(returned), {i: float(n) for i, n in counts.items()}, data, **seen)
 
-    def train(self, batch: Batch) -> Logs:
-        return _as_logs(self._train(batch), "train_step")
+    def _in_graph(self, method: str, has_outputs: bool, data: tuple[Any, ...]) -> Any:
+        with recording_outputs(self._model) as calls:
+            returned = getattr(self._model, method)(data if len(data) > 1 else data[0])
+        if isinstance(returned, dict):  # Read before the means are reset.
+            returned = keras.tree.map_structure(ops.convert_to_tensor, returned)
+        seen = {}
+        if has_outputs:
+            if len(calls) == 1 and all(map(graphs.is_in_reach, keras.tree.flatten(calls))):
+                seen = self._seen(calls[0], method)
+            elif method == "test_step":
+                seen = self._seen(self._call(data[0]), method)
+        return returned, self._metrics.take_counts(), seen
 
-    def test(self, batch: Batch) -> Logs:
-        return _as_logs(self._test(batch), "test_step")
+    def _on_batch(self, method: str, has_outputs: bool, data: tuple[Any, ...]) -> Any:
+        seen = {}
+        if has_outputs and (method == "test_step" or self._has_masks or self._metrics.own_state):
+            seen = self._seen(self.forward(data[0]), method)
+            self._has_masks = any(mask is not None for mask in seen["masks"])
+        run = self._model.test_on_batch if method == "test_step" else self._model.train_on_batch
+        return run(*data, return_dict=True), self._metrics.take_counts(), seen
 
-    def predict(self, x: Any) -> Any:
-        return keras.tree.map_structure(np.asarray, self._predict(x))
+    def _call(self, x: Any) -> Any:
+        return self._model(x, training=False) if self._compiled.takes_training else self._model(x)
 
-    def _step(self, step: Callable[[Any], Any], batch: Batch) -> Any:
-        self._reset_loss()
-        return step(batch if len(batch) > 1 else batch[0])
+    def _seen(self, outputs: Any, method: str) -> dict[str, Any]:
+        flat = keras.tree.flatten(outputs)
+        seen = {"outputs": outputs, "masks": list(map(self._mask_reader.read, flat))}
+        if method == "test_step":
+            seen["logits"] = list(map(_logits_of, flat))
+            if losses := self._model.losses:
+                seen["penalty"] = sum(ops.sum(ops.cast(loss, "float32")) for loss in losses)
+        return seen
 
-    def _reset_loss(self) -> None:
-        for metric in self._model.metrics:
-            if metric.name == "loss":
-                metric.reset_state()
+
+class _MaskReader(keras.Layer):  # type: ignore[misc]
+    """Keras shows a tensor's mask only to the layer that takes the tensor."""
+
+    def read(self, tensor: Any) -> Any:
+        return self(tensor)[1] if ops.is_tensor(tensor) else None
+
+    def call(self, tensor: Any, mask: Any = None) -> Any:
+        return tensor, mask
+
+    def compute_mask(self, tensor: Any, previous_mask: Any) -> None:
+        return None
 
 
-class _Graph:
-    """A function that TensorFlow traces once, for batches of every size.
+@contextmanager
+def recording_outputs(model: Any) -> Iterator[list[Any]]:
+    """What each call of the model gives during the block."""
+    outputs, usual_call = [], model.call
 
-    Keras's own would also keep a graph for the first size that it saw. That one is optimized
-    differently, so a worker's history would decide the bits.
-    """
+    @wraps(usual_call)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        outputs.append(usual_call(*args, **kwargs))
+        return outputs[-1]
 
-    def __init__(self, model: Any, function: Callable[[Any], Any]) -> None:
-        import tensorflow
+    model.call = call
+    try:
+        yield outputs
+    finally:
+        model.call = usual_call
 
-        self._tf = tensorflow
-        self._needs_trace = not model.run_eagerly
-        if self._needs_trace:
-            options = {"jit_compile": model.jit_compile, "reduce_retracing": True}
-            function = tensorflow.function(function, autograph=False, **options)
-        self._function: Any = function
 
-    def __call__(self, arrays: Any) -> Any:
-        tf = self._tf
-        tensors = tf.nest.map_structure(tf.convert_to_tensor, arrays)
-        if self._needs_trace:
-            self._function.get_concrete_function(
-                tf.nest.map_structure(
-                    lambda t: tf.TensorSpec([None, *t.shape[1:]], t.dtype), tensors
-                )
-            )
-            self._needs_trace = False
-        return self._function(tensors)
+def _logits_of(output: Any) -> Any:
+    logits = graphs.logits_of(output) if ON_TENSORFLOW else None
+    # Outside a graph, Keras's activations leave this note for its losses. All works without it.
+    return getattr(output, "_keras_logits", None) if logits is None else logits
+
+
+def as_array(tensor: Any) -> Array:
+    """In NumPy, with at least single precision."""
+    array = np.asarray(ops.convert_to_numpy(tensor))
+    return array.astype(np.float32) if "float16" in array.dtype.name else array
 
 
 def limit_threads(count: int | None) -> None:
-    if count and _ON_TENSORFLOW:
+    if count and ON_TENSORFLOW:
         import tensorflow as tf
 
         with suppress(RuntimeError):  # Its pools are made once, with a process's first operation.
             tf.config.threading.set_intra_op_parallelism_threads(count)
             # With one, a tf.data pipeline that calls into Python could wait for itself.
             tf.config.threading.set_inter_op_parallelism_threads(max(count, 2))
-
-
-def _as_logs(returned: Any, method: str) -> Logs:
-    if not isinstance(returned, dict) or "loss" not in returned:
-        raise SettingsError(f"the model's {method} must return a dict with the key 'loss'")
-    # A metric with a value for each class, such as F1Score, is reported as their mean.
-    return {name: float(np.mean(value)) for name, value in _flattened(returned).items()}
-
-
-def _flattened(logs: dict[str, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in logs.items():
-        flat |= _flattened(value) if isinstance(value, dict) else {name: np.asarray(value)}
-    return flat

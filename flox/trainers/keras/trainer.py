@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
-import uuid
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import keras
 
 from flox.client.context import task_or_idle
-from flox.core.config import Config
+from flox.core.config import Config, watched
 from flox.core.errors import SettingsError
-from flox.core.metrics.confusion import Confusion
 from flox.core.references import CallableOrName, resolved
 from flox.core.sources import WeightsSource, weights_in
 from flox.core.trainer import Evaluation, Trainer, Update
 from flox.core.weights import Weights
 from flox.trainers.keras import models
-from flox.trainers.keras.cache import kept_model, turn
-from flox.trainers.keras.examples import examples_for, rows_in
-from flox.trainers.keras.steps import Logs, limit_threads
-from flox.trainers.meters import Means, TrainingMeter
+from flox.trainers.keras.cache import kept_model
+from flox.trainers.keras.data.examples import examples_for
+from flox.trainers.keras.parts import stateful_layers
+from flox.trainers.keras.recipe import Recipe
+from flox.trainers.keras.scoring.losses import pooled_loss
+from flox.trainers.keras.scoring.own_step import check_same_loss, may_score_another_loss
+from flox.trainers.keras.scoring.pooling import blank_rows, has_states, pooled
+from flox.trainers.keras.scoring.predictions import Predictions, check_two_classes
+from flox.trainers.keras.scoring.scores import Scores
+from flox.trainers.keras.steps import limit_threads
+from flox.trainers.meters import TrainingMeter
 from flox.trainers.settings import TrainingSettings, setting
+from flox.trainers.unused_keys import refuse_unused_keys
 
 
 class KerasTrainer(Trainer):
@@ -39,77 +47,111 @@ class KerasTrainer(Trainer):
                 "each endpoint builds its own"
             )
         self.model_fn = resolved("model_fn", model_fn)
-        # All copies of this trainer share it, and find the model that a process keeps by it.
-        self._key = uuid.uuid4()
+        self._recipe = Recipe(self.model_fn)
 
     def initial_weights(self, seed: int) -> Weights:
         # Every run begins here, and `model_fn` may read code or values that have since changed.
-        self._key = uuid.uuid4()
-        with turn, models.seeded(seed):
-            return models.read(models.named_variables(models.build(self.model_fn)))
+        self._recipe = Recipe(self.model_fn, self._recipe)
+        return self._recipe.initial_weights(seed)
 
     def fit(self, weights: Weights, data: Any, config: Config) -> Update:
-        settings = TrainingSettings.from_config(config)
+        config = watched(config)
+        settings, task = TrainingSettings.from_config(config), task_or_idle()
         rate = None if config.get("learning_rate") is None else settings.learning_rate
-        correction = task_or_idle().correction
+        correction = task.correction
         limit_threads(config.get("threads"))
         with (
-            kept_model(self._key, self.model_fn, lambda kept: kept.can_apply(correction)) as kept,
+            kept_model(self._recipe, lambda kept: kept.can_apply(correction)) as kept,
             models.seeded(settings.seed),
         ):
             kept.load(weights, settings.seed)
-            examples = examples_for(kept.model, data, config)
-            optimizers = kept.prepare_training(rate, correction, settings.seed)
+            examples = examples_for(kept, data, config)
+            optimizers = kept.prepare_training(rate, correction)
+            refuse_unused_keys(config, optimizers.in_force(rate))
             if correction and optimizers.corrector:
                 optimizers.corrector.begin(correction, weights)
 
-            meter, logs = TrainingMeter(), Logs()
+            meter, scores = TrainingMeter(), Scores(kept, is_training=True)
             for batch in examples.for_training():
-                logs = kept.steps.train(batch)
-                meter.add_step(logs["loss"], rows_in(batch))
-            if meter.steps:
+                loss, denominator = scores.add(batch, kept.steps.train(batch))
+                meter.add_step(loss, batch.rows, denominators={"loss": denominator})
+            if meter.steps and not task.aborted:
+                optimizers.check_used(meter.steps, config)
                 optimizers.finish()
             if correction and optimizers.corrector:
                 correction.gradient_sums.update(optimizers.corrector.gradient_sums())
+            scores.finish()
             trained, rows = models.read(kept.variables), examples.rows
-        return Update(trained, rows, logs | meter.metrics(rows), steps=meter.steps)
+        # Like the update's weight, these count each row once, however many steps saw it.
+        share = rows / max(scores.rows, 1)
+        return Update(
+            trained,
+            rows,
+            meter.metrics(rows) | scores.metrics,
+            steps=meter.steps,
+            counts={name: total * share for name, total in scores.counts.items()} or None,
+            denominators={name: n * share for name, n in scores.denominators.items()},
+        )
 
     def evaluate(self, weights: Weights, data: Any, config: Config) -> Evaluation:
         limit_threads(config.get("threads"))
         task, seed = task_or_idle(), setting(config, "seed", 0)
-        loss, accuracy, logs, confusion = Means(), Means(), Logs(), None
-        with kept_model(self._key, self.model_fn) as kept, models.seeded(seed):
+        is_alone = "endpoint" not in config or config.get("endpoint_count") == 1
+        with kept_model(self._recipe) as kept, models.seeded(seed):
             kept.load(weights, seed)
-            examples = examples_for(kept.model, data, config)
+            examples = examples_for(kept, data, config)
+            if may_score_another_loss(kept):
+                check_same_loss(kept, next(examples.once()))
+                kept.load(weights, seed)
+            scores = Scores(kept, is_training=False, is_alone=is_alone)
+            predictions = Predictions(kept.compiled, with_auc=bool(config.get("auc")))
             for batch in examples.once():
                 if task.aborted:
                     break
-                logs = kept.steps.test(batch)
-                loss.add({"loss": logs["loss"]}, rows_in(batch))
-                if classes := examples.classes:
-                    (outputs,) = keras.tree.flatten(kept.steps.predict(batch[0]))
-                    predicted, labels = classes.compare(outputs, batch[1])
-                    confusion = confusion or Confusion(classes.count)
-                    confusion.add(predicted, labels)
-                    if len(labels):
-                        accuracy.add({"accuracy": (predicted == labels).mean()}, len(labels))
-        metrics = logs | loss.result() | accuracy.result()
-        return Evaluation(loss.rows, metrics, counts=confusion.counts() if confusion else None)
+                step = kept.steps.test(batch)
+                scores.add(batch, step)
+                predictions.add(batch, step)
+            scores.finish()
+        accuracy = predictions.accuracy
+        denominators = {k: n for k, n in scores.denominators.items() if k not in accuracy.result()}
+        return Evaluation(
+            scores.rows,
+            scores.metrics | accuracy.result(),
+            counts=scores.counts | predictions.counts() or None,
+            denominators=denominators | accuracy.denominators(),
+        )
+
+    def summarize_own_counts(self, counts: Mapping[str, float]) -> Mapping[str, float]:
+        compiled = {}
+        if has_states(counts):
+            with kept_model(self._recipe) as kept:
+                if not kept.steps.has_run:  # Keras builds its metrics in the first step.
+                    kept.carried.reset(seed=0)
+                    rows = blank_rows(counts, kept.carried.batch_size or 2)
+                    with suppress(Exception):  # By the time a layer refuses zeros, they are built.
+                        kept.steps.test(kept.batcher(rows).take(slice(None)))
+                compiled = pooled(kept.metrics.with_state(), counts)
+        return {**compiled, **pooled_loss(counts), **super().summarize_own_counts(counts)}
 
     def buffer_names(self) -> set[str]:
-        with kept_model(self._key, self.model_fn) as kept:
+        with kept_model(self._recipe) as kept:
             return kept.variables.keys() - kept.trainable.keys()
 
     def check_data(self, weights: Weights, data: Any, config: Config) -> None:
         limit_threads(config.get("threads"))
-        with kept_model(self._key, self.model_fn) as kept:
+        with kept_model(self._recipe) as kept:
             kept.load(weights, seed=0)
-            examples_for(kept.model, data, config).check()
+            for batch in examples_for(kept, data, config).check():
+                if config.get("auc"):
+                    check_two_classes(batch)
 
     def load_model(self, source: WeightsSource) -> Any:
         """A new compiled model with the weights of a run, its folder, a file or a dict."""
         weights = weights_in(source)
-        with turn:
-            model = models.build(self.model_fn)
+        model, _ = self._recipe.build()
         models.write(models.named_variables(model), weights)
+        for layer in models.adapted_layers(model):
+            layer.finalize_state()
+        for layer in stateful_layers(model):
+            layer.reset_state()
         return model

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from keras import layers
 
+from flox.client.context import TaskContext, running
 from flox.core.errors import DataError
 from flox.trainers import KerasTrainer
 from tests.trainers.contract import (
@@ -150,3 +151,64 @@ def test_wrong_data(start):
     ]:
         with pytest.raises(DataError, match=message):
             PLAIN.fit(start, data, {})
+
+
+class Numbered(keras.utils.PyDataset):
+    """Ten rows in five batches. A row's target is its number."""
+
+    def __init__(self, num_batches=5):
+        super().__init__()
+        self.length, self.epochs = num_batches, 0
+
+    @property
+    def num_batches(self):
+        return self.length
+
+    def __getitem__(self, place):
+        return np.zeros((2, 1)), np.arange(2.0) + place % 5 * 2
+
+    def on_epoch_end(self):
+        self.epochs += 1
+
+
+@pytest.fixture(scope="module")
+def zero():
+    """Its loss is the mean of the targets that it was given."""
+    return sequential(lambda: layers.Dense(1), shape=(1,), loss="mae")
+
+
+def numbered():
+    return tf.data.Dataset.from_tensor_slices((np.zeros((10, 1)), np.arange(10.0)))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        pytest.param(numbered, marks=on_tensorflow),
+        pytest.param(lambda: numbered().filter(lambda x, y: True), marks=on_tensorflow),
+        pytest.param(lambda: numbered().repeat(), marks=on_tensorflow),
+        lambda: Numbered(None),
+    ],
+)
+def test_local_steps_go_on_where_the_last_round_stopped(zero, make):
+    (trainer, weights), config = zero, {"local_steps": 2, "batch_size": 2, "learning_rate": 0}
+    with running(TaskContext()):
+        losses = [trainer.fit(weights, make(), config).metrics["loss"] for _ in range(6)]
+    assert losses == pytest.approx((np.arange(24) % 10).reshape(6, 4).mean(axis=1))
+
+
+def test_a_py_dataset_is_used_whole_in_each_epoch(zero):
+    (trainer, weights), data = zero, Numbered()
+    update = trainer.fit(weights, data, {"epochs": 2, "learning_rate": 0})
+    assert (update.steps, update.samples_count, data.epochs) == (10, 10, 2)
+    assert update.metrics["loss"] == trainer.evaluate(weights, data, {}).metrics["loss"] == 4.5
+    assert trainer.fit(weights, data, {"local_steps": 1}).samples_count == 10
+
+
+@on_tensorflow
+def test_a_dataset_of_single_sequences_is_batched():
+    trainer, weights = sequential(lambda: layers.Embedding(9, 1), shape=(None,), loss="mse")
+    tokens = np.arange(60).reshape(12, 5) % 9
+    dataset = tf.data.Dataset.from_tensor_slices((tokens, tokens))
+    update = trainer.fit(weights, dataset, {"batch_size": 6})
+    assert (update.steps, update.samples_count) == (2, 12)

@@ -7,6 +7,7 @@ from keras import layers
 
 from flox.client.context import TaskContext, running
 from flox.client.correction import Correction
+from flox.core.errors import SettingsError
 from flox.trainers import KerasTrainer
 from tests.trainers.contract import (
     FEATURES,
@@ -111,3 +112,63 @@ def test_a_correction_under_loss_scaling_reaches_rows_that_an_embedding_never_us
     assert trained[name] == pytest.approx(weights[name] - 0.5 * (gradient + 1), abs=1e-6)
     counts = trainer.evaluate(trained, data, {}).counts
     assert sum(n for kind, n in counts.items() if "false_positives" not in kind) == 3
+
+
+def test_a_schedule_accumulation_and_averaging_are_those_of_model_fit():
+    def optimizer():
+        warm_up = keras.optimizers.schedules.CosineDecay(0.0, 6, warmup_target=0.1, warmup_steps=4)
+        return keras.optimizers.AdamW(
+            warm_up, gradient_accumulation_steps=2, use_ema=True, ema_momentum=0.5
+        )
+
+    trainer, weights = sequential(lambda: layers.Dense(1), optimizer=optimizer, loss="mse")
+    model = trainer.load_model(weights)
+    model.fit(*blobs(), batch_size=99, epochs=7, verbose=0)
+    trained = trainer.fit(weights, blobs(), {"batch_size": 99, "epochs": 7}).weights
+    assert flat(trained) == pytest.approx(flat(dict(enumerate(model.get_weights()))), abs=1e-5)
+    with pytest.raises(SettingsError, match=r"gradient_accumulation_steps=2.*only 1"):
+        trainer.fit(weights, blobs(), {"batch_size": 99})
+
+
+def test_a_loss_scale_settles_over_rounds_that_are_too_short_for_it():
+    def optimizer():
+        return keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), initial_scale=2.0**18)
+
+    trainer, weights = sequential(
+        lambda: layers.Dense(1, dtype="mixed_float16"), optimizer=optimizer, loss="mse"
+    )
+    model, start, data = trainer.load_model(weights), flat(weights), blobs(1)
+    model.fit(*data, epochs=12, verbose=0)
+    with running(TaskContext()):
+        for _ in range(12):
+            weights = trainer.fit(weights, data, {}).weights
+    assert flat(weights) == pytest.approx(flat(dict(enumerate(model.get_weights()))), abs=1e-3)
+    assert flat(weights) != pytest.approx(start, abs=1e-2)
+
+
+def test_keys_that_training_would_ignore_are_refused(start):
+    for config, message in [({"lr": 1e-6}, "learning_rate"), ({"momentum": 0.9}, "nothing reads")]:
+        with pytest.raises(SettingsError, match=message):
+            PLAIN.fit(start, blobs(), config)
+    as_compiled = PLAIN.fit(start, blobs(), {"lr": 0.01, "optimizer": "SGD"})
+    assert bits(as_compiled.weights) == bits(PLAIN.fit(start, blobs(), {}).weights)
+
+
+class ByHand(keras.Sequential):
+    def train_step(self, data):
+        self.weights[0].assign(self.weights[0] / 2)
+        return {"loss": 0.0}
+
+
+@on_tensorflow
+def test_a_rate_that_no_optimizer_would_apply_is_refused():
+    def model_fn():
+        model = ByHand([keras.Input((FEATURES,)), layers.Dense(1, use_bias=False)])
+        model.compile()
+        return model
+
+    trainer, data = KerasTrainer(model_fn), (blobs(1)[0], None)
+    weights = trainer.initial_weights(0)
+    assert flat(trainer.fit(weights, data, {}).weights) == pytest.approx(flat(weights) / 2)
+    with pytest.raises(SettingsError, match="learning_rate cannot be applied"):
+        trainer.fit(weights, data, {"learning_rate": 0.1})

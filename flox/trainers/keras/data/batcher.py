@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -14,44 +14,56 @@ from flox.core.weights import Array
 from flox.datasets.arrays import Part, as_rows, check_same_length
 from flox.datasets.listing import listed
 from flox.trainers.features import FloatRows, is_numeric
-from flox.trainers.keras.labels import Classes, classes_by_output, classes_of
-from flox.trainers.keras.steps import Batch
+from flox.trainers.keras.data.targets import Target, Targets
+
+
+class Batch(NamedTuple):
+    """Rows in NumPy arrays. Each part is an array, or a dict or tuple of them."""
+
+    x: Any
+    y: Any
+    weights: Any
+    targets: Targets
+
+    @property
+    def rows(self) -> int:
+        return len(keras.tree.flatten(self.x)[0])
+
+    @property
+    def data(self) -> tuple[Any, ...]:
+        """As a step takes it."""
+        count = 3 if self.weights is not None else 1 if self.y is None else 2
+        return (self.x, self.y, self.weights)[:count]
 
 
 class Batcher:
-    """Checks arrays against the model, and converts only the rows that are taken."""
+    """Checks arrays against the model, and converts only the rows that are taken.
 
-    def __init__(self, model: Any, parts: Any, classes: Classes | None = None) -> None:
-        x = _inputs(model, parts[0])
-        others = [_each(lambda v: _Column(v, "y"), part) for part in parts[1:] if part is not None]
-        first, *rest = keras.tree.flatten([x, others])
-        for column in rest:
+    `targets_for(x)` is given a function that takes rows of x.
+    """
+
+    def __init__(self, model: Any, parts: Any, targets_for: Callable[[Any], Targets]) -> None:
+        x, y, weights = (*parts, None, None)[:3]
+        self._x = _inputs(model, x)
+        self._y, self._weights = (_each(lambda v: _Column(v, "y"), part) for part in (y, weights))
+        first, *rest = keras.tree.flatten([self._x, self._y, self._weights])
+        for column in filter(None, rest):
             check_same_length(first.array, column.array)
         self.rows = len(first.array)
-        self._parts = (x, *others)
-        #: Where y is one array of classes.
-        self.classes = None
-        self._by_output = {}
-        if others and isinstance(others[0], _Column):
-            self.classes = classes or classes_of(model, lambda: _taken(x, slice(1)))
-            if self.classes and others[0].array.size == self.rows:
-                self.classes.numbers(others[0].array)  # Now, so that an error names the right row.
-        elif others:
-            self._by_output = classes_by_output(model)
+        self._targets = targets_for(lambda rows: _taken(self._x, rows))
+        for target, whole in self._targets.paired(_each_column(lambda c: c.array, self._y)):
+            if whole.size == self.rows:  # Now, so that an error names the right row.
+                target.classes.numbers(whole) if target.classes else target.aligned(whole)
 
     def take(self, rows: Array | slice) -> Batch:
-        batch = list(_taken(self._parts, rows))
-        if self.classes:
-            batch[1] = self.classes.for_loss(batch[1])
-        elif self._by_output and isinstance(batch[1], dict):
-            batch[1] = {name: self._for_loss(name, y) for name, y in batch[1].items()}
-        elif self._by_output:
-            batch[1] = tuple(self._for_loss(place, y) for place, y in enumerate(batch[1]))
-        return tuple(batch)
+        x, y, weights = (_taken(part, rows) for part in (self._x, self._y, self._weights))
+        y = self._targets.mapped(Target.aligned, y)
+        labels = dict(self._targets.paired(y))
 
-    def _for_loss(self, output: str | int, y: Array) -> Array:
-        classes = self._by_output.get(output)
-        return classes.for_loss(y) if classes else y
+        def spread(target: Target, given: Array) -> Array:
+            return target.aligned_weights(given, labels[target]) if target in labels else given
+
+        return Batch(x, y, self._targets.mapped(spread, weights), self._targets)
 
 
 class _Column:
@@ -121,6 +133,8 @@ def _allows(size: int | None, found: int) -> bool:
 
 def _each(function: Any, part: Any) -> Any:
     """`function` of each array in `part`. A list of anything but arrays is itself one."""
+    if part is None:
+        return None
     if isinstance(part, Mapping):
         return {name: _each(function, values) for name, values in part.items()}
     if isinstance(part, tuple) or (isinstance(part, list) and _are_whole_arrays(part)):
@@ -133,4 +147,8 @@ def _are_whole_arrays(values: list[Any]) -> bool:
 
 
 def _taken(columns: Any, rows: Array | slice) -> Any:
-    return keras.tree.map_structure(lambda column: column(rows), columns)
+    return _each_column(lambda column: column(rows), columns)
+
+
+def _each_column(function: Callable[[_Column], Array], columns: Any) -> Any:
+    return keras.tree.map_structure(lambda column: column and function(column), columns)

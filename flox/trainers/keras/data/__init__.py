@@ -1,0 +1,1 @@
+"""An endpoint's data, as the batches that a Keras model takes."""

@@ -1,0 +1,1 @@
+"""Scores of a Keras model that depend neither on the batches nor on the endpoints."""

@@ -1,0 +1,159 @@
+"""A task's Keras metrics, gathered so that neither batches nor endpoints change the result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import keras
+
+from flox.core.errors import SettingsError
+from flox.trainers.keras.cache import KeptModel
+from flox.trainers.keras.data.batcher import Batch
+from flox.trainers.keras.parts import is_from_keras
+from flox.trainers.keras.scoring.losses import Losses
+from flox.trainers.keras.scoring.metrics import Logs, is_mean, result_of
+from flox.trainers.keras.scoring.own_metrics import Trial
+from flox.trainers.keras.scoring.pooling import is_defined, row_counts, state_counts
+from flox.trainers.keras.steps import Step
+from flox.trainers.meters import Means
+
+_ROWS_TRIED_IN_TRAINING = 64
+
+
+class Scores:
+    """Call `add` for each step, and then `finish`, which sets the three dicts."""
+
+    def __init__(self, kept: KeptModel, *, is_training: bool, is_alone: bool = False) -> None:
+        """`is_alone` says that no other endpoint's scores will be pooled with these."""
+        self.metrics: Logs = {}
+        self.denominators: dict[str, float] = {}
+        self.counts: dict[str, float] = {}
+        self.rows = 0
+        self._kept, self._is_training, self._is_alone = kept, is_training, is_alone
+        self._losses = Losses()
+        # A metric may give one number for a batch, which Keras counts as one whatever its rows.
+        self._by_count, self._by_rows = Means(), Means()
+        self._counts_rows: set[str] = set()
+        self._aliases: dict[str, list[Any]] = {}
+        self._first: Batch | None = None
+        self._trial: Trial | None = None
+
+    def add(self, batch: Batch, step: Step) -> tuple[float, float]:
+        """The batch's loss, and what that is a mean over."""
+        if self._first is None:
+            self._begin(batch, step)
+        self.rows += batch.rows
+        positions = _positions(batch)
+        by_count, by_rows = {}, {}
+        for name, metric in self._kept.metrics.named:
+            if count := step.counts.get(id(metric), 0):
+                # Keras averages a row's tokens first, but rows may differ in length.
+                scale = positions if _is_keras_score(metric) else 1
+                by_count[name], by_rows[name] = count * scale, batch.rows * scale
+            elif is_mean(metric) and name != "loss":
+                by_count.setdefault(name, 0)
+            if is_mean(metric) and count != 1 and (count or name != "loss"):
+                self._counts_rows.add(name)
+        self._by_count.add(step.logs, batch.rows, by_count)
+        self._by_rows.add(step.logs, batch.rows, by_rows)
+        self._aliases = {
+            name: [m for m in metrics if result_of(name, m) == {name: step.logs.get(name)}]
+            for name, metrics in self._aliases.items()
+        }
+        if self._trial:
+            self._trial.add(step, batch.rows)
+        return self._losses.add(batch, step) or (step.logs["loss"], batch.rows)
+
+    def finish(self) -> None:
+        if self._first is None:
+            return
+        for means, wanted in ((self._by_rows, False), (self._by_count, True)):
+            denominators = means.denominators()
+            for name, mean in means.result().items():
+                if (name in self._counts_rows) == wanted:
+                    self.metrics[name] = mean
+                    self.denominators[name] = denominators.get(name, self.rows)
+        if losses := self._losses.result():
+            self.metrics |= losses
+            self.denominators |= dict.fromkeys(losses, self.rows) | self._losses.denominators()
+        states = self._take_states()
+        unpooled = self._tried()
+        for names, counts in states:
+            if not names & unpooled:
+                self.counts |= counts | row_counts(self._first.data)
+        if not self._is_training:
+            self.counts |= self._losses.counts()
+        renamed = self._kept.metrics.renamed
+        self.metrics = renamed(self.metrics)
+        self.denominators = renamed({k: n for k, n in self.denominators.items() if n != self.rows})
+
+    def _begin(self, batch: Batch, step: Step) -> None:
+        self._first = batch
+        kept = self._kept
+        named = dict(kept.metrics.named)
+        # A step of the user's own may log a metric under any name.
+        unlogged = [m for name, m in named.items() if name not in step.logs and not is_mean(m)]
+        self._aliases = dict.fromkeys(sorted(step.logs.keys() - {"loss", *named}), unlogged)
+        overrides_update = "compute_metrics" in kept.compiled.overridden
+        has_own = kept.compiled.has_own_metrics or overrides_update
+        if has_own and (kept.metrics.own_state or not self._is_training):
+            most = _ROWS_TRIED_IN_TRAINING if self._is_training else math.inf
+            self._trial = Trial(kept.model, kept.metrics, with_x=overrides_update, most_rows=most)
+
+    def _take_states(self) -> list[tuple[set[str], dict[str, float]]]:
+        """For each logged metric that is no mean: its names in the logs, and its counts."""
+        metrics, states = self._kept.metrics, []
+        names = {id(metric): name for name, metric in metrics.named}
+        names |= {id(found[0]): name for name, found in self._aliases.items() if found}
+        for key, metric in metrics.with_state().items():
+            name = names[id(metric)]
+            results = result_of(name, metric)
+            if not results.keys() <= self.metrics.keys():
+                continue
+            self.metrics |= results
+            self.denominators |= dict.fromkeys(results, 0)  # No mean over endpoints is right.
+            if not is_defined(metric):
+                del self.metrics[name]
+            (stable_name,) = metrics.renamed({name: 0})
+            states.append((set(results), state_counts(key, stable_name, metric)))
+        return states
+
+    def _tried(self) -> set[str]:
+        """The user's own metrics that cannot be pooled. Refuse those that would be wrong."""
+        if self._trial is None:
+            return set()
+        by_batch, by_endpoint = (names & self.metrics.keys() for names in self._trial.faults())
+        unpooled = by_batch | by_endpoint
+        if self._is_training or not unpooled:
+            return unpooled
+        if by_batch and self._is_alone and self._trial.is_whole:
+            self.metrics |= {k: v for k, v in self._trial.on_all_rows().items() if k in by_batch}
+        elif by_batch or not self._is_alone:
+            raise _cannot_pool(self._kept.metrics.renamed(dict.fromkeys(unpooled, 0.0)))
+        self.denominators |= dict.fromkeys(unpooled, self.rows)
+        return unpooled
+
+
+def _positions(batch: Batch) -> int:
+    """The tokens or pixels in a row, for a model with one output."""
+    pairs = list(batch.targets.paired(batch.y))
+    if len(batch.targets.each) != 1 or not pairs:
+        return 1
+    ((target, y),) = pairs
+    return math.prod(y.shape[1 : len(target.shape) - 1])
+
+
+def _is_keras_score(metric: Any) -> bool:
+    wrappers = (keras.metrics.Mean, keras.metrics.MeanMetricWrapper)
+    return is_from_keras(metric) and type(metric) not in wrappers
+
+
+def _cannot_pool(names: Collection[str]) -> SettingsError:
+    return SettingsError(
+        f"the metric {', '.join(map(repr, sorted(names)))} is no mean over rows, and its state "
+        "cannot be summed, so its value would depend on the batches and the endpoints. Have it "
+        "return a value for each row, or make it a keras.Metric whose variables are sums. "
+        "For a pooled AUC, set auc: true in the config"
+    )
