@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, Literal
 
+from flox.client.client import data_seed
 from flox.core.config import Config
 from flox.core.errors import SettingsError
 from flox.trainers.flower.configs import with_flower_names
-from flox.trainers.flower.context import lasting_context
+from flox.trainers.flower.context import load_context, save_context
+from flox.trainers.flower.process import call_seeded
 
 
 def argument_kind(client_fn: Callable[..., Any]) -> Literal["config", "context", "cid"] | None:
@@ -39,19 +41,35 @@ def argument_kind(client_fn: Callable[..., Any]) -> Literal["config", "context",
 
 @contextmanager
 def built_client(client_fn: Callable[..., Any], config: Config) -> Iterator[Any]:
-    """A new client. What it leaves in `context.state` is kept when the block ends."""
-    kind = argument_kind(client_fn)
-    plain = str(config.get("endpoint_index", 0)) if kind == "cid" else with_flower_names(config)
-    with lasting_context(config) if kind == "context" else nullcontext(plain) as argument:
-        yield _as_numpy_client(client_fn(argument) if kind else client_fn())
+    """A new client. What it leaves in `context.state` is kept when the block ends.
+
+    It loads its data as it is built, so that happens under a seed that is the same in every task
+    of the endpoint. Else a random split would let test rows into training.
+    """
+    kind, seed = argument_kind(client_fn), data_seed(config)
+    config = {**config, "seed": seed}
+
+    def build() -> tuple[Any, Any]:
+        if kind == "context":
+            context = load_context(config)
+            return client_fn(context), context
+        plain = str(config.get("endpoint_index", 0)) if kind == "cid" else with_flower_names(config)
+        return client_fn(plain) if kind else client_fn(), None
+
+    client, context = call_seeded(build, seed)
+    yield _as_numpy_client(client)
+    if context is not None:
+        save_context(context)
 
 
 def _as_numpy_client(client: Any) -> Any:
-    if type(client).__name__ == "NumPyClientWrapper":  # It would serialize every array twice.
+    # `to_client()` gives a private wrapper, which would serialize every array twice.
+    if type(client).__name__ == "NumPyClientWrapper" and hasattr(client, "numpy_client"):
         return client.numpy_client
     is_low_level = hasattr(client, "to_client") and not _is_numpy_client(client)
     if is_low_level or isinstance(client, type) or not callable(getattr(client, "fit", None)):
-        raise SettingsError(f"client_fn must return a Flower NumPyClient, not {client!r:.80}")
+        hint = ". If that is from to_client(), leave the call out" if is_low_level else ""
+        raise SettingsError(f"client_fn must return a Flower NumPyClient, not {client!r:.80}{hint}")
     return client
 
 

@@ -22,15 +22,17 @@ _FLOWER_NAMES = {
 
 
 def with_flower_names(config: Config) -> Config:
-    """A copy without the weights, in which Flower's names fill in for keys the user left out."""
+    """A copy without the weights, with each setting under all of its names."""
     own = {
         key: copy.deepcopy(value)
         for key, value in config.items()
         if key != "weights" and not key.startswith(RESERVED_PREFIX)
     }
-    for key, names in _FLOWER_NAMES.items():
-        if own.get(key) is not None:
-            own |= {name: own[key] for name in names if own.get(name) is None}
+    for key, others in _FLOWER_NAMES.items():
+        names = (key, *others)
+        # Whichever name the user chose, a client that reads another must not fall to its default.
+        if (value := next((own[n] for n in names if own.get(n) is not None), None)) is not None:
+            own |= {name: value for name in names if own.get(name) is None}
     return own
 
 

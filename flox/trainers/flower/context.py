@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,19 +12,15 @@ from flox.core.errors import SettingsError
 from flox.trainers.flower.configs import scalar_config
 
 _STATE_KEY = "flower.context_state"
+_ENCODING = ("ProtoRecordDict", "recorddict_from_proto", "recorddict_to_proto")
 
 
-@contextmanager
-def lasting_context(config: Config) -> Iterator[Any]:
-    import flwr.common.serde as serde
-    from flwr import __version__ as version
+def load_context(config: Config) -> Any:
+    from flwr.common import Context
 
-    if not hasattr(serde, "recorddict_to_proto"):
-        raise SettingsError(f"client_fn(context) needs flwr 1.17 or newer, but this is {version}")
-    state = task_or_idle().state
-    # Flower's own encoding, so that reading a state folder never unpickles anything.
-    saved = serde.ProtoRecordDict.FromString(bytes(state.get(_STATE_KEY, b"")))
-    context = serde.Context(
+    serde = _serde()
+    saved = serde.ProtoRecordDict.FromString(bytes(task_or_idle().state.get(_STATE_KEY, b"")))
+    return Context(
         run_id=0,
         node_id=config.get("endpoint_index", 0),
         # flox has laid the endpoint's config over the run's, so both hold every key.
@@ -34,9 +28,28 @@ def lasting_context(config: Config) -> Iterator[Any]:
         run_config=scalar_config(config),
         state=serde.recorddict_from_proto(saved),
     )
-    yield context
-    encoded = serde.recorddict_to_proto(context.state).SerializeToString(deterministic=True)
+
+
+def save_context(context: Any) -> None:
+    state = task_or_idle().state
+    encoded = _serde().recorddict_to_proto(context.state).SerializeToString(deterministic=True)
     if encoded:
         state[_STATE_KEY] = np.frombuffer(encoded, np.uint8)
     else:
         state.pop(_STATE_KEY, None)
+
+
+def _serde() -> Any:
+    """Flower's own encoding, which is private. Its public alternative would be to pickle."""
+    from flwr import __version__ as version
+
+    try:
+        import flwr.common.serde as serde
+    except ImportError:
+        serde = None
+    if not all(hasattr(serde, name) for name in _ENCODING):
+        raise SettingsError(
+            f"flox cannot keep a Context's state in flwr {version}. It needs 1.17 or newer; "
+            "if this one is newer, install a newer flox or an older flwr"
+        )
+    return serde

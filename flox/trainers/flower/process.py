@@ -4,25 +4,28 @@ from __future__ import annotations
 
 import random
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
+from flox.client.generators import turn
 from flox.core.config import Config
 from flox.trainers.flower.children import free_to_start_children
 from flox.trainers.settings import setting
 
-# Clients draw from global generators and keep models in globals, so threads must take turns.
-_turn = threading.RLock()
+T = TypeVar("T")
+
+_FRAMEWORKS = frozenset({"torch", "keras", "tensorflow"})
 
 
 @contextmanager
 def process_to_itself(config: Config) -> Iterator[Callable[[], None]]:
     """Seed the global generators for the block, and give a function that does so again."""
-    with _turn, free_to_start_children(), ExitStack() as undo:
+    # Clients draw from global generators and keep models in globals, so threads take turns.
+    with turn, free_to_start_children(), ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         if torch := sys.modules.get("torch"):
@@ -31,6 +34,19 @@ def process_to_itself(config: Config) -> Iterator[Callable[[], None]]:
         prepare = partial(_prepare, setting(config, "seed", 0), config.get("threads"))
         prepare()
         yield prepare
+
+
+def call_seeded(function: Callable[[], T], seed: int) -> T:
+    """Inside `process_to_itself`. It is called again if it imports a framework, unseeded.
+
+    A `default_rng()` stays unpredictable, because a client may keep one to draw batches or noise.
+    """
+    while True:
+        loaded = _FRAMEWORKS & sys.modules.keys()
+        _prepare(seed, None)
+        result = function()
+        if loaded == _FRAMEWORKS & sys.modules.keys():
+            return result
 
 
 def _prepare(seed: int, threads: int | None) -> None:

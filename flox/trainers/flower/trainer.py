@@ -87,10 +87,13 @@ class FlowerTrainer(Trainer):
                 "a Flower client scores only its own data, so FlowerTrainer cannot use test_data. "
                 "Set the config key `evaluate` to true, or give the controller an evaluate_fn"
             )
+        _refuse_auc(config)
         with self._client(config) as client:
             return as_evaluation(client.evaluate(as_parameters(weights), scalar_config(config)))
 
     def check_data(self, weights: Weights, data: Any, config: Config) -> None:
+        if config.get("evaluate"):
+            _refuse_auc(config)
         if not weights:
             self.initial_weights_at_endpoint(data, config)
             if self.initial_parameters_fn is None:
@@ -115,13 +118,21 @@ class FlowerTrainer(Trainer):
     def _client(self, config: Config) -> Iterator[Any]:
         client_fn = _imported("client_fn", self.client_fn)
         with process_to_itself(config) as seed_again, built_client(client_fn, config) as client:
-            seed_again()  # `client_fn` may have imported a framework, or filled a cache by chance.
+            seed_again()  # From here on, the task's own seed decides.
             yield client
 
 
 def _blank(kind: type[FlowerTrainer]) -> FlowerTrainer:
     allow_repeated_start_method()
     return kind.__new__(kind)
+
+
+def _refuse_auc(config: Config) -> None:
+    if config.get("auc"):
+        raise SettingsError(
+            "auc: true needs each row's score, which a Flower client does not return. Remove "
+            "the key. An `auc` among the client's own metrics is a mean over the endpoints"
+        )
 
 
 def _own_weights(client: Any, config: Config) -> Weights:
