@@ -7,9 +7,9 @@ import operator
 import keras
 import numpy as np
 import pytest
-from flox.controller.pooled_scores import PooledScores
 from keras import layers
 
+from flox.controller.pooled_scores import PooledScores
 from flox.trainers import KerasTrainer
 from tests.trainers.contract import (
     CLASSES,
@@ -46,7 +46,7 @@ PLAIN, STATEFUL = KerasTrainer(plain_model), KerasTrainer(stateful_model)
 def sequential(
     *stack, shape=(FEATURES,), dtype=None, optimizer=keras.optimizers.SGD, more=dict, **options
 ):
-    """A trainer and its first weights. Each of `stack` makes a layer, and `more` further options."""
+    """A trainer and its first weights. Each of `stack` makes a layer, and `more` options."""
 
     def model_fn():
         model = keras.Sequential([keras.Input(shape, dtype=dtype), *(make() for make in stack)])

@@ -25,13 +25,18 @@ class Forms:
         self._model = model
         self._method = method
         self._has_own_code = compiled.has_own_code
+        self._has_accuracy = compiled.has_plain_accuracy or compiled.has_weighted_accuracy
         self._has_own_step = method in compiled.overridden
         self._chosen: dict[Hashable, tuple[int, ...]] = {}
 
     def fitted(self, batch: Batch) -> Batch:
         """`batch`, with its targets in the form that the step's code was written for."""
         if not self._has_own_code:
-            return batch
+            # For an output shaped (n,), Keras weighs rows rightly only by a column of targets,
+            # but cannot tell from one which accuracy is meant.
+            if batch.weights is not None and not self._has_accuracy:
+                return batch
+            return batch._replace(y=batch.targets.mapped(lambda t, y: t.forms(y)[0], batch.y))
         pairs = list(batch.targets.paired(batch.y))
         key = tuple((y.ndim, y.shape[-1] == 1 and y.ndim > 1) for _, y in pairs)
         if key not in self._chosen:
