@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from flox.controller.changes import history
+from flox.controller.changes.fingerprints import Fingerprints
+from flox.controller.changes.settings import settings_of
 from flox.controller.errands import Errands, FetchError
 from flox.controller.federation import Federation
 from flox.controller.scoreboard import Scoreboard
 from flox.controller.tasks import TaskMaker
-from flox.core.errors import RunDirectoryError, SettingsError, suggest
+from flox.core.atomic import write_atomically
+from flox.core.errors import RunDirectoryError, SettingsError, suggest, warn
 from flox.core.weights import Weights
 from flox.display.cross_evaluation import CrossEvaluation
 from flox.display.progress import errand_watcher
 from flox.runs.cells import Row, column_name
 from flox.runs.checkpoints import Checkpoint
-from flox.runs.directory import RECORD, RunDirectory
+from flox.runs.directory import CROSS_EVALUATION, RECORD, RunDirectory
+from flox.runs.formats import writing_to
 from flox.transfer.broadcast import Broadcast
 
 
@@ -27,6 +33,7 @@ def cross_evaluate(
     federation.check_endpoints_can_evaluate("cross_evaluate was called")
     members = federation.roster.members
     with _reopened(federation, folder, "cross-site evaluation", progress) as (run, last, errands):
+        _refuse_another_trainer(federation, run, last)
 
         def scored(name: str, weights: Weights) -> list[Row]:
             with closing(Broadcast(weights)) as model:
@@ -41,8 +48,44 @@ def cross_evaluate(
                 rows += scored(name, errands.local_weights(member, last))
             except FetchError as error:
                 missing[name] = str(error)
-        run.write_cross_evaluation([{"round": last.round, **row} for row in rows])
+        _save(run, [{"round": last.round, **row} for row in rows])
     return CrossEvaluation(rows, missing)
+
+
+def _refuse_another_trainer(federation: Federation, run: RunDirectory, last: Checkpoint) -> None:
+    """Its model may take the run's weights and mean something else by them."""
+    past, fingerprints = (
+        history.as_of(run.read_record() or {}, last.round),
+        Fingerprints(federation),
+    )
+    settings = settings_of(replace(federation, initial_weights=None), {})
+    found = history.compare(past, federation, settings, fingerprints, None)
+    if changed := {n: v for n, v in found.changed.items() if n.split(".")[0] == "trainer"}:
+        raise RunDirectoryError(
+            f"{run.path} holds a run that has done {last.round} rounds with other settings "
+            f"({history.listed(changed)}), so the scores would not be those of its models. Undo "
+            "the change, or choose another output_dir for a new run"
+        )
+    if "trainer" not in found.identical or fingerprints.is_partly_unreadable("trainer"):
+        history.warn_of_unknown(found, run.path)
+
+
+def _save(run: RunDirectory, rows: list[Row]) -> None:
+    """Other scores of the same models, such as on other test data, do not replace the first."""
+    path = run.path / CROSS_EVALUATION
+    with writing_to(run.path):
+        old = path.read_bytes() if path.exists() else b""
+        if old.partition(b"\n")[2].startswith(b"%d," % rows[0]["round"]):
+            names = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(1))
+            kept = next(name for name in names if not name.exists())
+            write_atomically(kept, [old], durable=True)
+            run.write_cross_evaluation(rows)
+            if path.read_bytes() == old:
+                kept.unlink()
+            else:
+                warn(f"these scores differ from those that were saved, which are kept as {kept}")
+        else:
+            run.write_cross_evaluation(rows)
 
 
 def local_weights(

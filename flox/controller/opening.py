@@ -1,25 +1,25 @@
-"""Where a run starts: from the initial model, or from what its directory holds."""
+"""Where a run starts, from the initial model or from its directory, and what its record says."""
 
 from __future__ import annotations
 
+import copy
 import os
-import platform
 from contextlib import closing
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
-import numpy as np
-
+from flox.controller.changes import history
+from flox.controller.changes.data import compare_data, data_changes
+from flox.controller.changes.fingerprints import Comparison, Fingerprints
+from flox.controller.changes.settings import differences, settings_of
 from flox.controller.errands import Errands
 from flox.controller.event import Plan
 from flox.controller.federation import Federation
-from flox.controller.fingerprints import FINGERPRINT
 from flox.controller.rehearsal import is_in_doubt, rehearse
-from flox.controller.settings import differences, flattened, settings_of
 from flox.controller.tasks import TaskMaker
 from flox.core.clock import utc_now
 from flox.core.errors import RunDirectoryError, warn
-from flox.core.version import __version__
 from flox.core.weights import Weights
 from flox.display.progress import errand_watcher
 from flox.display.wording import some_of
@@ -38,6 +38,7 @@ class Opening:
     run_id: str
     #: The last round that is done, and its row.
     latest: Checkpoint
+    fingerprints: Fingerprints
     row: Row | None = None
     finished: bool = False
 
@@ -51,13 +52,15 @@ def open_run(
         raise RunDirectoryError(
             f"{directory.path} already holds a run, and resume is False. {_NEW_FOLDER}"
         )
+    fingerprints = Fingerprints(federation)  # First, before any of the user's code has run.
     model = federation.initial_model()
     settings = settings_of(federation, model)
     if record is not None and directory.has_progress():
-        return _go_on(federation, plan, directory, record, settings, model)
+        return _go_on(federation, plan, directory, record, settings, fingerprints, model)
 
     # No round was finished here, so mended settings may simply replace the old ones.
     run_id = record["run_id"] if record else os.urandom(6).hex()
+    stretch = {"from_round": 1, **fingerprints.stored(model)}
     if not model:
         with closing(errand_watcher("initial model", progress)) as watcher:
             tasks = TaskMaker(federation, run_id, plan.rounds)
@@ -70,15 +73,16 @@ def open_run(
     record = {
         "run_id": run_id,
         "created": utc_now(),
-        "versions": _versions(),
+        "versions": history.versions(),
         "settings": settings,
         "initial_scores": federation.scores(initial, plan.rounds),
         "changes": [],
+        "fingerprints": [stretch],
     }
-    directory.write_record(record, _hparams(record))
+    directory.write_record(record, history.hparams(record))
     directory.begin(initial)
     plan.remind_callbacks([], directory.path)
-    return Opening(record["run_id"], initial)
+    return Opening(record["run_id"], initial, fingerprints)
 
 
 def _go_on(
@@ -87,77 +91,81 @@ def _go_on(
     directory: RunDirectory,
     record: dict[str, Any],
     settings: dict[str, Any],
+    fingerprints: Fingerprints,
     model: Weights,
 ) -> Opening:
-    changed = differences(record["settings"], settings)
-    if record["versions"]["python"] != platform.python_version():  # It compiles to other code.
-        changed = _without_fingerprints(changed)
-    fixed = {
-        name: values
-        for name, values in changed.items()
-        if name.split(".")[0] in _FIXED_SETTINGS and name not in _FREE_SETTINGS
-    }
-    if fixed := _without_fingerprints(fixed):
-        raise RunDirectoryError(
-            f"{directory.path} holds a run with another seed or strategy ({_listed(fixed)}). "
-            f"{_NEW_FOLDER}"
-        )
     last = directory.latest_whole(like=model or None)
-    history = directory.rounds_until(last.round)
-    finished = plan.remind_callbacks(history, directory.path) or last.round >= plan.rounds
+    past = history.as_of(record, last.round)
+    found = history.compare(past, federation, settings, fingerprints, model)
+    _refuse_fixed(found, directory)
+    rows = directory.rounds_until(last.round)
+    finished = plan.remind_callbacks(rows, directory.path) or last.round >= plan.rounds
+    upgrades = (
+        fingerprints.library_changes(past["fingerprints"][-1]) if past["fingerprints"] else {}
+    )
     if finished:
-        changed = differences(last.config, federation.config_in(last.round), "config") | changed
-        if changed:
-            raise RunDirectoryError(
-                f"{directory.path} holds a run that has done {last.round} rounds with other "
-                f"settings ({_listed(changed)}). {_NEW_FOLDER}, or ask for more rounds to go on "
-                "with the new settings"
-            )
+        last_config = differences(last.config, federation.config_in(last.round), "config")
+        found.changed = last_config | found.changed
+        compare_data(federation, directory.path, last.round, last.config, found)
+        _refuse_old_result(found, directory, last.round)
+        found.unknown += [f"what its libraries do ({history.listed(upgrades)})"] if upgrades else []
         if last.round > plan.rounds:
             warn(
                 f"{directory.path} has done {last.round} rounds, more than the {plan.rounds} that "
                 "were asked for. The run's weights are the latest; weights_at gives earlier ones"
             )
-    elif changed or record["versions"] != _versions():
-        if "initial_weights" in changed and settings["initial_weights"]:
+    else:
+        if "initial_weights" in found.changed and settings["initial_weights"]:
             warn(f"initial_weights is not used: the run goes on from round {last.round}")
-        changed |= differences(record["versions"], _versions(), "versions")
-        change = {"from_round": last.round + 1, "time": utc_now(), "changed": changed}
-        record |= {"settings": settings, "versions": _versions()}
-        record["changes"].append(change)
-        directory.write_record(record, _hparams(record))
+        changed = found.changed | upgrades
+        record = history.continued(
+            past, last.round + 1, settings, fingerprints.stored(model), changed
+        )
+        directory.write_record(record, history.hparams(record))
+    history.warn_of_unknown(found, directory.path)
     directory.rewind(last.round)
-    row = next((row for row in history[-1:] if row["round"] == last.round), None)
-    return Opening(record["run_id"], last, row, finished)
+    row = next((row for row in rows[-1:] if row["round"] == last.round), None)
+    return Opening(record["run_id"], last, fingerprints, row, finished)
 
 
-def _hparams(record: dict[str, Any]) -> list[Row]:
-    """A row for each stretch of rounds that had the same settings, worked out backwards."""
-    settings = dict(flattened(record["settings"]))
-    changes: list[Any] = [{"from_round": 1, "changed": {}}, *record["changes"]]
-    rows: list[Row] = []
-    for change in reversed(changes):
-        given = _without_fingerprints({k: v for k, v in settings.items() if v is not None})
-        shared = {k: v for k, v in given.items() if not k.startswith(("endpoints.", "versions."))}
-        count = sum(name.startswith("endpoints.") and name.endswith(".index") for name in given)
-        rows.insert(0, {"from_round": change["from_round"], "endpoints": count, **shared})
-        settings |= {name: values["from"] for name, values in change["changed"].items()}
-    return rows
+def _refuse_fixed(found: Comparison, directory: RunDirectory) -> None:
+    fixed = {
+        name: values
+        for name, values in found.changed.items()
+        if name.split(".")[0] in _FIXED_SETTINGS and name not in _FREE_SETTINGS
+        if "what" not in values
+    }
+    if fixed:
+        raise RunDirectoryError(
+            f"{directory.path} holds a run with another seed or strategy "
+            f"({history.listed(fixed)}). {_NEW_FOLDER}"
+        )
 
 
-def _versions() -> dict[str, str]:
-    return {"flox": __version__, "python": platform.python_version(), "numpy": np.__version__}
+def _refuse_old_result(found: Comparison, directory: RunDirectory, rounds: int) -> None:
+    if found.changed:
+        raise RunDirectoryError(
+            f"{directory.path} holds a run that has done {rounds} rounds with other settings "
+            f"({history.listed(found.changed)}). {_NEW_FOLDER}, or ask for more rounds to go on "
+            "with the new settings"
+        )
 
 
-def _without_fingerprints(settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: v for name, v in settings.items() if not name.endswith(f".{FINGERPRINT}")}
-
-
-def _listed(changed: dict[str, Any]) -> str:
-    plain = _without_fingerprints(changed)
-    told = [f"{name} was {v['from']!r:.80} and is {v['to']!r:.80}" for name, v in plain.items()]
-    edited = (name.removesuffix(f".{FINGERPRINT}") for name in changed)
-    return some_of(
-        told or [f"the code of {name}, or a value that it reads, has changed" for name in edited],
-        separator="; ",
-    )
+def close_run(
+    opening: Opening, directory: RunDirectory, last_round: int, *, in_background: bool
+) -> None:
+    """Record what has changed while the run went on."""
+    record = directory.read_record() or {}
+    before = copy.deepcopy(record)
+    if not opening.finished:
+        # Endpoints have these as they were at the start, while later cells may set them anew.
+        shipped = ("trainer", "client") if in_background else ()
+        opening.fingerprints.allow_for_the_run(record["fingerprints"][-1], except_for=shipped)
+    of_data = data_changes(directory.path, last_round)
+    of_settings = [change for change in record["changes"] if not change.get("of_data")]
+    record["changes"] = sorted(of_settings + of_data, key=itemgetter("from_round"))
+    if record != before:
+        directory.write_record(record, history.hparams(record))
+    if news := [change for change in of_data if change not in before["changes"]]:
+        told = [f"in round {c['from_round']}, {history.listed(c['changed'])}" for c in news]
+        warn(f"not all rounds saw the same data: {some_of(told, separator='; ')}")

@@ -5,12 +5,13 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 
 from flox.controller.event import Plan
 from flox.controller.federation import Federation
 from flox.controller.loop import RoundLoop
-from flox.controller.opening import open_run
+from flox.controller.opening import close_run, open_run
 from flox.controller.stopping import Stopped
 from flox.core.errors import FloxError, warn
 from flox.core.weights import copy_of
@@ -35,6 +36,7 @@ class Session:
         watched: bool,
     ) -> None:
         opening = open_run(federation, plan, directory, progress=progress)
+        self._close = partial(close_run, opening, directory, in_background=watched)
         done, watched = opening.latest.round, watched or progress
         self.path = directory.path
         self.in_notebook = progress and notebook_shell() is not None
@@ -85,6 +87,7 @@ class Session:
         loop, start, was_finished = self._loop, time.monotonic(), self._loop.finished
         loop.run()
         last, elapsed = loop.latest.round, duration(time.monotonic() - start)
+        self._close(last)
         if not was_finished or not (self.path / REPORT).exists():
             refresh_report(self.path)
         if was_finished:
@@ -108,6 +111,8 @@ class Session:
             is_told = isinstance(error, Stopped) or self.in_notebook
             self.board.run_ended("stopped", words if is_told else [])
         with suppress(Exception):  # The first error says more.
+            self._close(last)
+        with suppress(Exception):
             _write_report(self.path)
 
 

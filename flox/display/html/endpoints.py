@@ -91,7 +91,7 @@ def hardware(tasks: Sequence[Row]) -> Iterator[Html]:
     for name, done in _updates(tasks).items():
         alike[tuple(done[-1].get(column) for column in _HARDWARE.values())].append(name)
     rows = [
-        [_some_names(names), *map(_fact, _HARDWARE, facts)]
+        [some_names(names), *map(_fact, _HARDWARE, facts)]
         for facts, names in sorted(alike.items(), key=lambda item: natural_order(item[1][0]))
     ]
     if rows:
@@ -106,7 +106,7 @@ def failures(failed: Iterable[Row]) -> Iterator[Html]:
         alike[task["status"], task["kind"], task["error"] or ""].append(task)
     rows = [
         [
-            _some_names({task["endpoint"] for task in tasks}),
+            some_names({task["endpoint"] for task in tasks}),
             coloured(f"{status}{' in evaluation' * (kind == 'evaluate')}", palette.RED),
             number(len(tasks)),
             some_of([str(n) for n in sorted({task["round"] for task in tasks})], 5),
@@ -138,7 +138,7 @@ def _updates(tasks: Iterable[Row]) -> dict[str, list[Row]]:
     return by_endpoint
 
 
-def _some_names(names: Iterable[str]) -> str:
+def some_names(names: Iterable[str]) -> str:
     return some_of([short_name(name, 60) for name in sorted(names, key=natural_order)], 4)
 
 

@@ -12,7 +12,7 @@ from flox.core.atomic import write_atomically
 from flox.display import palette
 from flox.display.cross_evaluation import CrossEvaluation
 from flox.display.curves import Curves, is_drawable
-from flox.display.html import endpoints
+from flox.display.html import caveats, endpoints
 from flox.display.html.charts import line_chart, side_by_side, timeline_chart
 from flox.display.html.markup import Html, joined, paragraph, table, tag
 from flox.display.timeline import ROUNDS_SHOWN, seconds_until, timeline_of
@@ -87,6 +87,8 @@ def _page(run: Snapshot) -> str:
         tag("h1", run.path.name),
         _note(f"Begun {begun} UTC, with {versions}"),
         _figures(run, curves, failure_count),
+        _section("Changes during the run", caveats.changes(record["changes"], _told)),
+        _section("Privacy at the sites", caveats.site_privacy(tasks), sample),
         _section("Learning curves", [side_by_side(_charts(run.rounds, curves))]),
         _section("Where the time goes", endpoints.times(tasks, whole_rounds), sample),
         _section("Timeline", _timeline(tasks, run.rounds, whole_rounds.start)),
@@ -171,21 +173,10 @@ def _settings(record: dict[str, Any]) -> Iterator[Html]:
         (f"endpoint {some_of([short_name(name, 60) for name in names])}", told)
         for told, names in list(alike.items())[: endpoints.MOST_ROWS]
     ]
-    rows += [
-        (f"changed from round {change['from_round']}", _changes(change["changed"]))
-        for change in record["changes"][-endpoints.MOST_ROWS :]
-    ]
     style = "overflow-wrap:anywhere;font-family:ui-monospace,monospace;font-size:12px"
     cells = ([name, tag("div", shortened(told, 1000), style=style)] for name, told in rows)
     yield table(["setting", "value"], cells)
     yield from endpoints.left_out(len(alike), "endpoint", "run.json")
-
-
-def _changes(changed: dict[str, Any]) -> str:
-    told = [
-        f"{name}: {_told(v['from'], name)} → {_told(v['to'], name)}" for name, v in changed.items()
-    ]
-    return some_of(told, 10, "; ")
 
 
 def _told(value: Any, name: str = "") -> str:

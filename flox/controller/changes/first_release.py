@@ -1,25 +1,64 @@
-"""Noticing a change in the user's code, or in a value that it reads but does not show.
+"""Comparing with a run whose record has no `fingerprints`, as flox 0.1.0 wrote it.
 
-A sweep often varies a literal, a global or a private attribute. They go into a digest rather
-than the record, because one of them may be a secret.
+Such a record has a digest beside each of the user's functions and objects. It covers only their
+code and the constants that this reads, and is worked out here just as it was then.
 """
 
 from __future__ import annotations
 
 import hashlib
 import inspect
+import platform
 from collections.abc import Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType
+from typing import Any
 
-#: The key of a fingerprint among an object's settings.
-FINGERPRINT = "fingerprint"
+from flox.controller.changes.fingerprints import Comparison, holders_of_code
+from flox.controller.changes.settings import describe, differences, flattened
+from flox.controller.federation import Federation
 
 # Only values that cannot be a log or a cache, which change without being a setting.
 _CONSTANT_TYPES = (int, float, bool, str, bytes, type(None))
 
 
-def fingerprint(value: object) -> str | None:
+def compare(past: dict[str, Any], federation: Federation, settings: dict[str, Any]) -> Comparison:
+    result = Comparison()
+    described = {
+        name: describe(value, depth=int(name == "test_data"), digest=_fingerprint)
+        for name, value in holders_of_code(federation).items()
+    }
+    old, new = past["settings"], dict(flattened(settings | described))
+    in_both = _with_parents(old) & _with_parents(new)
+    is_same_python = past["versions"]["python"] == platform.python_version()
+    for name, values in differences(old, new).items():
+        if name.endswith(".fingerprint") and name.split(".")[0] in described:
+            if is_same_python and name in in_both:
+                owner = name.removesuffix(".fingerprint")
+                what = f"the code of {owner}, or a value that it reads, has changed"
+                result.add(owner, values["from"], values["to"], what)
+        elif not _is_of_one_release(name, old, new, in_both):
+            result.changed[name] = values
+    return result
+
+
+def _with_parents(flat: dict[str, Any]) -> set[str]:
+    return {name.rsplit(".", cut)[0] for name in flat for cut in range(name.count(".") + 1)}
+
+
+def _is_of_one_release(
+    name: str, old: dict[str, Any], new: dict[str, Any], in_both: set[str]
+) -> bool:
+    """Whether it is within an attribute that the same class has on only one side."""
+    *parts, _ = name.split(".")
+    while parts and ".".join(parts) not in in_both:
+        parts.pop()
+    kind = ".".join([*parts, "type"])
+    is_same_class = kind in in_both and old.get(kind) == new.get(kind) and "config" not in parts
+    return is_same_class and name not in in_both
+
+
+def _fingerprint(value: object) -> str | None:
     """Of a function, or of an object's class and attributes. None if the class is flox's own."""
     functions, constants = [value] if isinstance(value, FunctionType) else [], []
     if not functions:

@@ -1,0 +1,147 @@
+"""What decides an object's behaviour: by default, all that pickling it would save.
+
+The exceptions are objects whose pickle differs from process to process.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import functools
+import hashlib
+import inspect
+import io
+import sys
+import threading
+import uuid
+import weakref
+from collections.abc import Iterator
+from types import MappingProxyType, MethodType
+from typing import Any
+
+import numpy as np
+
+from flox.backends.base import Backend
+from flox.core.weights import Array
+from flox.transfer.code.reductions import portable_recipe
+
+_PIECE_BYTES = 2**24
+# No result depends on which one of these is used.
+_INTERCHANGEABLE = (type(threading.Lock()), type(threading.RLock()))
+
+
+def array_digest(array: Array) -> str:
+    """Of every value, in whatever layout, with no copy of a large array in memory."""
+    content = hashlib.sha256(ascii((array.dtype.name, array.dtype.descr, array.shape)).encode())
+    rows = np.atleast_1d(array)
+    step = max(1, _PIECE_BYTES * len(rows) // max(rows.nbytes, 1))
+    for start in range(0, len(rows) if rows.nbytes else 0, step):
+        content.update(np.ascontiguousarray(rows[start : start + step]).view(np.uint8).data)
+    return content.hexdigest()
+
+
+def contents_of(value: Any) -> dict[str, Any]:
+    """Its parts by name. Attributes start with a dot. Raises if it cannot be taken apart."""
+    kind = type(value)
+    if (special := _special_contents(value)) is not None:
+        return {"type": kind, **special}
+    if recipe := portable_recipe(value):
+        return {"made": recipe}
+    reducer = copyreg.dispatch_table.get(kind)
+    reduced: Any = reducer(value) if reducer else kind.__reduce_ex__(value, 4)
+    if isinstance(reduced, str):
+        return {"type": kind, "name": reduced}
+    maker, arguments, state, items, entries, *_ = (*reduced, None, None, None)
+    contents = {"type": kind, "made": (maker, arguments)}
+    if items is not None or entries is not None:
+        contents |= {"items": list(items or ()), "entries": dict(entries or ())}
+    if type(state) is tuple and len(state) == 2 and hasattr(kind, "__slots__"):
+        state = {**(state[0] or {}), **state[1]} if type(state[1]) is dict else state
+    if type(state) is dict and all(type(key) is str for key in state):
+        return contents | attributes(state)
+    return contents if state is None else {**contents, "state": state}
+
+
+def attributes(namespace: dict[str, Any]) -> dict[str, Any]:
+    return {f".{name}": namespace[name] for name in sorted(namespace)}
+
+
+def _special_contents(value: Any) -> dict[str, Any] | None:
+    if isinstance(value, MethodType):
+        return {"function": value.__func__, "self": value.__self__}
+    if isinstance(value, staticmethod | classmethod):
+        return {"function": value.__func__}
+    if isinstance(value, property):
+        return {"functions": (value.fget, value.fset)}
+    if isinstance(value, functools.cached_property):
+        return {"function": value.func}
+    if isinstance(value, MappingProxyType):
+        return {"entries": dict(value)}
+    if isinstance(value, weakref.ref):
+        return {"target": value()}
+    if isinstance(value, Backend):
+        return {"settings": value.describe()}
+    if isinstance(value, _INTERCHANGEABLE) or _is_output(value):
+        return {"type": None}
+    if isinstance(value, uuid.UUID) and value.version == 4:  # It was drawn to be unlike any other.
+        return {}
+    if _is_a(value, "torch", "Tensor"):
+        return _tensor(value)
+    if _is_a(value, "keras", "Layer"):
+        return _layer(value)
+    if _is_a(value, "keras", "Variable") or _is_a(value, "tensorflow", "Variable"):
+        return {"values": np.asarray(value.numpy()), "trainable": value.trainable}
+    if hasattr(type(value), "__dlpack__") and not isinstance(value, np.ndarray):
+        return {"values": np.asarray(value)}
+    if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
+        if not type(value).__module__.startswith(("functools", "tensorflow", "jax", "numba")):
+            return None
+        return {"function": value.__wrapped__}  # The rest is a cache of results, or of its builds.
+    return None
+
+
+def _is_a(value: object, library: str, name: str) -> bool:
+    kind = getattr(sys.modules.get(library), name, None)
+    return inspect.isclass(kind) and isinstance(value, kind)
+
+
+def _is_output(value: object) -> bool:
+    if value is sys.stdout or value is sys.stderr or _is_a(value, "tqdm.std", "tqdm"):
+        return True
+    return isinstance(value, io.TextIOWrapper) and value.mode in ("w", "a", "x")
+
+
+def _tensor(tensor: Any) -> dict[str, Any]:
+    """Without its device and gradient. Its pickle holds the address of its memory."""
+    torch, plain = sys.modules["torch"], tensor.detach().cpu()
+    facts = {"facts": (str(plain.dtype), tuple(plain.shape), tensor.requires_grad)}
+    if plain.layout != torch.strided:
+        sparse = plain.to_sparse_coo().coalesce()
+        return {**facts, "indices": sparse.indices(), "values": sparse.values()}
+    if plain.is_quantized:
+        return {**facts, "values": plain.dequantize()}
+    flat = plain.resolve_conj().resolve_neg().contiguous().as_strided((plain.numel(),), (1,))
+    return {**facts, "values": flat.view(torch.uint8).numpy()}
+
+
+def _layer(layer: Any) -> dict[str, Any]:
+    """Without the names that Keras numbers as it goes. Its pickle holds the time of day."""
+    config = [layer.get_config(), layer.get_compile_config() if hasattr(layer, "fit") else None]
+    names = {name: index for index, name in enumerate(dict.fromkeys(_names_in(config)))}
+    sublayers = list(getattr(layer, "layers", ()))
+    return {"config": _renamed(config, names), "weights": list(layer.weights), "layers": sublayers}
+
+
+def _names_in(config: Any) -> Iterator[str]:
+    if isinstance(config, dict) and isinstance(config.get("name"), str):
+        yield config["name"]
+    if isinstance(config, dict | list | tuple):
+        for part in config.values() if isinstance(config, dict) else config:
+            yield from _names_in(part)
+
+
+def _renamed(config: Any, names: dict[str, int]) -> Any:
+    if isinstance(config, dict):
+        return {k: _renamed(v, names) for k, v in config.items() if k != "shared_object_id"}
+    if isinstance(config, list | tuple):
+        return [_renamed(part, names) for part in config]
+    return names.get(config, config) if isinstance(config, str) else config

@@ -1,0 +1,108 @@
+"""Changes in the endpoints' data, from the fingerprints that their tasks report."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from flox.client.data_files import DATA_FINGERPRINT
+from flox.client.data_files.manifest import Manifest, key_of
+from flox.controller.changes.fingerprints import Comparison
+from flox.controller.federation import Federation
+from flox.core.config import Config
+from flox.display.wording import some_of
+from flox.runs.cells import from_cell
+from flox.runs.directory import TASKS
+
+_WELL_FORMED = re.compile(r"k[0-9a-f]{8}-[0-9a-f]{16}")
+_SPLITS = {"train": "training", "evaluate": "test"}
+
+
+class _Report(NamedTuple):
+    round: int
+    time: str
+    endpoint: str
+    split: str
+    fingerprint: str | None
+
+    @property
+    def name(self) -> str:
+        return f"endpoints.{self.endpoint}.{self.split}_data"
+
+    @property
+    def subject(self) -> str:
+        return f"the {self.split} data of endpoint {self.endpoint!r}"
+
+
+def data_changes(folder: Path, last_round: int) -> list[dict[str, Any]]:
+    """The entries for run.json's `changes`, one for each round that saw other data."""
+    latest: dict[tuple[str, str], str] = {}
+    first_keys: dict[str, str | None] = {}
+    rounds: dict[int, Comparison] = defaultdict(Comparison)
+    times = {}
+    for report in _reports(folder, last_round, with_fingerprint=True):
+        assert report.fingerprint is not None
+        now, key = report.fingerprint, key_of(report.fingerprint)
+        before, latest[report.name, key] = latest.get((report.name, key), now), now
+        if before != now:
+            rounds[report.round].add(report.name, before, now, f"{report.subject} has changed")
+        elif first_keys.setdefault(report.name, key) not in (key, None):
+            first_keys[report.name] = None  # Once is enough.
+            what = f"{report.subject} may have changed: its state folder is another"
+            rounds[report.round].add(report.name, None, now, what)
+        times[report.round] = report.time
+    return [
+        {"from_round": number, "time": times[number], "changed": found.changed, "of_data": True}
+        for number, found in rounds.items()
+    ]
+
+
+def compare_data(
+    federation: Federation, folder: Path, last_round: int, config: Config, result: Comparison
+) -> None:
+    """Look again at the files that each endpoint last read, where they can be seen from here."""
+    latest: dict[str, _Report] = {}
+    for report in _reports(folder, last_round, with_fingerprint=False):
+        if report.fingerprint or report.name not in latest:
+            latest[report.name] = report
+    unseen: dict[str, None] = {}
+    for report in latest.values():
+        if (member := federation.roster.members.get(report.endpoint)) is None:
+            continue
+        manifest = Manifest.load(folder, report.fingerprint) if report.fingerprint else None
+        if files := manifest.changed_now() if manifest else None:
+            what = f"{report.subject} has changed: {some_of(files)}"
+            result.add(report.name, report.fingerprint, None, what)
+        is_built_in = (config | member.endpoint.config).get("data_source") == "framework"
+        has_data = report.fingerprint or (federation.trainer.needs_data and not is_built_in)
+        if files is None and has_data:
+            unseen[repr(report.endpoint)] = None
+    if unseen:
+        result.unknown.append(f"the data of endpoint {some_of(list(unseen))}")
+
+
+def _reports(folder: Path, last_round: int, *, with_fingerprint: bool) -> Iterator[_Report]:
+    """Straight from the file: parsing every cell of a large run's tasks takes seconds."""
+    if not (folder / TASKS).is_file():
+        return
+    with (folder / TASKS).open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        rows = csv.reader(line for line in file if line.endswith("\n") and "\0" not in line)
+        places = {column: index for index, column in enumerate(next(rows, []))}
+        if with_fingerprint and DATA_FINGERPRINT not in places:
+            return
+        columns = ("round", "status", "kind", "receive_timestamp", "endpoint", DATA_FINGERPRINT)
+        wanted = [places.get(column, len(places)) for column in columns]
+        for row in rows:
+            number, status, kind, time, name, given = (
+                row[i] if i < len(row) else "" for i in wanted
+            )
+            if status != "ok" or kind not in _SPLITS or not number.isdigit():
+                continue
+            fingerprint = given if _WELL_FORMED.fullmatch(given) else None
+            if int(number) <= last_round and (fingerprint or not with_fingerprint):
+                endpoint = str(from_cell(name, text_column=True))
+                yield _Report(int(number), time, endpoint, _SPLITS[kind], fingerprint)

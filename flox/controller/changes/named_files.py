@@ -1,0 +1,74 @@
+"""The files on this machine that the user's code or the config names, such as "vocab.json"."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from flox.client.data_files.digests import Digester, Version, version_of
+from flox.client.data_files.manifest import CODE_SUFFIXES
+from flox.client.folders import state_root
+from flox.controller.changes.walk import Walk
+from flox.controller.federation import Federation
+
+_MOST_TEXTS = 2_000
+_MOST_FILES = 100
+
+
+class NamedFiles:
+    """They may hold data, so their digests are keyed as an endpoint's are."""
+
+    def __init__(self, federation: Federation, walks: Iterable[Walk]) -> None:
+        configs = [m.endpoint.config for m in federation.roster.members.values()]
+        texts, folders = set(_texts_in([federation.config, *configs])), {""}
+        for walk in walks:
+            texts |= walk.texts
+            folders |= walk.folders
+        found = list(islice(_files(sorted(texts)[:_MOST_TEXTS], sorted(folders)), _MOST_FILES))
+        self._key_id, self._digests = "", {}
+        if found:
+            digester = Digester(state_root(None))
+            self._key_id = digester.key_id
+            self._digests = {name: digester.of_file(name, path, v) for name, path, v in found}
+
+    def stored(self) -> dict[str, Any]:
+        return {"key": self._key_id, "digests": dict(self._digests)}
+
+    def compare(self, stored: dict[str, Any]) -> tuple[dict[str, tuple[str, str]], list[str]]:
+        """The files that have changed, with both digests, and those of which that is unknown."""
+        changed, unknown = {}, []
+        for name, before in stored["digests"].items():
+            after = self._digests.get(name)
+            if before is None:
+                unknown.append(f"the file {name}, which changed during the run")
+            elif after is None or stored["key"] != self._key_id:
+                unknown.append(f"the file {name}")
+            elif after != before:
+                changed[name] = before, after
+        return changed, unknown
+
+    def drop_changed(self, stored: dict[str, Any]) -> None:
+        """A file that has changed during the run is likely to be its output."""
+        stored["digests"] |= dict.fromkeys(self.compare(stored)[0])
+
+
+def _files(texts: list[str], folders: list[str]) -> Iterator[tuple[str, str, Version]]:
+    for text in texts:
+        if text.endswith(CODE_SUFFIXES) or "\0" in text:
+            continue
+        paths = (str(Path(folder, os.path.expanduser(text))) for folder in folders)  # noqa: PTH111
+        for path in paths:
+            if version := version_of(path):
+                yield text, path, version
+                break
+
+
+def _texts_in(value: object) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(part)
+    elif isinstance(value, str) and "." in value and len(value) < 1024:
+        yield value

@@ -1,0 +1,252 @@
+"""Everything that a setting leads to: its attributes, its code, and all that this code reads.
+
+No value is passed over for its type. One that cannot be taken apart is listed as `unreadable`.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import os
+import random
+import sys
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import PurePath
+from types import BuiltinMethodType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from flox.controller.changes.code import code_digest, installed_release, is_library, source_digest
+from flox.controller.changes.contents import array_digest, attributes, contents_of
+from flox.controller.changes.nodes import Node, branch, leaf
+from flox.transfer.code.bytecode import closure_values, global_reads, imported_names, nested_code
+from flox.transfer.code.dependencies import Dependencies, running_scripts
+
+#: The key of the setting's own node, beside those of the definitions and variables.
+ITSELF = "itself"
+
+_PLAIN = frozenset({type(None), bool, int, float, complex, str, type(...), type(NotImplemented)})
+_MOST_VALUES = 1_000_000
+_MOST_DEPTH = 100
+_MADE_AT_RUN_TIME = 1 << 9  # Py_TPFLAGS_HEAPTYPE
+_FINDS_BY_NAME = ("globals", "eval", "exec", "__import__")
+
+
+class Walk:
+    """`tree` has a node for the value, and one for each class, variable and module by its name."""
+
+    def __init__(self, value: object, name: str) -> None:
+        self.unreadable: dict[str, None] = {}
+        #: The version of each installed distribution that the code refers to.
+        self.libraries: dict[str, str] = {}
+        #: The texts that could name a file, and the folders of the user's code.
+        self.texts: set[str] = set()
+        self.folders: set[str] = set()
+        self._dependencies = Dependencies(running_scripts())
+        self._is_library = cache(is_library)
+        self._done: dict[int, tuple[object, Node]] = {}
+        self._under_way: dict[int, int] = {}
+        self._queued: dict[object, object] = {}
+        self._queue: deque[tuple[str, Callable[[], Node]]] = deque()
+
+        # Two things may share a name, as a class does with the one that a rerun cell replaced.
+        found: dict[str, dict[str, Node]] = defaultdict(dict)
+        self._queue.append((ITSELF, partial(self._node, value)))
+        while self._queue:
+            key, read = self._queue.popleft()
+            self._reading = name if key == ITSELF else f"the {key}"
+            node = self._tolerantly(read, "value")
+            found[key].setdefault(node.digest, node)
+        parts = {key: _merged(list(nodes.values())) for key, nodes in found.items()}
+        self.tree = branch(dict(sorted((parts | self._modules()).items())))
+        self._done.clear()
+
+    def _node(self, value: Any) -> Node:
+        if type(value) in _PLAIN:
+            self._note_texts([value])
+            return leaf(value)
+        if id(value) in self._done:
+            return self._done[id(value)][1]
+        if id(value) in self._under_way:
+            return leaf("cycle", len(self._under_way) - self._under_way[id(value)])
+        if len(self._under_way) >= _MOST_DEPTH or len(self._done) >= _MOST_VALUES:
+            return self._give_up("is too large to go through")
+        self._under_way[id(value)] = len(self._under_way)
+        node = self._tolerantly(partial(self._take_apart, value), type(value).__name__)
+        del self._under_way[id(value)]
+        self._done[id(value)] = value, node  # Keeping it keeps its id from being used again.
+        return node
+
+    def _tolerantly(self, read: Callable[[], Node], kind: str) -> Node:
+        try:
+            return read()
+        except Exception:  # The user's `__reduce__` or `__getattr__` may raise anything.
+            return self._give_up(f"holds an unreadable {kind}")
+
+    def _give_up(self, why: str) -> Node:
+        self.unreadable[f"{self._reading}, which {why}"] = None
+        return leaf(why)
+
+    def _take_apart(self, value: Any) -> Node:
+        kind = type(value)
+        if kind in (bytes, bytearray, memoryview):
+            return leaf(hashlib.sha256(value).hexdigest())
+        if kind in (list, tuple):
+            return self._sequence(value)
+        if kind is dict:
+            entries = {f"[{self._node(k).digest[:12]}]": self._node(v) for k, v in value.items()}
+            has_names = bool(value) and all(type(key) is str for key in value)
+            return branch({"type": leaf("dict"), **entries}, has_named_keys=has_names)
+        if issubclass(kind, set | frozenset):
+            return leaf(self._node(kind).digest, sorted(self._node(item).digest for item in value))
+        if kind in (np.ndarray, np.memmap):
+            if value.dtype.hasobject:
+                return self._node((value.shape, value.ravel().tolist()))
+            return leaf(array_digest(value))
+        if issubclass(kind, ModuleType):
+            return self._module(value)
+        if issubclass(kind, PurePath):
+            return self._node(("path", str(value)))
+        if kind is CodeType:
+            return Node(code_digest(value), is_code=True)
+        if callable(value) and (name := self._name_in_library(value)):
+            return leaf(name)
+        if kind is FunctionType:
+            return self._function(value)
+        if issubclass(kind, type):
+            self._later(id(value), f"class {value.__name__}", self._class, value)
+            return leaf("class", value.__qualname__)
+        return self._object(value)
+
+    def _object(self, value: Any) -> Node:
+        try:
+            return self._named(contents_of(value))
+        except Exception:  # What it shows of itself still counts.
+            self._give_up(f"holds an unreadable {type(value).__name__}")
+            return self._named({"type": type(value), **attributes(getattr(value, "__dict__", {}))})
+
+    def _named(self, parts: dict[str, Any]) -> Node:
+        return branch({name: self._node(part) for name, part in parts.items()})
+
+    def _sequence(self, items: list[Any] | tuple[Any, ...]) -> Node:
+        if _PLAIN.issuperset(map(type, items)):
+            self._note_texts(items[:100])
+            return leaf(items)
+        nodes = {f"[{index}]": self._node(item) for index, item in enumerate(items)}
+        return branch({"type": leaf(type(items).__name__), **nodes}, has_named_keys=False)
+
+    def _name_in_library(self, value: Any) -> str | None:
+        if type(value) is BuiltinMethodType and value is vars(random).get(value.__name__):
+            return f"random:{value.__name__}"  # It claims no module, and its state is never sent.
+        if isinstance(value, type) and not value.__flags__ & _MADE_AT_RUN_TIME:
+            return self._dependencies.name_of(value) or value.__qualname__
+        name = self._dependencies.name_of(value)
+        if name is None or not self._is_library(name.partition(":")[0]):
+            return None
+        return name
+
+    def _module(self, module: ModuleType) -> Node:
+        if self._dependencies.name_of(module):
+            return leaf("module", module.__name__)  # The user's own count by their source.
+        shown = {name: part for name, part in vars(module).items() if not name.startswith("__")}
+        return self._named(attributes(shown))
+
+    def _class(self, cls: type) -> Node:
+        members = {name: part for name, part in vars(cls).items() if _is_written(name, part)}
+        return self._named({"bases": cls.__bases__, "type": type(cls), **attributes(members)})
+
+    def _function(self, function: FunctionType) -> Node:
+        namespace, closure = function.__globals__, closure_values(function)
+        parts = {"defaults": (function.__defaults__, function.__kwdefaults__)}
+        own = {name: part for name, part in vars(function).items() if not name.startswith("__")}
+        if not self._is_library(str(namespace.get("__name__"))):
+            self._follow(function.__code__, namespace)
+            return self._named({"code": function.__code__, **parts, **attributes(closure | own)})
+        if "__wrapped__" in vars(function):  # A decorator's objects hold the state of its calls.
+            closure = {name: part for name, part in closure.items() if type(part) in _PLAIN}
+            closure["__wrapped__"] = vars(function)["__wrapped__"]
+        return self._named({"code": function.__code__, **parts, **attributes(closure)})
+
+    def _follow(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        """Queue all that the user's code reads from outside itself."""
+        if isinstance(file := namespace.get("__file__"), str):
+            self.folders.add(str(PurePath(file).parent))
+        self._dependencies.add_module(str(namespace.get("__name__")))
+        self._dependencies.add_imports(code, namespace.get("__package__"))
+        for block in nested_code(code):
+            texts = [constant for constant in block.co_consts if type(constant) is str]
+            self._note_texts(texts)
+            if {"environ", "getenv"}.intersection(block.co_names):
+                for name in set(texts).intersection(os.environ):
+                    self._later(name, f"environment variable {name}", leaf, os.environ[name])
+            if "import_module" in block.co_names and not any(imported_names(block, None)):
+                self._give_up("imports a module by a computed name")
+            for first, *rest in global_reads(block):
+                if first in namespace:
+                    self._variable(namespace, first, rest)
+                elif first in _FINDS_BY_NAME:
+                    self._give_up(f"calls {first}()")
+
+    def _variable(self, namespace: dict[str, Any], name: str, chain: list[str]) -> None:
+        """Where code reads just `args.rate`, the rest of `args` does not count."""
+        value = namespace[name]
+        for attribute in chain:
+            is_library = isinstance(value, ModuleType) and self._is_library(value.__name__)
+            if (is_library and value is not sys) or not _holds_plainly(value, attribute):
+                break
+            if value is sys and attribute != "argv":
+                break
+            if isinstance(value, ModuleType):
+                self._dependencies.name_of(value)
+            value, name = vars(value)[attribute], f"{name}.{attribute}"
+        if value is os.environ or name.startswith("__"):
+            return
+        kinds = {FunctionType: "function", ModuleType: "import"}
+        kind = "name" if issubclass(type(value), type) else kinds.get(type(value), "variable")
+        self._later((id(namespace), name), f"{kind} {name}", self._node, value)
+
+    def _later(self, identity: object, key: str, read: Callable[[Any], Node], value: Any) -> None:
+        if identity not in self._queued:
+            self._queued[identity] = value
+            self._queue.append((key, partial(read, value)))
+
+    def _modules(self) -> dict[str, Node]:
+        """The user's modules as they are on disk, which is how endpoints get them."""
+        digests = {
+            f"module {name}": source_digest(module["source"])
+            for name, module in self._dependencies.modules.items()
+        }
+        for name in set(self._dependencies.distributions.values()):
+            self.libraries[name], digest = installed_release(name)
+            digests |= {f"package {name}": digest} if digest else {}
+        return {key: Node(digest, is_code=True) for key, digest in digests.items()}
+
+    def _note_texts(self, values: Iterable[object]) -> None:
+        self.texts.update(v for v in values if type(v) is str and "." in v[-12:] and len(v) < 1024)
+
+
+def _merged(nodes: list[Node]) -> Node:
+    return nodes[0] if len(nodes) == 1 else branch({str(i): node for i, node in enumerate(nodes)})
+
+
+def _holds_plainly(value: Any, attribute: str) -> bool:
+    """Whether reading the attribute just gives what the object's own dict holds."""
+    with suppress(Exception):
+        kind = type(value)
+        is_plain = not issubclass(kind, type) and not hasattr(
+            type(getattr(kind, attribute, None)), "__get__"
+        )
+        return is_plain and attribute in vars(value)
+    return False
+
+
+def _is_written(name: str, member: object) -> bool:
+    """Whether a class has the member from its author, and not from Python's own bookkeeping."""
+    if name.startswith("__") and name.endswith("__"):
+        is_method = type(member) in (FunctionType, staticmethod, classmethod, property)
+        return is_method or name.endswith("_fields__")  # As in a dataclass.
+    return name != "_abc_impl" and not inspect.ismemberdescriptor(member)
