@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from flox.controller.attempt import Attempt
 from flox.controller.complaints import Complaints
 from flox.controller.dispatcher import Dispatcher, slot_of
+from flox.controller.endpoint_state import check_names_fit, remove_state_drafts
 from flox.controller.errands import Errands
 from flox.controller.event import Plan, RoundEvent
 from flox.controller.federation import Federation
@@ -44,6 +45,7 @@ class RoundLoop:
         watcher: Watcher,
         opening: Opening,
     ) -> None:
+        check_names_fit(federation.roster, opening.latest.config)
         self.latest = opening.latest
         self.finished = opening.finished
         self.complaints = Complaints(directory)
@@ -75,10 +77,7 @@ class RoundLoop:
                 self.finished = self._call_back(self._row) or self.latest.round == self._plan.rounds
             self._recorder.add_tasks(self._stop_tasks(self.latest.round))
             if self._row and not self._is_scored(self._row):
-                tasks: list[Row] = []
-                scores = self._scores(self.latest, tasks)
-                self._directory.amend_last_round(self._row, scores, tasks)
-                self._watcher.round_scored(scores)
+                self._score_last_round(self._row)
         except BaseException:
             unfinished = self._stop_tasks(self.latest.round + 1)
             self._recorder.close()
@@ -90,6 +89,17 @@ class RoundLoop:
             raise
         self._recorder.close()
         self._directory.save(self.latest)
+        remove_state_drafts(self._federation.roster, self._directory.path)
+
+    def _score_last_round(self, row: Row) -> None:
+        """The run was stopped between evaluations."""
+        directory, tasks = self._directory, list[Row]()
+        scores = self._scores(self.latest, tasks)
+        directory.amend_last_round(row, scores, tasks)
+        self._watcher.round_scored(scores)
+        if self._plan.callbacks:  # It may be the best round.
+            directory.save(self.latest)
+            self._plan.remind_callbacks(directory.rounds_until(self.latest.round), directory.path)
 
     def _play_profiled_round(self) -> Row:
         with profiled() as text:
@@ -101,10 +111,8 @@ class RoundLoop:
         """`orders` are reserved keys for every task's config."""
         start, number = time.perf_counter(), self.latest.round + 1
         self._watcher.round_started(number)
-        tally, is_last = (
-            _WatchedTally(number, self._federation.trainer, self._watcher),
-            number == self._plan.rounds,
-        )
+        tally = _WatchedTally(number, self._federation.trainer, self._watcher)
+        is_last = number == self._plan.rounds
         try:
             after = self._train(tally, orders)
             row = tally.round_row()
@@ -135,7 +143,7 @@ class RoundLoop:
             tally=tally,
             orders=orders,
             buffers=self._buffers,
-            kept_states=self._recorder.kept_states,
+            needed_states=self._recorder.needed_states,
             tasks=self._tasks,
             directory=self._directory,
             complaints=self.complaints,

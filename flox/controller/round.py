@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Mapping, Set
+from collections.abc import Set
 
 from flox.controller.acceptance import accepted_update
 from flox.controller.attempt import Attempt
 from flox.controller.complaints import Complaints
+from flox.controller.endpoint_state import NeededStates, without_discarded_state
 from flox.controller.federation import Federation
 from flox.controller.handout import Handout
 from flox.controller.roster import Member
@@ -35,19 +36,20 @@ class Round:
         tally: Tally,
         orders: Config,
         buffers: Set[str],
-        kept_states: Mapping[str, Set[str]],
+        needed_states: NeededStates,
         tasks: TaskMaker,
         directory: RunDirectory,
         complaints: Complaints,
     ) -> None:
         self._federation = federation
-        self._before = before
         self._tasks = tasks
         self._directory = directory
         self._complaints = complaints
         self._config = federation.config_in(tally.round)
         self._orders = federation.strategy_config() | orders
-        self._kept_states = kept_states
+        self._needed_states = needed_states
+        self._saved_states = before.endpoint_states
+        self._before = before = without_discarded_state(federation, before, self._config)
         self._sent: Counter[Member] = Counter()
 
         self.number = tally.round
@@ -71,14 +73,15 @@ class Round:
 
     def attempt(self, member: Member, plan: Config | None = None) -> Attempt:
         """A new task, with `plan` laid over its config."""
-        label, earlier = member.label, self._before.endpoint_states.get(member.label)
+        label = member.label
+        version = self.tally.state_versions.get(label, self._before.endpoint_states.get(label))
         self._sent[member] += 1
         return self._tasks.training(
             member,
             self.handout,
             self.config_for(member) | (plan or {}),
-            state_version=self.tally.state_versions.get(label, earlier),
-            kept_states={*self._kept_states.get(label, ()), *filter(None, [earlier])},
+            state_version=version,
+            upkeep=self._needed_states.upkeep(label, version, self._saved_states.get(label)),
             repeat=self._sent[member] - 1,
         )
 
@@ -132,6 +135,5 @@ def _stop_if_our_disk_is_full(attempt: Attempt) -> None:
     if attempt.reply.disk_full and attempt.member.backend.shares_controller_disk:
         raise RunDirectoryError(
             f"a disk is full. Endpoint {attempt.member.name!r}: {attempt.reply.error}. What was "
-            "saved before is whole. Make room, or move temporary files with TMPDIR, and run "
-            "again to go on"
+            "saved before is whole. Make room, and run again to go on"
         )

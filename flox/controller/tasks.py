@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Set
 from pathlib import Path
 
 from flox.backends.base import Task
@@ -14,6 +13,7 @@ from flox.controller.roster import Member
 from flox.core.config import Config
 from flox.core.messages import Kind, Request
 from flox.core.seeds import derive_seed
+from flox.core.state_versions import Upkeep
 from flox.core.weights import size_in_bytes
 from flox.runs.checkpoints import Checkpoint
 from flox.runs.directory import JOURNAL
@@ -40,7 +40,7 @@ class TaskMaker:
         config: Config,
         *,
         state_version: str | None,
-        kept_states: Set[str],
+        upkeep: Upkeep,
         repeat: int = 0,
     ) -> Attempt:
         """The member's first attempt at a task. `repeat` counts its earlier ones in the round."""
@@ -54,7 +54,7 @@ class TaskMaker:
             member,
             config,
             state_version,
-            sorted({*kept_states, state_version} if state_version else kept_states),
+            upkeep,
         )
         journal, model = self._run_dir and self._run_dir / JOURNAL, handout.broadcast
         may_wait = self._federation.schedule.round_timeout is None
@@ -73,7 +73,7 @@ class TaskMaker:
         if kind == "evaluate":
             config["split"] = "test"
         version = at.endpoint_states.get(member.name)
-        request = self._request(os.urandom(6).hex(), kind, member, config, version, [])
+        request = self._request(os.urandom(6).hex(), kind, member, config, version, None)
         sizes = {
             "initial": _UNKNOWN_MODEL_BYTES,
             "local": size_in_bytes(at.weights) + 1,
@@ -94,7 +94,7 @@ class TaskMaker:
         member: Member,
         config: Config,
         state_version: str | None,
-        live_state_versions: list[str],
+        upkeep: Upkeep | None,
     ) -> Request:
         return Request(
             task_id=f"{self._run_id}-{name}",
@@ -104,6 +104,6 @@ class TaskMaker:
             run_dir=str(self._run_dir) if self._run_dir else None,
             state_dir=member.endpoint.state_dir,
             state_version=state_version,
-            live_state_versions=live_state_versions,
+            state_upkeep=upkeep,
             timeout=None if kind in ("probe", "echo") else self._federation.schedule.timeout,
         )

@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import itertools
 import os
+import platform
+import re
+import shutil
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +19,9 @@ Bytes = bytes | bytearray | memoryview
 _PIECE = 2**21
 _WRITING = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
 _DRAFT_STEM, _draft_numbers = os.urandom(4).hex(), itertools.count()
+_DRAFT_WRITER = re.compile(r"\.([0-9a-f]+)-[0-9a-f]+-([0-9]{1,9})-[0-9]+\.draft$")
+# For so many seconds after its last change, a draft from another machine may be in use.
+_DRAFT_PATIENCE = 600
 
 
 def write_file(
@@ -59,8 +68,11 @@ def _pieces(chunks: Iterable[Bytes]) -> Iterator[Bytes]:
     yield small
 
 
-def write_atomically(path: Path, chunks: Iterable[Bytes], *, durable: bool = False) -> None:
-    draft = draft_of(path)
+def write_atomically(
+    path: Path, chunks: Iterable[Bytes], *, durable: bool = False, drafts_in: Path | None = None
+) -> None:
+    """`drafts_in` must be on the file system of `path`."""
+    draft = draft_of(drafts_in / path.name if drafts_in else path)
     try:
         write_file(draft, chunks, durable=durable)
         draft.replace(path)
@@ -68,21 +80,74 @@ def write_atomically(path: Path, chunks: Iterable[Bytes], *, durable: bool = Fal
         draft.unlink(missing_ok=True)
         raise
     if durable:
-        sync_folder(path.parent)
+        sync_path(path.parent)
+
+
+def copy_atomically(source: Path, target: Path) -> None:
+    with source.open("rb") as file:
+        write_atomically(target, iter(functools.partial(file.read, _PIECE), b""))
+
+
+def unshare(path: Path) -> None:
+    """Make a linked file a copy, so that writing to it changes no other, as after `cp -al`."""
+    if path.is_file() and (path.is_symlink() or path.stat().st_nlink > 1):
+        copy_atomically(path, path)
 
 
 def draft_of(path: Path) -> Path:
     """A new hidden name beside `path`. `DRAFTS` matches those that a crash left behind."""
-    return path.with_name(f".{path.name}.{_DRAFT_STEM}-{os.getpid()}-{next(_draft_numbers)}.draft")
+    writer = f"{_machine()}-{_DRAFT_STEM}-{os.getpid()}"
+    return path.with_name(f".{path.name}.{writer}-{next(_draft_numbers)}.draft")
 
 
 DRAFTS = ".*.draft"
 
 
-def sync_folder(folder: Path) -> None:
-    """Make a rename in `folder` survive a power cut, where the file system can."""
+def remove_abandoned_drafts(folder: Path) -> None:
+    """Remove the drafts whose writers are gone, from a folder in which others may be writing."""
     with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
+        for name in os.listdir(folder):  # noqa: PTH208  (quicker)
+            with suppress(OSError):
+                if (
+                    name.startswith(".")
+                    and name.endswith(".draft")
+                    and _is_abandoned(folder / name)
+                ):
+                    remove_draft(folder / name)
+
+
+def remove_draft(draft: Path) -> None:
+    if draft.is_dir() and not draft.is_symlink():
+        shutil.rmtree(draft, ignore_errors=True)
+    else:
+        draft.unlink(missing_ok=True)
+
+
+def _is_abandoned(draft: Path) -> bool:
+    writer = _DRAFT_WRITER.search(draft.name)
+    if not writer or writer[1] != _machine():
+        return time.time() - draft.lstat().st_mtime > _DRAFT_PATIENCE
+    import psutil
+
+    try:
+        return psutil.Process(int(writer[2])).status() == psutil.STATUS_ZOMBIE
+    except psutil.Error as error:
+        return isinstance(error, psutil.NoSuchProcess)
+
+
+@functools.cache
+def _machine() -> str:
+    """Stands for the processes whose ids this one can look up. A container has its own."""
+    namespace = 0
+    with suppress(OSError):
+        namespace = Path("/proc/self/ns/pid").stat().st_ino
+    return hashlib.sha256(ascii((platform.node(), namespace)).encode()).hexdigest()[:8]
+
+
+def sync_path(path: Path) -> None:
+    """Make a file, or a rename in a folder, survive a power cut, where the file system can."""
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:

@@ -6,6 +6,7 @@ because it reorders tensors, copies every one of them, and cannot give bfloat16 
 
 from __future__ import annotations
 
+import errno
 import functools
 import hashlib
 import json
@@ -17,10 +18,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flox.core.atomic import Bytes
+from flox.core.bounded import MAX_JSON_BYTES, check_json_size, open_regular, parse_json
 from flox.core.errors import WeightsError
 from flox.core.weights import DTYPE_CODES, METADATA_KEY, Array, Weights, dtype_code, dtype_named
 
-MAX_HEADER_BYTES = 16 * 2**20
+MAX_HEADER_BYTES = MAX_JSON_BYTES
 _MAX_DIMENSIONS = 32
 _DTYPE_NAMES = {code: name for name, code in DTYPE_CODES.items()}
 
@@ -57,13 +59,8 @@ def checksum(chunks: Iterable[Bytes]) -> str:
 
 def decode(buffer: Bytes) -> Weights:
     """Arrays that are views of `buffer`, and writable if it is. The bytes need not be trusted."""
-    header_length = int.from_bytes(buffer[:8], "little")
-    body = 8 + header_length
-    if header_length > MAX_HEADER_BYTES or body > len(buffer):
-        raise WeightsError("not in the safetensors format, or cut short in its header")
-    entries, length = _parse(bytes(buffer[8:body]))
-    if len(buffer) - body != length:
-        raise WeightsError(f"holds {len(buffer) - body} bytes of tensors instead of {length}")
+    body = _body_start(buffer[:8], len(buffer))
+    entries = _entries(bytes(buffer[8:body]), len(buffer) - body)
     # frombuffer, unlike the ndarray constructor, keeps a mapped file from being closed under it.
     data = np.frombuffer(buffer, np.uint8)
     try:
@@ -72,22 +69,48 @@ def decode(buffer: Bytes) -> Weights:
         raise WeightsError(f"malformed safetensors header: {error}") from None
 
 
-def read_bytes(path: Path) -> bytearray:
-    """A file's content in memory of its own, so that arrays decoded from it are writable."""
-    with path.open("rb") as file:
-        content = bytearray(file.seek(0, 2))
+def read_encoded(path: Path, *, tensor_bytes: int | None = None) -> bytearray:
+    """A safetensors file in memory of its own, so that arrays decoded from it are writable.
+
+    That memory is taken only if the file's size agrees with its header, and with `tensor_bytes`.
+    """
+    with open_regular(path) as file:
+        size = file.seek(0, 2)
         file.seek(0)
-        file.readinto(content)
+        body = _body_start(file.read(8), size)
+        _entries(file.read(body - 8), size - body)
+        if tensor_bytes not in (None, size - body):
+            raise WeightsError(f"holds {size - body} bytes of tensors instead of {tensor_bytes}")
+        try:
+            content = bytearray(size)
+        except MemoryError:
+            raise OSError(errno.ENOMEM, f"its {size:,} bytes do not fit in memory") from None
+        file.seek(0)
+        file.readinto(content)  # type: ignore[attr-defined]
     return content
 
 
 def read_weights(path: Path) -> Weights:
     try:
-        return decode(read_bytes(path))
+        return decode(read_encoded(path))
     except OSError as error:
         raise WeightsError(f"{path}: {error.strerror}") from error
     except WeightsError as error:
         raise WeightsError(f"{path}: {error}") from None
+
+
+def _body_start(first_bytes: Bytes, size: int) -> int:
+    header_length = int.from_bytes(first_bytes, "little")
+    if header_length > MAX_HEADER_BYTES or 8 + header_length > size:
+        raise WeightsError("not in the safetensors format, or cut short in its header")
+    return 8 + header_length
+
+
+def _entries(header: bytes, tensor_bytes: int) -> list[_Entry]:
+    entries, length = _parse(header)
+    if tensor_bytes != length:
+        raise WeightsError(f"holds {tensor_bytes} bytes of tensors instead of {length}")
+    return entries
 
 
 # A run encodes and decodes the same header for every update, hence the two caches.
@@ -105,15 +128,19 @@ def _header(
         start = stop
     text = json.dumps(table, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % 64)
+    try:
+        check_json_size(text)
+    except ValueError as error:
+        raise WeightsError(f"the list of {len(tensors):,} tensors is too long: {error}") from None
     return len(text).to_bytes(8, "little") + text, [name for name, _, _ in stored]
 
 
 @functools.lru_cache(maxsize=4)
 def _parse(header: bytes) -> tuple[list[_Entry], int]:
     try:
-        table = json.loads(header)
+        table = parse_json(header)
         entries = [_entry(name, fields) for name, fields in table.items() if name != METADATA_KEY]
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise WeightsError(f"malformed safetensors header: {str(error)[:200]}") from None
     end = 0
     for entry in sorted(entries, key=lambda entry: (entry.start, entry.stop)):

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 from flox.core.config import Config
 from flox.core.errors import ProtocolError
+from flox.core.state_versions import Upkeep
 from flox.core.version import PROTOCOL_VERSION, __version__
 
 #: "initial" and "local" fetch weights: a trainer's first ones, and those that an endpoint kept.
@@ -19,6 +20,7 @@ Status: TypeAlias = Literal["ok", "error", "lost", "timeout", "skipped", "aborte
 MAX_REPLY_CHARACTERS = 2**20
 MAX_ERROR_CHARACTERS = 2_000
 MAX_TRACEBACK_CHARACTERS = 20_000
+_MAX_VERSION_CHARACTERS = 128
 _REPLY_STATUSES = ("ok", "error", "lost", "timeout", "aborted", "rejected")
 
 
@@ -33,9 +35,9 @@ class Request:
     #: The run directory. An endpoint that can see it keeps its state there.
     run_dir: str | None = None
     state_dir: str | None = None
-    #: The version of the endpoint's state to start from, and all that must not be deleted.
+    #: The version of the endpoint's state to start from. Only with `state_upkeep` is one saved.
     state_version: str | None = None
-    live_state_versions: list[str] = field(default_factory=list)
+    state_upkeep: Upkeep | None = None
     #: Seconds from the task's start. A duration, because the two clocks may disagree.
     timeout: float | None = None
 
@@ -112,7 +114,7 @@ class Reply:
                 "traceback": str(traceback),
                 "result": dict(result),
                 "state_version": str() | None as version,
-            } if status in _REPLY_STATUSES:
+            } if status in _REPLY_STATUSES and len(version or "") <= _MAX_VERSION_CHARACTERS:
                 return cls(
                     status,
                     error[:MAX_ERROR_CHARACTERS],

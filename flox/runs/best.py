@@ -12,7 +12,7 @@ from flox.core.errors import SettingsError, WeightsError
 from flox.core.weights import Weights
 from flox.runs.cells import Row
 from flox.runs.checkpoints import Checkpoint, CheckpointManager
-from flox.runs.directory import CHECKPOINTS
+from flox.runs.directory import BEST_MODELS, CHECKPOINTS
 from flox.runs.formats import DamagedError, writing_to
 
 BEST_MODEL = "best.safetensors"
@@ -28,7 +28,7 @@ class BestModels:
     def __init__(self, run: Path) -> None:
         self._file = run / BEST_MODEL
         self._checkpoints = CheckpointManager(run / CHECKPOINTS)
-        self._stored = CheckpointManager(run / CHECKPOINTS / "best")
+        self._stored = CheckpointManager(run / BEST_MODELS)
 
     def keep(self, row: Row, weights: Weights, *, also: int | None = None) -> None:
         """Make the round of `row`, which has just ended, the best. Round `also` may be so again."""
@@ -53,7 +53,6 @@ class BestModels:
     def rewind(self, rounds: Sequence[Row]) -> set[int]:
         """Drop the models that are of none of `rounds`. Return the rounds whose model is kept."""
         identities = {row["round"]: row.get(_IDENTITY) for row in rounds}
-        self._stored.remove_drafts()
         for number in self._stored.rounds():
             with suppress(DamagedError):
                 if self._stored.load(number).config[_IDENTITY] == identities.get(number):
@@ -66,8 +65,10 @@ class BestModels:
     def restore(self, row: Row) -> bool:
         """Make the round of `row` the best, if its model is whole."""
         is_stored = row["round"] in self._stored.rounds()
+        if not is_stored and row["round"] not in self._checkpoints.rounds():
+            return False
         try:
-            weights = (self._stored if is_stored else self._checkpoints).load(row["round"]).weights
+            weights = (self._stored if is_stored else self._checkpoints).load_weights(row["round"])
         except DamagedError:
             return False
         if not is_stored:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
 import hashlib
-import json
 import os
 import re
 import shutil
@@ -14,22 +14,26 @@ from pathlib import Path
 from typing import Any
 
 from flox.core.arguments import boolean, whole_number
-from flox.core.atomic import DRAFTS, draft_of, sync_folder, write_file
-from flox.core.encoding import checksum, decode, encode, read_bytes
+from flox.core.atomic import draft_of, remove_draft, sync_path, write_file
+from flox.core.encoding import encode
 from flox.core.errors import RunDirectoryError, WeightsError
 from flox.core.sources import MODEL
 from flox.core.weights import (
     Structure,
     Weights,
     as_weights,
-    check_structure,
+    size_in_bytes,
     structure_of,
-    zeros_of,
 )
-from flox.runs.formats import CHECKPOINT_FORMAT, DamagedError, read_stamped, stamped, writing_to
-
-MANIFEST = "checkpoint.json"
-STRATEGY = "strategy.safetensors"
+from flox.runs.formats import DamagedError, writing_to
+from flox.runs.manifest import (
+    MANIFEST,
+    STRATEGY,
+    check_same_structure,
+    encode_manifest,
+    read_arrays,
+    read_manifest,
+)
 
 
 class Checkpoints:
@@ -79,8 +83,9 @@ class CheckpointManager:
     def __init__(self, folder: str | os.PathLike[str], *, keep: Checkpoints | None = None) -> None:
         self.folder = Path(folder).expanduser()
         self._keep = keep or Checkpoints(keep_total=None)
-        #: Those that are whole, as far as this object has read and written them.
-        self.manifests: dict[int, dict[str, Any]] = {}
+        # As of `refresh` and this object's own changes, so that saving need not list the folder.
+        self._saved: list[int] = []
+        self._newest: tuple[Structure, Path] | None = None
 
     def rounds(self) -> list[int]:
         """The rounds that are saved, in rising order."""
@@ -92,21 +97,17 @@ class CheckpointManager:
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Refuses a round that is already saved, and a model of another structure."""
+        self.refresh()
         with self.saving(checkpoint):
             pass
 
     def load(self, round: int | None = None, *, like: Weights | None = None) -> Checkpoint:
         """The checkpoint of `round`, by default the latest, which must be shaped `like` a model."""
-        saved = self.rounds()
-        number = saved[-1] if round is None and saved else round
-        if number is None or number not in saved:
-            wanted = "" if number is None else f" of round {number}"
-            kept = f"; it has rounds {', '.join(map(str, saved))}" if saved else ""
-            raise RunDirectoryError(f"{self.folder} has no checkpoint{wanted}{kept}")
+        number = self._find(round)
         manifest = self._read_manifest(number)
         if like is not None:
-            self._check_structure(structure_of(like), number, manifest)
-        files = {name: self._read(number, name, sum) for name, sum in manifest["files"].items()}
+            check_same_structure(structure_of(like), manifest["structure"], self.path(number))
+        files = {name: read_arrays(self.path(number), name, manifest) for name in manifest["files"]}
         return Checkpoint(
             number,
             files[MODEL],
@@ -117,25 +118,35 @@ class CheckpointManager:
             config=manifest["config"],
         )
 
+    def load_weights(self, round: int) -> Weights:
+        """Only the model, for a strategy's state may be several times its size."""
+        number = self._find(round)
+        return read_arrays(self.path(number), MODEL, self._read_manifest(number))
+
+    def refresh(self) -> None:
+        """Look at what the folder holds. Call it once before `saving`."""
+        self._saved, self._newest = self.rounds(), None
+        for number in reversed(self._saved):
+            with suppress(DamagedError):
+                self._newest = self._read_manifest(number)["structure"], self.path(number)
+                return
+
     @contextmanager
     def saving(self, checkpoint: Checkpoint) -> Iterator[None]:
         """Write the checkpoint out of sight, and let it appear if the block ends well."""
         number = whole_number("round", checkpoint.round, minimum=0)
         weights = as_weights(checkpoint.weights)
-        saved = self.rounds()
-        if number in saved:
+        if self.path(number).exists():
             raise RunDirectoryError(f"{self.folder} already has a checkpoint of round {number}")
         structure = structure_of(weights)
-        for other, manifest in list(self.read_manifests(saved).items())[-1:]:
-            self._check_structure(structure, other, manifest)
+        if self._newest:
+            check_same_structure(structure, *self._newest)
 
         draft = draft_of(self.path(number))
         try:
             with writing_to(self.folder):
                 draft.mkdir(parents=True)
-                manifest = _write(
-                    draft, replace(checkpoint, round=number, weights=weights), structure
-                )
+                _write(draft, replace(checkpoint, round=number, weights=weights), structure)
             yield
             with writing_to(self.folder):
                 draft.rename(self.path(number))
@@ -143,96 +154,77 @@ class CheckpointManager:
             shutil.rmtree(draft, ignore_errors=True)
             raise
         with writing_to(self.folder):
-            sync_folder(self.folder)
-            self.manifests[number] = manifest
-            for surplus in self._keep.surplus(sorted([*saved, number])):
+            sync_path(self.folder)
+            bisect.insort(self._saved, number)
+            self._newest = structure, self.path(number)
+            for surplus in self._keep.surplus(self._saved):
                 self.remove(surplus)
 
     def path(self, number: int) -> Path:
         return self.folder / f"round-{number:06}"
 
     def remove(self, number: int) -> None:
-        manifest = self.manifests.pop(number, {"files": {}})
+        with suppress(ValueError):
+            self._saved.remove(number)
         with suppress(FileNotFoundError):
             # Renamed first, so that a crash cannot leave half a checkpoint under a real name.
             folder = self.path(number).rename(draft_of(self.path(number)))
             try:
-                for name in (MODEL, MANIFEST, *manifest["files"].keys() & {STRATEGY}):
-                    (folder / name).unlink()
+                for name in (MODEL, MANIFEST, STRATEGY):
+                    (folder / name).unlink(missing_ok=True)
                 folder.rmdir()
             except OSError:
-                shutil.rmtree(folder, ignore_errors=True)
+                remove_draft(folder)
 
     def set_aside(self, number: int) -> Path:
-        self.manifests.pop(number, None)
         name = f"damaged-round-{number:06}-{os.urandom(2).hex()}"
         return self.path(number).rename(self.folder / name)
 
-    def remove_drafts(self) -> None:
-        for draft in self.folder.glob(DRAFTS):
-            shutil.rmtree(draft, ignore_errors=True)
+    def first_trained_round(self) -> int:
+        """The oldest saved round after the initial model, or 0."""
+        return next(filter(None, self._saved), 0)
 
-    def read_manifests(self, rounds: list[int]) -> dict[int, dict[str, Any]]:
-        """Make `manifests` those of the saved `rounds`."""
-        whole = {}
-        for number in rounds:
+    def endpoint_states(self) -> Iterator[tuple[int, dict[str, str]]]:
+        """Those of each checkpoint that is whole enough to tell, oldest first."""
+        for number in self.rounds():
             with suppress(DamagedError):
-                whole[number] = self.manifests.get(number) or self._read_manifest(number)
-        self.manifests = whole
-        return whole
+                yield number, self._read_manifest(number)["endpoint_states"]
+
+    def _find(self, round: int | None) -> int:
+        saved = self.rounds()
+        number = saved[-1] if round is None and saved else round
+        if number is None or number not in saved:
+            wanted = "" if number is None else f" of round {number}"
+            kept = f"; it has rounds {', '.join(map(str, saved))}" if saved else ""
+            raise RunDirectoryError(f"{self.folder} has no checkpoint{wanted}{kept}")
+        return number
 
     def _read_manifest(self, number: int) -> dict[str, Any]:
-        path = self.path(number) / MANIFEST
-        manifest = read_stamped(path, CHECKPOINT_FORMAT)
-        if manifest.pop("sha256", None) != _sum_of(manifest) or manifest["round"] != number:
-            raise DamagedError(f"{path} does not match its checksum")
-        return manifest
-
-    def _read(self, number: int, name: str, expected_sum: str) -> Weights:
-        path = self.path(number) / name
-        try:
-            content = read_bytes(path)
-        except OSError as error:
-            raise DamagedError(f"{path} cannot be read: {error.strerror}") from error
-        if checksum([content]) != expected_sum:
-            raise DamagedError(f"{path} does not match its checksum")
-        return decode(content)
-
-    def _check_structure(self, given: Structure, number: int, manifest: dict[str, Any]) -> None:
-        if given == manifest["structure"]:
-            return
-        try:
-            check_structure(
-                zeros_of(given), zeros_of(manifest["structure"]), model_name="checkpoint"
-            )
-        except WeightsError as error:
-            raise RunDirectoryError(
-                f"{self.path(number)} holds a model of another structure: {error}"
-            ) from None
+        return read_manifest(self.path(number), number)
 
 
-def _write(folder: Path, checkpoint: Checkpoint, structure: Structure) -> dict[str, Any]:
-    """Return the manifest."""
+def _write(folder: Path, checkpoint: Checkpoint, structure: Structure) -> None:
     files = {MODEL: checkpoint.weights}
     if checkpoint.strategy_state:
         files[STRATEGY] = as_weights(checkpoint.strategy_state)
     sums = {name: hashlib.sha256() for name in files}
     for name, arrays in files.items():
-        write_file(folder / name, encode(arrays), durable=True, on_written=sums[name].update)
+        try:
+            chunks = encode(arrays)
+        except WeightsError as error:
+            raise RunDirectoryError(
+                f"{name} of round {checkpoint.round} cannot be saved: {error}"
+            ) from None
+        write_file(folder / name, chunks, durable=True, on_written=sums[name].update)
     manifest = {
         "round": checkpoint.round,
         "files": {name: digest.hexdigest() for name, digest in sums.items()},
         "structure": structure,
+        "strategy_bytes": size_in_bytes(files.get(STRATEGY, {})),
         "selector_state": checkpoint.selector_state,
         "schedule_state": checkpoint.schedule_state,
         "endpoint_states": checkpoint.endpoint_states,
         "config": checkpoint.config,
     }
-    summed = stamped({**manifest, "sha256": _sum_of(manifest)}, CHECKPOINT_FORMAT, indent=None)
-    write_file(folder / MANIFEST, [summed], durable=True)
-    sync_folder(folder)
-    return manifest
-
-
-def _sum_of(manifest: dict[str, Any]) -> str:
-    return checksum([json.dumps(manifest).encode()])
+    write_file(folder / MANIFEST, [encode_manifest(manifest)], durable=True)
+    sync_path(folder)

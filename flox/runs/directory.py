@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import itertools
-import os
 import shutil
 import time
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from flox.core.atomic import DRAFTS, draft_of, write_atomically
+from flox.core.atomic import (
+    DRAFTS,
+    copy_atomically,
+    remove_draft,
+    sync_path,
+    unshare,
+    write_atomically,
+)
+from flox.core.encoding import encode
 from flox.core.errors import RunDirectoryError, warn
 from flox.core.sources import MODEL
-from flox.core.weights import Weights
+from flox.core.weights import Weights, as_weights
 from flox.runs.cells import Row
 from flox.runs.checkpoints import Checkpoint, CheckpointManager, Checkpoints
 from flox.runs.formats import RUN_FORMAT, DamagedError, read_stamped, stamped, writing_to
@@ -28,12 +34,14 @@ ROUNDS = "rounds.csv"
 TASKS = "tasks.csv"
 HPARAMS = "hparams.csv"
 CHECKPOINTS = "checkpoints"
+BEST_MODELS = f"{CHECKPOINTS}/best"
 CROSS_EVALUATION = "cross_evaluation.csv"
 ERRORS = "errors.log"
 JOURNAL = "journal"
 REPORT = "report.html"
 PROFILES = "profiles"
 TENSORBOARD = "tensorboard"
+_RECORD_FIELDS = {"run_id": str, "versions": dict, "settings": dict, "changes": list}
 
 
 def new_run_folder(parent: Path) -> Path:
@@ -51,6 +59,10 @@ def new_run_folder(parent: Path) -> Path:
     return folder
 
 
+def read_record(folder: Path) -> dict[str, Any]:
+    return read_stamped(folder / RECORD, RUN_FORMAT, _RECORD_FIELDS)
+
+
 class RunDirectory:
     """A round counts once its checkpoint appears. Rows beyond the checkpoint go at `rewind`."""
 
@@ -62,6 +74,8 @@ class RunDirectory:
         self._tasks = Table(path / TASKS, ["round", "endpoint", "status", "error"])
         self._hparams = Table(path / HPARAMS, [])
         self._events = EventFile(path / TENSORBOARD)
+        #: The round whose model is in model.safetensors.
+        self._shown: int | None = None
 
     @classmethod
     @contextmanager
@@ -76,7 +90,7 @@ class RunDirectory:
     def read_record(self) -> dict[str, Any] | None:
         """The content of run.json, or None if no run was ever begun here."""
         if (self.path / RECORD).exists():
-            return read_stamped(self.path / RECORD, RUN_FORMAT)
+            return read_record(self.path)
         for name in (MODEL, ROUNDS, TASKS, HPARAMS, CHECKPOINTS, JOURNAL):
             if (self.path / name).exists():
                 raise RunDirectoryError(
@@ -132,16 +146,16 @@ class RunDirectory:
             for number in self.checkpoints.rounds():
                 if number > last_round:
                     self.checkpoints.set_aside(number)
-            self.checkpoints.remove_drafts()
-            self.checkpoints.read_manifests(self.checkpoints.rounds())
-            for draft in self.path.glob(DRAFTS):
-                draft.unlink()
+            self.checkpoints.refresh()
+            for folder in (".", PROFILES, CHECKPOINTS, BEST_MODELS, f"{JOURNAL}/*"):
+                for draft in self.path.glob(f"{folder}/{DRAFTS}"):
+                    remove_draft(draft)
+            for name in (ROUNDS, TASKS, ERRORS):  # These change in place.
+                unshare(self.path / name)
             self._rounds.cut_after(last_round)
             self._tasks.cut_after(last_round)
-            hparams = list(self._hparams.rows()) or [{}]
-            settings = {name: value for name, value in hparams[-1].items() if value is not None}
-            self._events.rewrite(settings, self._rounds.rows())
-            self._link_model(last_round)
+            self._events.rewrite(self._last_hparams(), self._rounds.rows())
+        self._show_model(last_round)
 
     def commit(
         self, row: Row, tasks: Sequence[Row], checkpoint: Checkpoint | None, *, in_round: bool
@@ -155,7 +169,7 @@ class RunDirectory:
                 row["checkpoint_seconds"] = time.perf_counter() - start
                 row["round_seconds"] += row["checkpoint_seconds"] if in_round else 0
                 self._append(row, tasks)
-            self._link_model(checkpoint.round)
+            self._show_model(checkpoint.round, checkpoint.weights)
 
     def clear_journal(self) -> None:
         shutil.rmtree(self.journal, ignore_errors=True)
@@ -165,7 +179,10 @@ class RunDirectory:
         newest = max(self.checkpoints.rounds(), default=-1)
         if checkpoint.round > newest:
             self.checkpoints.save(checkpoint)
-        self._link_model(max(newest, checkpoint.round))
+        if self._shown != max(newest, checkpoint.round):
+            self._show_model(max(newest, checkpoint.round))
+        sync_path(self.path / MODEL)
+        sync_path(self.path)
 
     def add_tasks(self, tasks: Sequence[Row]) -> None:
         """Rows that no finished round brings with it."""
@@ -182,19 +199,18 @@ class RunDirectory:
         path = self.path / PROFILES / f"round-{round_number:06}-{whose}.txt"
         with writing_to(self.path):
             path.parent.mkdir(exist_ok=True)
-            path.write_bytes(text.encode(errors="backslashreplace"))
+            write_atomically(path, [text.encode(errors="backslashreplace")])
 
     def log_error(self, text: str) -> None:
         with writing_to(self.path), (self.path / ERRORS).open("ab") as log:
             log.write(text.encode(errors="backslashreplace") + b"\n")
 
-    def live_state_versions(self) -> dict[str, set[str]]:
-        """For each endpoint, the versions of its state that some checkpoint needs."""
-        versions = defaultdict(set)
-        for manifest in self.checkpoints.manifests.values():
-            for endpoint, version in manifest["endpoint_states"].items():
-                versions[endpoint].add(version)
-        return dict(versions)
+    def _last_hparams(self) -> Row:
+        last: Row = {}
+        with suppress(RunDirectoryError):  # The table only repeats run.json.
+            for row in self._hparams.rows():
+                last = row
+        return {name: value for name, value in last.items() if value is not None}
 
     def _append(self, row: Row, tasks: Sequence[Row]) -> None:
         with writing_to(self.path):
@@ -202,16 +218,11 @@ class RunDirectory:
             self._rounds.append([row])
             self._events.append(row)
 
-    def _link_model(self, round_number: int) -> None:
-        """A hard link, where the file system has them, spares writing the model twice."""
-        source, target = self.checkpoints.path(round_number) / MODEL, self.path / MODEL
-        draft = draft_of(target)
+    def _show_model(self, round_number: int, weights: Weights | None = None) -> None:
+        """A copy, because a write through a link would spoil the checkpoint."""
         with writing_to(self.path):
-            try:
-                try:
-                    os.link(source, draft)
-                except OSError:
-                    shutil.copyfile(source, draft)
-                draft.replace(target)
-            finally:
-                draft.unlink(missing_ok=True)  # Renaming onto the same file leaves both names.
+            if weights is None:
+                copy_atomically(self.checkpoints.path(round_number) / MODEL, self.path / MODEL)
+            else:
+                write_atomically(self.path / MODEL, encode(as_weights(weights)))
+        self._shown = round_number

@@ -2,42 +2,65 @@
 
 from __future__ import annotations
 
+import errno
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from flox.core.bounded import check_json_size, read_json
 from flox.core.errors import RunDirectoryError
 from flox.core.version import __version__
 
 RUN_FORMAT = 1
 CHECKPOINT_FORMAT = 1
 LEDGER_FORMAT = 1
+_SIGNS_OF_DAMAGE = (errno.ENOENT, errno.ENOTDIR, errno.EINVAL, errno.EIO, errno.ELOOP)
 
 
 class DamagedError(RunDirectoryError):
     """A file is missing, cut short or changed."""
 
 
+def unreadable(path: Path, error: OSError) -> RunDirectoryError:
+    """A lack of rights or memory is no reason to give a checkpoint up for an older one."""
+    kind = DamagedError if error.errno in _SIGNS_OF_DAMAGE else RunDirectoryError
+    return kind(f"{path} cannot be read: {error.strerror}")
+
+
 def stamped(content: dict[str, Any], version: int, *, indent: int | None = 2) -> bytes:
     document = {"format_version": version, "flox_version": __version__, **content}
-    return json.dumps(document, indent=indent).encode() + b"\n"
-
-
-def read_stamped(path: Path, newest_version: int) -> dict[str, Any]:
+    text = json.dumps(document, indent=indent).encode() + b"\n"
     try:
-        document = json.loads(path.read_bytes())
+        check_json_size(text)
+    except ValueError as error:
+        largest = max(content, key=lambda key: len(json.dumps(content[key])))
+        raise RunDirectoryError(
+            f"the run cannot be saved, for it would not load: {error}, most of all in {largest!r}"
+        ) from None
+    return text
+
+
+def read_stamped(
+    path: Path, newest_version: int, fields: Mapping[str, type] | None = None
+) -> dict[str, Any]:
+    """`fields` are the keys that the file must have, with the types of their values."""
+    try:
+        document = read_json(path)
         version, writer = int(document.pop("format_version")), document.pop("flox_version")
     except OSError as error:
-        raise DamagedError(f"{path} cannot be read: {error.strerror}") from error
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise unreadable(path, error) from error
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, MemoryError) as error:
         raise DamagedError(f"{path} is damaged: {type(error).__name__}: {error}") from error
     if version > newest_version:
         raise RunDirectoryError(
-            f"{path} has format version {version}, written by flox {writer}. This is flox "
+            f"{path} has format version {version}, written by flox {writer!s:.40}. This is flox "
             f"{__version__}, which reads up to version {newest_version}: upgrade flox"
         )
+    for key, kind in (fields or {}).items():
+        if not isinstance(document.get(key), kind):
+            raise DamagedError(f"{path} is damaged: {key!r} is missing, or is no {kind.__name__}")
     return dict(document)
 
 

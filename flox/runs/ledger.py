@@ -32,7 +32,7 @@ class Ledger:
                 self.releases[float(entry["noise_multiplier"])] += int(entry["count"])
             if self.releases.total() < rounds_done:
                 raise ValueError(f"it counts fewer than the {rounds_done} rounds that are done")
-        except (DamagedError, KeyError, TypeError, ValueError) as error:
+        except (DamagedError, KeyError, TypeError, ValueError, OverflowError) as error:
             raise DamagedError(
                 f"the privacy that this run has spent is unknown, so it cannot go on. Restore "
                 f"{self._path}: {error}"

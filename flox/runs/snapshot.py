@@ -6,6 +6,7 @@ import io
 import os
 import re
 from collections import deque
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,9 +17,8 @@ from flox.core.sources import MODEL
 from flox.core.weights import Weights
 from flox.runs.cells import Row
 from flox.runs.checkpoints import CheckpointManager
-from flox.runs.directory import CHECKPOINTS, CROSS_EVALUATION, RECORD, ROUNDS, TASKS
-from flox.runs.formats import RUN_FORMAT, read_stamped
-from flox.runs.table import parse
+from flox.runs.directory import CHECKPOINTS, CROSS_EVALUATION, RECORD, ROUNDS, TASKS, read_record
+from flox.runs.lines import parse, read_lines
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -34,14 +34,14 @@ class Snapshot:
     """A run's model and tables at the moment when it was opened. Later rounds do not change it."""
 
     def __init__(self, path: Path, weights: Weights | None = None) -> None:
-        if not (path / RECORD).is_file():
+        if not (path / RECORD).exists():
             cause = f"it holds no {RECORD}" if path.is_dir() else "there is no such folder"
             raise RunDirectoryError(f"{path} is not a run directory: {cause}")
         self.path = path
-        self.record: dict[str, Any] = read_stamped(path / RECORD, RUN_FORMAT)
-        self.weights = read_weights(path / MODEL) if weights is None else weights
+        self.record: dict[str, Any] = read_record(path)
         # Parsed on first use: a large federation's tasks take seconds.
         self._tables = {name: _content(path / name) for name in (ROUNDS, TASKS)}
+        self.weights = self._latest_model() if weights is None else weights
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
@@ -51,16 +51,16 @@ class Snapshot:
     @cached_property
     def rounds(self) -> list[Row]:
         """The rows of rounds.csv. An empty cell is None."""
-        return list(parse(io.BytesIO(self._tables[ROUNDS])))
+        return list(parse(io.BytesIO(self._tables[ROUNDS]), self.path / ROUNDS))
 
     @cached_property
     def tasks(self) -> list[Row]:
         """The rows of tasks.csv. An empty cell is None."""
-        return list(parse(io.BytesIO(self._tables[TASKS])))
+        return list(parse(io.BytesIO(self._tables[TASKS]), self.path / TASKS))
 
     def weights_at(self, round: int) -> Weights:
         """The global model after `round`, if its checkpoint was kept. 0 is the initial model."""
-        return CheckpointManager(self.path / CHECKPOINTS).load(round).weights
+        return CheckpointManager(self.path / CHECKPOINTS).load_weights(round)
 
     def recent_tasks(self) -> tuple[list[Row], bool]:
         """As many of the last tasks as can be read quickly, and whether that is all of them."""
@@ -77,16 +77,21 @@ class Snapshot:
 
     def cross_site_rows(self) -> list[Row]:
         """The rows of cross_evaluation.csv as it is now, for that is written after the run."""
-        return list(parse(io.BytesIO(_content(self.path / CROSS_EVALUATION))))
+        path = self.path / CROSS_EVALUATION
+        return list(parse(read_lines(path), path))
 
     def _as_tasks(self, lines: list[bytes]) -> list[Row]:
-        return list(parse([io.BytesIO(self._tables[TASKS]).readline(), *lines]))
+        return list(parse([io.BytesIO(self._tables[TASKS]).readline(), *lines], self.path / TASKS))
+
+    def _latest_model(self) -> Weights:
+        """A user may have written over model.safetensors, so the checkpoint comes first."""
+        last_line = self._tables[ROUNDS][:-1].rpartition(b"\n")[2]
+        with suppress(ValueError, RunDirectoryError):
+            return self.weights_at(int(last_line.partition(b",")[0]))
+        return read_weights(self.path / MODEL)
 
 
 def _content(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except FileNotFoundError:
-        return b""
-    except OSError as error:
-        raise RunDirectoryError(f"{path} cannot be read: {error.strerror}") from error
+    content = io.BytesIO()
+    content.writelines(read_lines(path))
+    return content.getvalue()

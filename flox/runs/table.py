@@ -2,54 +2,69 @@
 
 from __future__ import annotations
 
-import csv
-import io
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice, takewhile
+from itertools import chain, islice, pairwise
 from pathlib import Path
 
 from flox.core.atomic import write_atomically, write_file
-from flox.core.errors import RunDirectoryError, warn
-from flox.runs.cells import TEXT_COLUMNS, Row, from_cell, to_cell
+from flox.core.errors import warn
+from flox.runs.cells import MAX_CELL_CHARACTERS, Row
+from flox.runs.lines import (
+    OVERFLOW,
+    altered,
+    header_line,
+    parse,
+    parse_header,
+    read_lines,
+    row_line,
+)
 
-#: Or an endpoint could widen a table without end, by naming its metrics anew in each round.
 MAX_COLUMNS = 5_000
+# A new column costs a copy of the file and a cell in every row, so names that never stop coming
+# go into `OVERFLOW`. The kinds are counted apart, so that one cannot crowd another out.
+_KINDS = ("train_", "test_", "eval_")
+_FREE_WIDENINGS = 10
+_LATE_COLUMNS = 100
 
 
 class Table:
     """Each row is one line, so a last line with no ending is a torn row, and is ignored."""
 
-    def __init__(self, path: Path, first_columns: Sequence[str]) -> None:
+    def __init__(self, path: Path, first_columns: Iterable[str]) -> None:
         self.path = path
-        self._columns = dict.fromkeys(first_columns)
-        self._warned = False
+        self._places = _places(first_columns)
+        self._widenings: Counter[str] = Counter()
+        self._late_columns: Counter[str] = Counter()
+        self._warnings: set[str] = set()
 
     def rows(self) -> Iterator[Row]:
-        if self.path.exists():
-            with self.path.open("rb") as file:
-                yield from parse(file)
+        return parse(read_lines(self.path), self.path)
 
     def cut_after(self, last_round: int) -> None:
         """Open the table for appending, less any rows of later rounds. Rows start with theirs."""
         if not self.path.exists() or not self.path.stat().st_size:
             self.rewrite([])
+        lines = read_lines(self.path)
+        header = next(lines, b"")
+        columns, whole = parse_header(header, self.path), len(header)
+        self._places = _places(columns)
+        if columns[:1] != ["round"] or len(self._places) < len(columns):
+            raise altered(self.path, "its header must begin with `round`, and repeat no name")
+        for line in lines:
+            number = line.partition(b",")[0].strip(b'"\r\n')
+            if number and not (number.isdigit() and len(number) < 100):
+                raise altered(self.path, "a row does not begin with its round")
+            if int(number or 0) > last_round:
+                break
+            whole += len(line)
         with self.path.open("r+b") as file:
-            header = file.readline()
-            self._columns, whole = dict.fromkeys(_header(_cells([header]))), len(header)
-            if next(iter(self._columns), None) != "round":
-                raise self._altered()
-            for line in takewhile(_is_whole, file):
-                number = line.partition(b",")[0].strip(b'"\r\n')
-                if number and not number.isdigit():
-                    raise self._altered()
-                if int(number or 0) > last_round:
-                    break
-                whole += len(line)
             file.truncate(whole)
 
-    def rewrite(self, rows: Iterable[Row]) -> None:
-        """Replace the content. `rows` may come from this table, and may bring no new column."""
-        write_atomically(self.path, self._lines(rows, header=True), durable=True)
+    def rewrite(self, rows: Sequence[Row]) -> None:
+        """Replace the content."""
+        self._places = _places([*self._places, *self._new_columns(rows)])
+        self._replace(self._lines(rows))
 
     def append(self, rows: Sequence[Row]) -> None:
         """Add rows, and any columns that they bring. Call `cut_after` once before."""
@@ -58,34 +73,66 @@ class Table:
 
     def replace_last(self, row: Row) -> None:
         self._widen([row])
-        self.rewrite([*list(self.rows())[:-1], row])
-
-    def _altered(self) -> RunDirectoryError:
-        return RunDirectoryError(
-            f"{self.path} is not as flox wrote it; was it saved by another program? Restore it, "
-            "or move it away to go on without its rows"
-        )
+        all_but_last = (line for line, _ in pairwise(self._body()))
+        self._replace(chain(all_but_last, self._lines([row])))
 
     def _widen(self, rows: Sequence[Row]) -> None:
-        new = {column: None for row in rows for column in row if column not in self._columns}
-        room = max(0, MAX_COLUMNS - len(self._columns))
-        if len(new) > room and not self._warned:
-            self._warned = True
-            warn(f"{self.path} has reached {MAX_COLUMNS:,} columns: further ones are left out")
-        if new and room:
-            self._columns |= dict.fromkeys(islice(new, room))
-            self.rewrite(self.rows())
+        if new := self._new_columns(rows):
+            ending, places = b"," * len(new) + b"\n", _places([*self._places, *new])
+            lines = (line.rstrip(b"\r\n") + ending for line in self._body())
+            write_atomically(self.path, chain([header_line(places)], lines), durable=True)
+            self._places = places
 
-    def _lines(self, rows: Iterable[Row], *, header: bool = False) -> Iterator[bytes]:
-        if header:
-            yield _line([to_cell(column, text_column=True) for column in self._columns])
-        columns = [(column, column in TEXT_COLUMNS) for column in self._columns]
+    def _new_columns(self, rows: Sequence[Row]) -> list[str]:
+        names = {name: None for row in rows for name in row if name not in self._places}
+        kinds = defaultdict(list)
+        for name in names:
+            kinds[next(filter(name.startswith, _KINDS), "")].append(name)
+        admitted = {name for kind, some in kinds.items() for name in self._admit(kind, some)}
+        room = max(0, MAX_COLUMNS - 1 - len(self._places))
+        new = [name for name in names if name in admitted and name != OVERFLOW][:room]
+        if len(new) == len(names):
+            return new
+        first = min(names.keys() - set(new))
+        self._warn(
+            "columns",
+            f"has reached its limit of new columns at {first!r}: such values go into the column "
+            f"{OVERFLOW!r}, as JSON. Does a metric's name change from round to round?",
+        )
+        return new if OVERFLOW in self._places else [*new, OVERFLOW]
+
+    def _admit(self, kind: str, names: list[str]) -> list[str]:
+        self._widenings[kind] += 1
+        if self._widenings[kind] > _FREE_WIDENINGS:
+            names = names[: _LATE_COLUMNS - self._late_columns[kind]]
+            self._late_columns[kind] += len(names)
+        return names
+
+    def _body(self) -> Iterator[bytes]:
+        return (line for line in islice(read_lines(self.path), 1, None) if line.strip(b",\r\n"))
+
+    def _replace(self, lines: Iterable[bytes]) -> None:
+        write_atomically(self.path, chain([header_line(self._places)], lines), durable=True)
+
+    def _lines(self, rows: Iterable[Row]) -> Iterator[bytes]:
         for row in rows:
-            yield _line([to_cell(row.get(column), text_column=text) for column, text in columns])
+            line, left_out = row_line(row, self._places)
+            if left_out:
+                self._warn(
+                    "cell",
+                    f"leaves {left_out:,} values out of a row: {OVERFLOW!r} holds at most "
+                    f"{MAX_CELL_CHARACTERS:,} characters",
+                )
+            yield line
+
+    def _warn(self, topic: str, text: str) -> None:
+        if topic not in self._warnings:
+            self._warnings.add(topic)
+            warn(f"{self.path} {text}")
 
 
 def write_table(path: Path, rows: Sequence[Row]) -> None:
-    Table(path, [column for row in rows for column in row]).rewrite(rows)
+    Table(path, []).rewrite(rows)
 
 
 def numbered_rows(path: Path) -> list[Row]:
@@ -93,35 +140,5 @@ def numbered_rows(path: Path) -> list[Row]:
     return [row for row in Table(path, []).rows() if type(row.get("round")) is int]
 
 
-def parse(lines: Iterable[bytes]) -> Iterator[Row]:
-    """Typed rows, each with every column."""
-    records = _cells(lines)
-    columns = [(column, column in TEXT_COLUMNS) for column in _header(records)]
-    for cells in records:
-        cells += [""] * (len(columns) - len(cells))
-        yield {
-            column: from_cell(cell, text_column=text)
-            for (column, text), cell in zip(columns, cells, strict=False)
-        }
-
-
-def _header(records: Iterator[list[str]]) -> list[str]:
-    return [str(from_cell(cell, text_column=True)) for cell in next(records, [])]
-
-
-def _cells(lines: Iterable[bytes]) -> Iterator[list[str]]:
-    whole = (line.decode("utf-8-sig", "replace") for line in takewhile(_is_whole, lines))
-    return filter(any, csv.reader(whole))
-
-
-def _is_whole(line: bytes) -> bool:
-    return line.endswith(b"\n") and b"\0" not in line  # A power cut may leave zeros.
-
-
-def _line(cells: list[str]) -> bytes:
-    line = ",".join(cells)
-    if line and '"' not in line and line.count(",") < len(cells):  # Nothing needs quotes.
-        return f"{line}\n".encode()
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerow(cells)
-    return text.getvalue().encode()
+def _places(columns: Iterable[str]) -> dict[str, int]:
+    return {column: place for place, column in enumerate(dict.fromkeys(columns))}

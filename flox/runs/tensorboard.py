@@ -36,7 +36,8 @@ class EventFile:
             _event(now, 0, _bytes(7, _integer(1, 1))),  # A start: a live TensorBoard begins anew.
             _event(now, 0, _summary([_hparams(hparams)])),
         ]
-        write_file(self._path, itertools.chain(opening, map(_scalars, rows)))
+        whole = (row for row in rows if type(row.get("round")) is int)
+        write_file(self._path, itertools.chain(opening, map(_scalars, whole)))
 
     def append(self, row: Row) -> None:
         write_file(self._path, [_scalars(row)], append=True)
@@ -48,7 +49,10 @@ def _scalars(row: Row) -> bytes:
         for name, value in row.items()
         if name != "round" and isinstance(value, int | float) and not abs(value) > _FLOAT32_MAX
     ]
-    finished = datetime.fromisoformat(row["finish_timestamp"]).timestamp()
+    try:
+        finished = datetime.fromisoformat(row["finish_timestamp"]).timestamp()
+    except (KeyError, TypeError, ValueError):  # A spreadsheet has saved it in its own way.
+        finished = time.time()
     return _event(finished, row["round"], _summary(values))
 
 

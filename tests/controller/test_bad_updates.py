@@ -101,6 +101,8 @@ def test_new_metric_names_cannot_widen_the_tables_without_end(federate):
         def fit(self, weights, data, config):
             return flox.Update(weights, 1, {f"{config['round']}-{i}": i for i in range(900)})
 
-    with pytest.warns(flox.FloxWarning, match="has reached 5,000 columns"):
+    with pytest.warns(flox.FloxWarning, match="has reached its limit of new columns"):
         run = federate(Inventive()).run(7)
-    assert (len(run.rounds), len(run.rounds[-1]), len(run.tasks[-1])) == (7, 5000, 5000)
+    for name in ("rounds.csv", "tasks.csv"):
+        assert (run.path / name).read_text().partition("\n")[0].count(",") + 1 == 5000
+    assert run.rounds[-1]["train_7-899"] == run.tasks[-1]["train_7-899"] == 899

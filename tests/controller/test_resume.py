@@ -214,7 +214,7 @@ def test_endpoint_state_is_pruned_with_the_checkpoints(federate, tmp_path, monke
     checkpoints = flox.Checkpoints(every=4, keep_total=3)
     run = federate(Remembering(), backend=None, checkpoints=checkpoints).run(15)
     kept = sorted(int(path.name.split("-")[0]) for path in run.path.glob("state/*/*/*/*"))
-    assert kept == [8, 12, 14, 15]
+    assert kept == [8, 12, 13, 14, 15]  # 13 was the one to save, had 14 failed to be written.
 
     # Kept in the run directory, it moves with it.
     run.path.rename(tmp_path / "moved")

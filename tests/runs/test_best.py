@@ -112,3 +112,14 @@ def test_such_a_file_is_given_up_if_its_round_is_played_again(play, killed):
 def test_two_cannot_share_the_file(play, tmp_path):
     with pytest.raises(flox.FloxError, match="only one KeepBest can write"):
         play(tmp_path / "run", 3, {}, KeepBest(), KeepBest("test_accuracy"))
+
+
+def test_the_round_that_is_scored_after_a_stop_can_be_the_best(federate):
+    def stop_at_3(event):
+        if event.row["round"] == 3:
+            event.stop()
+
+    keeper = KeepBest()
+    controller = federate(DeltaTrainer(size=1), evaluate_fn=lambda weights, round: {"loss": -round})
+    run = controller.run(9, rounds_per_eval=2, callbacks=[keeper, stop_at_3])
+    assert (keeper.round, held(run.path)) == (3, 3)

@@ -4,6 +4,7 @@ import pytest
 import flox
 from flox import Checkpoint, CheckpointManager, Checkpoints
 from flox.trainers import DeltaTrainer
+from tests.rigs.processes import run_script
 
 
 def model(value, size=2):
@@ -57,3 +58,23 @@ def test_a_run_keeps_what_it_is_asked_to(federate, options, kept):
     assert CheckpointManager(run.path / "checkpoints").rounds() == kept
     assert len(list((run.path / "checkpoints").iterdir())) == len(kept)
     assert [run.weights_at(number)["values"][0] for number in kept] == kept
+
+
+def test_a_checkpoint_that_cannot_be_opened_for_now_is_not_given_up(federate, tmp_path):
+    federate(DeltaTrainer()).run(2)
+    script = """
+        import resource
+        from pathlib import Path
+        import flox
+        from flox.runs.directory import RunDirectory
+
+        directory = RunDirectory(Path("run"), flox.Checkpoints())
+        directory.checkpoints.rounds = lambda: [0, 1, 2]  # Listing needs a descriptor too.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+        try:
+            directory.latest_whole(like=None)
+        except Exception as error:
+            print(error)
+    """
+    said = run_script(tmp_path, script)
+    assert said.startswith("run/checkpoints/round-000002/checkpoint.json cannot be read: Too many")

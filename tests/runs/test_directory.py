@@ -1,7 +1,9 @@
 import csv
 import os
+import shutil
 import subprocess
 
+import numpy as np
 import pytest
 import safetensors.numpy
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -105,12 +107,40 @@ def test_a_second_controller_is_refused(federate, tmp_path):
     assert len(federate(DeltaTrainer()).run(1, callbacks=[intrude]).rounds) == 1
 
 
-def test_without_hard_links_the_model_is_copied(federate, monkeypatch):
-    def refuse(*_):
-        raise PermissionError
+def test_a_model_file_that_is_overwritten_in_place_spoils_nothing(federate):
+    folder = federate(DeltaTrainer(size=1), checkpoints=flox.Checkpoints(keep_total=1)).run(2).path
+    with (folder / "model.safetensors").open("r+b") as file:
+        file.write(safetensors.numpy.save({"values": np.full(1, 7, np.float32)}))
+    assert flox.Run.open(folder).weights["values"] == 2
+    assert federate(DeltaTrainer(size=1)).run(3).weights["values"] == 3
+    assert safetensors.numpy.load_file(folder / "model.safetensors")["values"] == 3
 
-    monkeypatch.setattr(os, "link", refuse)
-    assert flox.Run.open(federate(DeltaTrainer()).run(2).path).weights["values"][0] == 2
+
+def test_a_model_file_that_is_a_link_to_the_checkpoint_becomes_a_copy(federate):
+    folder = federate(DeltaTrainer()).run(2).path
+    (folder / "model.safetensors").unlink()
+    os.link(folder / "checkpoints/round-000002/model.safetensors", folder / "model.safetensors")
+    federate(DeltaTrainer()).run(2)
+    assert (folder / "model.safetensors").stat().st_nlink == 1
+
+
+def test_a_run_opens_without_its_checkpoints(federate):
+    folder = federate(DeltaTrainer(size=1)).run(2).path
+    shutil.rmtree(folder / "checkpoints")
+    assert flox.Run.open(folder).weights["values"] == 2
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+def test_a_copy_made_of_links_goes_on_without_changing_the_original(federate, tmp_path, link):
+    def contents():
+        files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+        return {path: path.read_bytes() for path in files}
+
+    folder = federate(DeltaTrainer(size=1)).run(2).path
+    before = contents()
+    shutil.copytree(folder, tmp_path / "copy", copy_function=link)
+    assert len(federate(DeltaTrainer(size=1), folder="copy").run(9).rounds) == 9
+    assert contents() == before
 
 
 @pytest.mark.parametrize("size", [10, 100_000], ids=["in a table", "in a checkpoint"])

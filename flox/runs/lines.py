@@ -1,0 +1,128 @@
+"""Rows as the lines of a CSV file, and back. A damaged file is refused before it costs much."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from flox.core.bounded import open_regular, parse_json
+from flox.core.errors import RunDirectoryError
+from flox.runs.cells import MAX_CELL_CHARACTERS, TEXT_COLUMNS, Row, as_value, from_cell, to_cell
+
+#: The column for a row's values that have none of their own, as a JSON object.
+OVERFLOW = "further_columns"
+
+_MAX_LINE_BYTES = 2**24
+_MOST_COLUMNS_READ = 200_000
+# flox writes every cell of a row. A spreadsheet may leave out some empty ones at its end.
+_MOST_MISSING_CELLS = 1_000_000
+
+
+def altered(path: Path | str, sign: str) -> RunDirectoryError:
+    return RunDirectoryError(
+        f"{path} is not as flox wrote it ({sign}); was it saved by another program? Restore it, "
+        "or move it away to go on without its rows"
+    )
+
+
+def read_lines(path: Path) -> Iterator[bytes]:
+    """The whole lines of a file, which need not exist."""
+    try:
+        with open_regular(path) as file:
+            yield from whole_lines(file, path)
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise RunDirectoryError(f"{path} cannot be read: {error.strerror}") from error
+
+
+def whole_lines(file: BinaryIO, path: Path) -> Iterator[bytes]:
+    """Up to a torn line: one with no ending, or with the zeros that a power cut may leave."""
+    while (line := file.readline(_MAX_LINE_BYTES)) and b"\0" not in line:
+        if line.endswith(b"\n"):
+            yield line
+        elif len(line) == _MAX_LINE_BYTES:
+            raise altered(path, f"a line is longer than {_MAX_LINE_BYTES:,} bytes")
+
+
+def parse(lines: Iterable[bytes], path: Path | str = "a table") -> Iterator[Row]:
+    """Typed rows, each with every column, and with what its `OVERFLOW` holds."""
+    records = _records(lines, path)
+    columns = _columns(next(records, []), path)
+    empty: Row = dict.fromkeys(columns)
+    missing = 0
+    for cells in records:
+        missing += max(0, len(columns) - len(cells)) - len(cells)
+        if missing > _MOST_MISSING_CELLS:
+            raise altered(path, "its rows are far shorter than its header")
+        row = empty.copy()
+        for column, cell in zip(columns, cells, strict=False):
+            if cell:
+                row[column] = from_cell(cell, text_column=column in TEXT_COLUMNS)
+        if further := row.pop(OVERFLOW, None):
+            row |= {name: v for name, v in _unpacked(further).items() if row.get(name) is None}
+        yield row
+
+
+def parse_header(line: bytes, path: Path) -> list[str]:
+    return _columns(next(_records([line], path), []), path)
+
+
+def header_line(columns: Iterable[str]) -> bytes:
+    return _line([to_cell(column, text_column=True) for column in columns])
+
+
+def row_line(row: Row, places: Mapping[str, int]) -> tuple[bytes, int]:
+    """The line for a table with its columns in those `places`, and how many values did not fit."""
+    cells, further, left_out = [""] * len(places), {}, 0
+    for name, value in row.items():
+        if name in places and name != OVERFLOW:
+            cells[places[name]] = to_cell(value, text_column=name in TEXT_COLUMNS)
+        elif value is not None:
+            further[name] = value
+    if further:
+        cells[places[OVERFLOW]], left_out = _packed(further)
+    return _line(cells), left_out
+
+
+def _packed(values: Row) -> tuple[str, int]:
+    entries, room = [], MAX_CELL_CHARACTERS - 1
+    for name, value in values.items():
+        entry = f"{json.dumps(name)}:{json.dumps(as_value(value))}"
+        if len(entry) < room:
+            entries.append(entry)
+            room -= len(entry) + 1
+    return "{" + ",".join(entries) + "}", len(values) - len(entries)
+
+
+def _unpacked(cell: object) -> Row:
+    with suppress(ValueError, AttributeError):
+        return {name: as_value(value) for name, value in parse_json(str(cell).encode()).items()}
+    return {OVERFLOW: cell}
+
+
+def _columns(cells: list[str], path: Path | str) -> list[str]:
+    if len(cells) > _MOST_COLUMNS_READ:
+        raise altered(path, f"it has {len(cells):,} columns")
+    return [str(from_cell(cell, text_column=True)) for cell in cells]
+
+
+def _records(lines: Iterable[bytes], path: Path | str) -> Iterator[list[str]]:
+    try:
+        yield from filter(any, csv.reader(line.decode("utf-8-sig", "replace") for line in lines))
+    except csv.Error as error:
+        raise altered(path, str(error)) from None
+
+
+def _line(cells: list[str]) -> bytes:
+    line = ",".join(cells)
+    if line and '"' not in line and line.count(",") < len(cells):  # Nothing needs quotes.
+        return f"{line}\n".encode()
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerow(cells)
+    return text.getvalue().encode()
