@@ -84,6 +84,9 @@ def remove_folder(folder: Path) -> None:
     for _ in range(2):  # A dying worker may have been creating a file.
         shutil.rmtree(folder, ignore_errors=True)
     with suppress(OSError):
+        for semaphore in Path("/dev/shm").glob(f"sem.{folder.name}-*"):  # Of Parsl's pool.
+            semaphore.unlink(missing_ok=True)
+    with suppress(OSError):
         if not folder.exists():
             lock_file_of(folder).unlink()
 

@@ -68,5 +68,8 @@ class PieceCache:
     def drop(self, name: str) -> None:
         shutil.rmtree(self.folder / name, ignore_errors=True)
 
+    def drop_older(self, start: str, *, seconds: float) -> None:
+        remove_stale_folders(self.folder, seconds=seconds, start=start)
+
     def sweep(self) -> None:
         remove_stale_folders(self.folder, seconds=LEFTOVER_AGE)

@@ -65,9 +65,12 @@ class Store:
                 self._files.rm_file(path)
 
     def sweep(self) -> None:
+        self.remove_older("", seconds=LEFTOVER_AGE)
+
+    def remove_older(self, start: str, *, seconds: float) -> None:
         with suppress(Exception):
-            for path in self._listed(""):
-                if time.time() - self._files.modified(path).timestamp() > LEFTOVER_AGE:
+            for path in self._listed(start):
+                if time.time() - self._files.modified(path).timestamp() > seconds:
                     self._files.rm_file(path)
 
     def _copy(self, name: str, size: int, into: BinaryIO) -> str:

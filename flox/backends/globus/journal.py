@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from flox.backends.base import Task
 from flox.core.atomic import write_atomically
+from flox.core.bounded import read_json
 from flox.core.messages import Reply
 from flox.transfer.parcel import Parcel
 from flox.transfer.scratch import Scratch
@@ -17,7 +18,7 @@ from flox.transfer.scratch import Scratch
 #: Entries of another format are not read: their tasks run again.
 FORMAT_FOLDER = "globus-v1"
 #: These differ between attempts at the same work, and cannot change its update.
-_INCIDENTAL = ("task_id", "timeout", "state_upkeep", "live_state_versions")
+_INCIDENTAL = ("task_id", "timeout", "state_upkeep")
 
 
 class Submitted(NamedTuple):
@@ -78,7 +79,7 @@ class Journal:
 
     def _read(self) -> dict[str, Any]:
         with suppress(OSError, ValueError, TypeError):
-            return dict(json.loads(self.entry.read_bytes())) if self.entry else {}
+            return dict(read_json(self.entry)) if self.entry else {}
         return {}
 
     def _write(self, content: dict[str, Any]) -> None:

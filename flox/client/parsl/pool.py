@@ -31,6 +31,15 @@ STOP_FILE_VARIABLE = "FLOX_PARSL_STOP_FILE"
 #: To the workers: the node's GPUs and the job's walltime, as JSON.
 GRANT_VARIABLE = "FLOX_PARSL_GRANT"
 
+# Semaphores outlast SIGKILL. Named after the pool's folder, they are removed with it. The setting
+# is private to Python, and without it they only keep their usual names.
+_BOOTSTRAP = """
+import multiprocessing, runpy, sys
+getattr(multiprocessing.current_process(), "_config", {})["semprefix"] = "/" + sys.argv.pop(1)
+pool = "parsl.executors.high_throughput.process_worker_pool"
+runpy.run_module(pool, run_name="__main__", alter_sys=True)
+"""
+
 
 def software() -> str:
     """What Parsl needs to be the same at the controller and at the workers."""
@@ -71,9 +80,8 @@ def main(controller_software: str, *arguments: str) -> int:
         if keys and not os.access(options.cert_dir, os.R_OK):
             _write_certificates(folder, keys)
             overrides.append(f"--cert_dir={folder}")
-        pool = "parsl.executors.high_throughput.process_worker_pool"
         process = psutil.Popen(
-            [sys.executable, "-m", pool, *arguments, *overrides],
+            [sys.executable, "-c", _BOOTSTRAP, folder.name, *arguments, *overrides],
             env=os.environ | {"TMPDIR": str(folder), GRANT_VARIABLE: json.dumps(grant)},
         )
         try:

@@ -3,7 +3,9 @@
 import os
 import shutil
 import signal
+import subprocess
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +15,9 @@ from parsl.executors import HighThroughputExecutor
 from parsl.providers import LocalProvider
 
 import flox
+from flox.transfer.scratch import Scratch
 from tests.backends.contract_trainers import Shift
-from tests.rigs.processes import is_gone, wait_until
+from tests.rigs.processes import is_gone, wait_until, write_script
 
 pytestmark = pytest.mark.filterwarnings("ignore::flox.FloxWarning")
 
@@ -58,6 +61,49 @@ def test_a_run_goes_on_when_its_shared_folder_is_removed(federate, tmp_path):
     assert [task["status"] for task in run.tasks] == ["ok"] * 4
     assert np.array_equal(run.weights["w"], trainer.initial_weights(0)["w"] + 2)
     assert list(shared.iterdir()) == []
+
+
+WAITING = """
+    import pathlib, time, flox
+    from parsl.providers import LocalProvider
+
+    class Waiting(flox.trainers.DeltaTrainer):
+        def fit(self, weights, data, config):
+            pathlib.Path("training").touch()
+            time.sleep(600)
+
+    backend = flox.ParslBackend(LocalProvider(), shared_dir="shared", max_workers_per_node=1)
+    flox.Controller([flox.Endpoint("a", backend=backend)], Waiting(size=100_000)).run(1)
+    """
+
+
+def test_the_next_run_removes_what_a_job_left_that_was_killed_whole(
+    tmp_path, tmp_path_factory, monkeypatch
+):
+    temporary, shared = tmp_path_factory.mktemp("t"), tmp_path / "shared"
+    environment = os.environ | {"TMPDIR": str(temporary)}
+    with subprocess.Popen(write_script(tmp_path, WAITING), env=environment):
+        try:
+            wait_until((tmp_path / "training").exists, seconds=120)
+        finally:  # A local job is no child of the controller, but has its variables.
+            processes = psutil.process_iter(["environ"], ad_value={})
+            job = [
+                process
+                for process in processes
+                if f"{(process.info['environ'] or {}).get('TMPDIR')}/".startswith(f"{temporary}/")
+            ]
+            for number in (signal.SIGSTOP, signal.SIGKILL):
+                for process in job:
+                    with suppress(psutil.NoSuchProcess):
+                        process.send_signal(number)
+    wait_until(lambda: all(is_gone(process.pid) for process in job))
+    (pools_folder,) = temporary.glob("flox-*")
+    semaphores = list(Path("/dev/shm").glob(f"sem.{pools_folder.name}-*"))
+    assert semaphores and list(shared.glob("flox-*"))
+
+    monkeypatch.setattr("tempfile.tempdir", str(temporary))
+    Scratch(shared).close()
+    assert [*temporary.iterdir(), *shared.iterdir(), *filter(Path.exists, semaphores)] == []
 
 
 def test_a_parsl_that_lacks_a_private_part_is_named(federate, monkeypatch):
