@@ -96,7 +96,7 @@ def _built_in(kind: str, named: Entry | None, entry: Entry) -> Any:
     name = types.get(word) or types.get(word.removesuffix(family.suffix.lower()))
     if name is None:
         raise (named or entry).error(
-            f"unknown {kind} type {typed!r}. {suggest(word, types)} "
+            f"unknown {kind} type {typed!r:.80}. {suggest(word, types)} "
             "Your own code is named as `file.py:name`."
         )
     return getattr(importlib.import_module(family.module), name)

@@ -82,7 +82,7 @@ class _Backends:
             types = FAMILIES["backend"].types()
             if ":" not in entry.typed and entry.typed.lower() not in types:
                 nearest = suggest(entry.typed, [*self._named, *types])
-                raise entry.error(f"unknown backend {entry.typed!r}. {nearest}")
+                raise entry.error(f"unknown backend {entry.typed!r:.80}. {nearest}")
         if not isinstance(described, dict):
             described = {"type": described}
         key = json.dumps(described | {"type": str(described.get("type")).lower()}, sort_keys=True)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from flox.controller.attempt import Attempt
 from flox.controller.dispatcher import Dispatcher
 from flox.controller.handout import Handout
-from flox.controller.roster import Member
+from flox.controller.roster import MAX_TASKS, Member
 from flox.controller.schedule import Player, Schedule, seconds_or_none
 from flox.core.arguments import whole_number
 
@@ -36,7 +36,7 @@ class Asynchronous(Schedule):
         timeout: float | None = None,
         retries: int = 1,
     ) -> None:
-        self.buffer_size = whole_number("buffer_size", buffer_size)
+        self.buffer_size = whole_number("buffer_size", buffer_size, limit=MAX_TASKS)
         self.max_staleness = max_staleness
         if max_staleness is not None:
             self.max_staleness = whole_number("max_staleness", max_staleness, minimum=0)

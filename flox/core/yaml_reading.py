@@ -107,6 +107,8 @@ class _Reader:
                 continue
             name = key.text.strip()
             entry = self.entry(value, f"{parent.key_path}.{name}".removeprefix("."), key)
+            if not (node.flow or key.quoted) and key.text[:1].isspace():
+                raise entry.error("the line is indented with a no-break space; type plain ones")
             if name in own:
                 raise entry.error(f"the key {name!r} is repeated (first: {own[name].origin})")
             if entry.value is None and re.fullmatch(r"\w+[:=]\S+", name):

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from flox.core.atomic import draft_of
+from flox.core.atomic import draft_of, remove_abandoned_drafts
 from flox.core.config import Config
 from flox.core.errors import DataError, SettingsError
 from flox.core.seeds import derive_seed
@@ -89,6 +89,7 @@ def _shuffled(examples: Examples) -> Examples:
 
 
 def _write(arrays: dict[str, Array], folder: Path) -> None:
+    remove_abandoned_drafts(folder.parent)
     draft = draft_of(folder)
     try:
         draft.mkdir(parents=True)

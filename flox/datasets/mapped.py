@@ -49,7 +49,7 @@ class WatchedFiles:
         """Watch the files behind the arrays in `data`, unless they are mapped for writing."""
 
         def note(array: Any) -> Any:
-            for base in _bases(array):
+            for base in _bases(array) if isinstance(array, np.ndarray) else ():
                 if isinstance(base, np.memmap) and base.filename and base.mode in ("r", "c"):
                     self.add(base.filename)
             return array
@@ -90,11 +90,13 @@ def detached(data: Any) -> Any:
 
 
 def _private(array: Any) -> Any:
+    if hasattr(type(array), "iloc"):
+        return array.copy() if _is_mapped(np.asarray(array)) else array
     if not isinstance(array, np.ndarray):
         # A tensor does not say whose memory it borrows, only that it cannot resize it.
         borrows = str(array.layout) == "torch.strided" and not array.untyped_storage().resizable()
         return array.clone() if borrows and array.nbytes <= MAX_COPIED_BYTES else array
-    if not any(isinstance(base, mmap.mmap) for base in _bases(array)):
+    if not _is_mapped(array):
         return array
     if array.nbytes <= MAX_COPIED_BYTES:
         return np.array(array, subok=not isinstance(array, np.memmap))
@@ -112,6 +114,16 @@ def _in_a_temporary_file(array: Array) -> Array:
         return np.memmap(file, array.dtype, "r+", shape=array.shape)
 
 
+def _is_mapped(array: Array) -> bool:
+    return any(isinstance(base, mmap.mmap) for base in _bases(array))
+
+
+def _is_array(value: object) -> bool:
+    """Of NumPy, PyTorch or pandas."""
+    marks = ("untyped_storage", "iloc")
+    return isinstance(value, np.ndarray) or any(hasattr(type(value), mark) for mark in marks)
+
+
 def _bases(array: Any) -> Iterator[Any]:
     """An array, and each object whose memory it is a view of."""
     while array is not None:
@@ -120,13 +132,13 @@ def _bases(array: Any) -> Iterator[Any]:
 
 
 def _with_arrays_changed(data: Any, change: Callable[[Any], Any]) -> Any:
-    """Only the containers and objects on the way to a changed array or tensor are copied."""
+    """Only the containers and objects on the way to a changed array are copied."""
     seen: dict[int, Any] = {}
 
     def visit(value: Any, levels: int) -> Any:
         if id(value) not in seen:
             seen[id(value)] = value
-            if isinstance(value, np.ndarray) or hasattr(type(value), "untyped_storage"):
+            if _is_array(value):
                 seen[id(value)] = change(value)
             elif levels:
                 seen[id(value)] = rebuilt(value, levels - 1)

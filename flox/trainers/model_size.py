@@ -11,8 +11,7 @@ from flox.core.errors import SettingsError
 
 # Any machine holds this many, and asking for the memory would slow every small task.
 _FEW_WEIGHTS = 1 << 24
-# A run holds at least the model and an update of it, as float32.
-_BYTES_PER_WEIGHT = 8
+_FLOAT32_BYTES = 4
 
 
 def weight_count(layers: Sequence[int]) -> int:
@@ -20,12 +19,18 @@ def weight_count(layers: Sequence[int]) -> int:
     return sum((inputs + 1) * outputs for inputs, outputs in pairwise(layers))
 
 
-def check_fits_in_memory(name: str, weights: int) -> None:
-    """`name` is the setting that asks for this many weights."""
-    if weights > _FEW_WEIGHTS and weights * _BYTES_PER_WEIGHT > (memory := _memory_limit()):
+def check_fits_in_memory(name: str, weights: int, *, copies: int = 2) -> None:
+    """`name` is the setting that asks for this many weights.
+
+    Training holds `copies` of them: at least the model and an update of it.
+    """
+    if weights <= _FEW_WEIGHTS:
+        return
+    memory = _memory_limit()
+    if weights > (most := memory // (copies * _FLOAT32_BYTES)):
         raise SettingsError(
             f"{name} makes a model of {min(weights, 10**30):,} weights, which is past the limit "
-            f"of {memory // _BYTES_PER_WEIGHT:,} that {memory / 1e9:.1f} GB of memory can train"
+            f"of {most:,} that {memory / 1e9:.1f} GB of memory can train"
         )
 
 

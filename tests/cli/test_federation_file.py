@@ -113,6 +113,8 @@ def test_names_stay_text_and_anchors_merge(read):
         ("name: b", "{name: b-{index}, count: 2}", "put a value with {index} in quotes"),
         ("rounds: 2", "rounds: '2'", "not the text '2'"),
         ("rounds: 2", "rounds:\xa02", "Line 1 has a no-break space"),
+        ("  learning", "  a:\n  \xa0\xa0learning", "line 5: config.learning_rate: the line is"),
+        ("delta, delta: 1e-3, size: 1", "mlp, layers: [4, 1e12, 2]", "layers makes a model of"),
         ("rounds: 2", "rounds: many", "line 1: rounds: rounds must be a whole number"),
         ("size: 1", "size: -1", "line 2: trainer.size: size must be a whole number"),
         ("size: 1", "size:1", "write `size: 1`, with a colon and a space"),

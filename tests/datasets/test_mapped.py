@@ -4,6 +4,7 @@ from collections import namedtuple
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import flox
@@ -37,6 +38,7 @@ def any_size(request, monkeypatch):
         (lambda x: Pair(np.asarray(x), Y), lambda data: data.x),
         (lambda x: [{"ids": x.T.T}, Y], lambda data: data[0]["ids"]),
         (lambda x: SimpleNamespace(dataset=SimpleNamespace(x=x)), lambda data: data.dataset.x),
+        (lambda x: (pd.DataFrame(x, copy=False), Y), lambda data: data[0].to_numpy()),
         (lambda x: [x[row : row + 6] for row in range(0, len(x), 6)], np.concatenate),
     ],
 )
@@ -106,3 +108,24 @@ def train(client, folder, rows):
 @pytest.mark.parametrize("rows", [600, 1], ids=["other rows", "a shorter file"])
 def test_a_task_trains_on_the_rows_that_it_read(tmp_path, rows):
     assert bits(train(SavesAnew(), tmp_path, rows)) == bits(train(flox.Client(), tmp_path, rows))
+
+
+def test_a_task_whose_large_file_is_saved_anew_gives_no_result(tmp_path, monkeypatch):
+    monkeypatch.setattr("flox.datasets.npy.MAX_COPIED_BYTES", 0)
+    with pytest.raises(DataError, match=r"x_train\.npy was written to while it was being read"):
+        train(SavesAnew(), tmp_path, len(X))
+
+
+def test_test_data_with_no_room_for_a_copy_is_never_scored_once_changed(path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(mapped, "MAX_COPIED_BYTES", 0)
+        patch.setattr(mapped.shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+        controller = flox.Controller(
+            [flox.Endpoint("a", path_dir=save(path.parent, X, Y))],
+            MLPTrainer([FEATURES, CLASSES]),
+            test_data=(np.load(path, mmap_mode="r"), Y),
+            output_dir=path.parent / "run",
+        )
+    np.save(path, -X)
+    with pytest.raises(DataError, match=r"x\.npy was written to"):
+        controller.run(1, progress=False)

@@ -9,11 +9,15 @@ import numpy as np
 from sklearn.base import is_classifier
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 
+from flox.core.arguments import whole_number
 from flox.core.errors import SettingsError, WeightsError
 from flox.core.weights import Weights, check_structure
 from flox.trainers.model_size import check_fits_in_memory, weight_count
 
 _SUPPORTED = "Use SGDClassifier, SGDRegressor, Perceptron, MLPClassifier or MLPRegressor"
+MAX_HIDDEN_UNITS = 1_000_000
+# Its weights, their best values so far, the gradients, two moments, and a step.
+_COPIES_OF_AN_MLP = 6
 
 
 def is_mlp(estimator: Any) -> bool:
@@ -54,6 +58,7 @@ def layer_sizes(estimator: Any, classes: Any, features: int, outputs: int = 1) -
     hidden = np.ravel(estimator.hidden_layer_sizes).tolist() if is_mlp(estimator) else []
     if not all(type(size) is int for size in hidden):
         raise SettingsError(f"hidden_layer_sizes must be whole numbers, not {hidden!r:.80}")
+    whole_number("each of hidden_layer_sizes", max(hidden, default=1), limit=MAX_HIDDEN_UNITS)
     return [features, *hidden, len(classes) if classes and len(classes) > 2 else outputs]
 
 
@@ -65,7 +70,8 @@ def start(estimator: Any, classes: Any, features: int, outputs: int = 1, seed: i
     """Have `estimator` allocate an untrained model, by fitting one row and undoing the step."""
     layers = layer_sizes(estimator, classes, features, outputs)
     cause = "hidden_layer_sizes" if max(layers[1:-1], default=0) > features else "the data's width"
-    check_fits_in_memory(cause, weight_count(layers))
+    copies = _COPIES_OF_AN_MLP if is_mlp(estimator) else 2
+    check_fits_in_memory(cause, weight_count(layers), copies=copies)
     own = estimator.get_params(deep=False)
     passing: dict[str, Any] = {"random_state": seed, "verbose": 0}
     if is_mlp(estimator):  # Its random start must outlast the step.

@@ -111,7 +111,8 @@ def test_class_weights_from_a_file_have_texts_for_keys():
         (SGDClassifier(class_weight="balanced"), {}, "labels of all endpoints"),
         (SGDClassifier(class_weight={7: 2}), {}, "class_weight has 7"),
         (SGDClassifier(average=10), {}, "average=False"),
-        (MLPClassifier([10**12]), {}, "hidden_layer_sizes makes a model .* past the limit"),
+        (MLPClassifier([10**9]), {}, "hidden_layer_sizes is 1000000000, which is past the limit"),
+        (MLPClassifier([10**6] * 9), {}, "hidden_layer_sizes makes a model .* past the limit"),
     ],
 )
 def test_what_would_be_ignored_is_refused(estimator, config, message):
