@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
@@ -12,15 +12,16 @@ from typing import Any
 from flox.controller.changes import history
 from flox.controller.changes.data import compare_data, data_changes
 from flox.controller.changes.fingerprints import Comparison, Fingerprints
-from flox.controller.changes.settings import differences, settings_of
+from flox.controller.changes.settings import differences, settings_of, without_secrets
 from flox.controller.errands import Errands
 from flox.controller.event import Plan
 from flox.controller.federation import Federation
 from flox.controller.rehearsal import is_in_doubt, rehearse
 from flox.controller.tasks import TaskMaker
 from flox.core.clock import utc_now
-from flox.core.errors import RunDirectoryError, warn
-from flox.core.weights import Weights
+from flox.core.errors import RunDirectoryError, WeightsError, warn
+from flox.core.trainer import Trainer
+from flox.core.weights import Weights, structure_of
 from flox.display.progress import errand_watcher
 from flox.display.wording import some_of
 from flox.runs.cells import Row
@@ -44,7 +45,12 @@ class Opening:
 
 
 def open_run(
-    federation: Federation, plan: Plan, directory: RunDirectory, *, progress: bool
+    federation: Federation,
+    plan: Plan,
+    directory: RunDirectory,
+    *,
+    progress: bool,
+    in_background: bool,
 ) -> Opening:
     """Make the directory ready for the next round."""
     record = directory.read_record()
@@ -69,7 +75,7 @@ def open_run(
         with closing(errand_watcher("trying the trainer", progress)) as watcher:
             tasks = TaskMaker(federation, run_id, plan.rounds)
             rehearse(federation, model, tasks, watcher)
-    initial = Checkpoint(0, model, config=settings["config"])
+    initial = Checkpoint(0, model, config=federation.config_in(1))
     record = {
         "run_id": run_id,
         "created": utc_now(),
@@ -79,6 +85,8 @@ def open_run(
         "changes": [],
         "fingerprints": [stretch],
     }
+    if in_background:  # At its end, a change in what was sent to the endpoints is the user's.
+        fingerprints.allow_for_the_run(stretch)
     directory.write_record(record, history.hparams(record))
     directory.begin(initial)
     plan.remind_callbacks([], directory.path)
@@ -94,7 +102,7 @@ def _go_on(
     fingerprints: Fingerprints,
     model: Weights,
 ) -> Opening:
-    last = directory.latest_whole(like=model or None)
+    last = _latest(directory, federation.trainer, model)
     past = history.as_of(record, last.round)
     found = history.compare(past, federation, settings, fingerprints, model)
     _refuse_fixed(found, directory)
@@ -104,7 +112,8 @@ def _go_on(
         fingerprints.library_changes(past["fingerprints"][-1]) if past["fingerprints"] else {}
     )
     if finished:
-        last_config = differences(last.config, federation.config_in(last.round), "config")
+        configs = last.config, federation.config_in(last.round)
+        last_config = differences(*map(without_secrets, configs), prefix="config")
         found.changed = last_config | found.changed
         compare_data(federation, directory.path, last.round, last.config, found)
         _refuse_old_result(found, directory, last.round)
@@ -126,6 +135,19 @@ def _go_on(
     directory.rewind(last.round)
     row = next((row for row in rows[-1:] if row["round"] == last.round), None)
     return Opening(record["run_id"], last, fingerprints, row, finished)
+
+
+def _latest(directory: RunDirectory, trainer: Trainer, model: Weights) -> Checkpoint:
+    """It must be shaped like `model`, under any names of tensors that the trainer knows."""
+    last = directory.latest_whole(like=None)
+    stored, wanted = structure_of(last.weights), structure_of(model)
+    if not model or stored == wanted:
+        return last
+    if list(stored.values()) == list(wanted.values()):
+        with suppress(WeightsError):
+            if list(trainer.import_weights(last.weights)) == list(model):
+                return last
+    return directory.checkpoints.load(last.round, like=model)  # It says how they differ.
 
 
 def _refuse_fixed(found: Comparison, directory: RunDirectory) -> None:

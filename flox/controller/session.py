@@ -35,7 +35,7 @@ class Session:
         progress: bool,
         watched: bool,
     ) -> None:
-        opening = open_run(federation, plan, directory, progress=progress)
+        opening = open_run(federation, plan, directory, progress=progress, in_background=watched)
         self._close = partial(close_run, opening, directory, in_background=watched)
         done, watched = opening.latest.round, watched or progress
         self.path = directory.path

@@ -27,6 +27,7 @@ class Source(NamedTuple):
     #: The files of a folder that count. With none, all do.
     suffixes: tuple[str, ...] = ()
     with_subfolder_names: bool = False
+    with_subfolders: bool = False
 
     def digest(self, digester: Digester, version: Version | None = None) -> str | None:
         """None if it cannot be found. A file is taken in that `version`, if one is given."""
@@ -36,13 +37,21 @@ class Source(NamedTuple):
         try:
             with os.scandir(self.path) as listing:
                 entries = sorted(listing, key=lambda entry: entry.name)
-            return digester.of(self.name, *filter(None, (self._of(e, digester) for e in entries)))
+            found = list(filter(None, (self._of(entry, digester) for entry in entries)))
+            return digester.of(self.name, found) if found or not self.with_subfolders else None
         except OSError:
             return None
 
     def _of(self, entry: os.DirEntry[str], digester: Digester) -> str | None:
         if entry.name.startswith((".", "__")) or entry.name.endswith(CODE_SUFFIXES):
             return None
+        if self.with_subfolders and entry.is_dir(follow_symlinks=False):
+            is_a_run = Path(entry.path, "run.json").exists()
+            return (
+                None
+                if is_a_run
+                else self._replace(name=entry.name, path=entry.path).digest(digester)
+            )
         if entry.is_dir():
             return entry.name if self.with_subfolder_names else None
         if self.suffixes and not entry.name.lower().endswith(self.suffixes):

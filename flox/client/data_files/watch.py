@@ -1,7 +1,7 @@
 """Seeing which files a task loads its data from, whoever's code does the loading.
 
-Python's audit hook tells of each file that is opened and each folder that is listed. The watch
-lasts until the data is loaded, or for the whole task if the trainer finds its data itself.
+Python's audit hook tells of each file that is opened and each folder that is listed. Loading
+lasts until the client has the data, or for the whole task if the trainer finds its data itself.
 """
 
 from __future__ import annotations
@@ -15,8 +15,9 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from flox.client.data_files.digests import Version, version_of
-from flox.client.data_files.manifest import CODE_SUFFIXES, Manifest, Source
+from flox.client.data_files.digests import version_of
+from flox.client.data_files.manifest import CODE_SUFFIXES, Manifest
+from flox.client.data_files.sorting import Seen, Sorter
 from flox.client.folders import state_root
 from flox.core.disclosure import is_withholding
 from flox.core.messages import Request
@@ -24,30 +25,29 @@ from flox.core.messages import Request
 #: The key in a task's result, and so the column of tasks.csv.
 DATA_FINGERPRINT = "data_fingerprint"
 
-#: Compiled libraries open these where no hook sees it, so those in `path_dir` always count.
-_UNSEEN_SUFFIXES = (
-    *(".h5", ".hdf5", ".hdf", ".nc", ".parquet", ".arrow", ".feather", ".orc"),
-    *(".tfrecord", ".tfrecords", ".safetensors", ".mdb", ".duckdb"),
-)
-_SYSTEM_FOLDERS = ("/proc", "/sys", "/etc", "/usr/share", "/usr/lib")
+_MOST_READ_LATER = 100
 _EVENTS = frozenset({"open", "sqlite3.connect", "os.listdir", "os.scandir"})
 
 
 class _Watch:
     def __init__(self) -> None:
-        self.is_on = True
-        #: Each path as it was given, with the version that was opened.
-        self.read: dict[str, Version] = {}
-        self.written: set[str] = set()
-        self.listed: set[str] = set()
+        self.seen = Seen({}, set(), set(), set())
+        self.is_loading = True
+
+    @property
+    def is_on(self) -> bool:
+        return self.is_loading or len(self.seen.read_later) < _MOST_READ_LATER
 
     def see(self, event: str, path: str, flags: int) -> None:
         if event.startswith("os."):
-            self.listed.add(path)
+            if self.is_loading:
+                self.seen.listed.add(path)
         elif flags & (os.O_WRONLY | os.O_CREAT):
-            self.written.add(path)
+            self.seen.written.add(path)
+        elif not self.is_loading:
+            self.seen.read_later.add(path)
         elif not path.endswith(CODE_SUFFIXES) and (version := version_of(path)):
-            self.read.setdefault(path, version)
+            self.seen.read.setdefault(path, version)
 
 
 _current: ContextVar[_Watch | None] = ContextVar("flox_data_watch", default=None)
@@ -67,13 +67,13 @@ def watching_data(request: Request, client: object) -> Iterator[dict[str, str]]:
     finally:
         _current.reset(token)
     has_hooks = not type(client).__module__.startswith("flox.")
-    if watch.read or watch.listed or (has_hooks and request.config.get("path_dir")):
+    if watch.seen.read or watch.seen.listed or (has_hooks and request.config.get("path_dir")):
         with suppress(OSError, RuntimeError):  # The working folder is gone, or there is no home.
-            facts |= _fingerprint(request, watch, has_hooks)
+            facts |= _fingerprint(request, watch.seen, has_hooks)
 
 
-def _fingerprint(request: Request, watch: _Watch, has_hooks: bool) -> dict[str, str]:
-    if not (sources := _Sorter(request).sources(watch, search_path_dir=has_hooks)):
+def _fingerprint(request: Request, seen: Seen, has_hooks: bool) -> dict[str, str]:
+    if not (sources := Sorter(request).sources(seen, search_path_dir=has_hooks)):
         return {}
     manifest = Manifest.take(sources, state_root(request.state_dir).absolute())
     # It names the files, so it is only for a controller that could look at them anyway.
@@ -83,78 +83,9 @@ def _fingerprint(request: Request, watch: _Watch, has_hooks: bool) -> dict[str, 
 
 
 def data_is_loaded() -> None:
-    """Files that the task opens from here on are not its data."""
+    """A file that the task opens from here on is data only if it is one of many in `path_dir`."""
     if watch := _current.get():
-        watch.is_on = False
-
-
-class _Sorter:
-    """Tells a task's data from all else that it opened."""
-
-    def __init__(self, request: Request) -> None:
-        given = request.config.get("path_dir")
-        self._path_dir = Path(os.path.expanduser(given)) if given else None  # noqa: PTH111
-        roots = {state_root(request.state_dir), state_root(request.state_dir, request.run_dir)}
-        self._ours = [root.absolute() / name for root in roots for name in ("state", "cache")]
-        self._system = [
-            *map(Path, _SYSTEM_FOLDERS),
-            Path(sys.prefix, "lib"),
-            Path(os.__file__).parent,
-        ]
-
-    def sources(
-        self, watch: _Watch, *, search_path_dir: bool
-    ) -> list[tuple[Source, Version | None]]:
-        written = {Path(path).absolute() for path in watch.written}
-        files = {self._named(path): version for path, version in watch.read.items()}
-        files = {f: v for f, v in files.items() if self._is_data(f) and f.absolute() not in written}
-        listed = {folder for folder in map(self._named, watch.listed) if self._is_data(folder)}
-
-        folders = []
-        for folder in listed:
-            opened = {file.suffix.lower() for file in files if file.parent == folder}
-            # Libraries look through the folders of `sys.path` for their plug-ins.
-            if opened or folder == self._path_dir or not _is_on_import_path(folder):
-                suffixes = (*sorted(opened), *_UNSEEN_SUFFIXES) if opened else ()
-                has_subfolders = any(other.parent == folder != other for other in listed)
-                folders.append(_source(folder, True, suffixes, has_subfolders))
-        if search_path_dir and self._path_dir and _holds_unseen_files(self._path_dir):
-            folders.append(_source(self._path_dir, True, _UNSEEN_SUFFIXES))
-        found = [*((_source(f), v) for f, v in files.items()), *((f, None) for f in folders)]
-        return sorted(found, key=lambda pair: pair[0])
-
-    def _named(self, path: str) -> Path:
-        """The path by way of `path_dir`, so that a relative one still holds after a move."""
-        given, folder = Path(path), self._path_dir
-        if folder and not folder.is_absolute() and given.is_relative_to(folder.absolute()):
-            return folder / given.relative_to(folder.absolute())
-        return given
-
-    def _is_data(self, named: Path) -> bool:
-        path = named.absolute()
-        if any(map(path.is_relative_to, self._ours)):
-            return False
-        if self._path_dir and named.is_relative_to(self._path_dir):
-            return True
-        # Libraries read their settings and caches only when a worker first uses them.
-        is_hidden = str(path).startswith(f"{Path.home()}{os.sep}.")
-        is_installed = "site-packages" in path.parts or any(map(path.is_relative_to, self._system))
-        return not (is_hidden or is_installed)
-
-
-def _source(named: Path, *details: Any) -> Source:
-    return Source(str(named), str(named.absolute()), *details)
-
-
-def _is_on_import_path(folder: Path) -> bool:
-    return folder.absolute() in (Path(entry).absolute() for entry in sys.path)
-
-
-def _holds_unseen_files(folder: Path) -> bool:
-    try:
-        return any(file.name.lower().endswith(_UNSEEN_SUFFIXES) for file in folder.iterdir())
-    except OSError:
-        return False
+        watch.is_loading = False
 
 
 @functools.cache  # A hook cannot be removed, so a process adds it once.

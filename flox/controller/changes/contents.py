@@ -21,12 +21,12 @@ from typing import Any
 import numpy as np
 
 from flox.backends.base import Backend
+from flox.controller.changes.code import is_library
 from flox.core.weights import Array
 from flox.transfer.code.reductions import portable_recipe
 
 _PIECE_BYTES = 2**24
-# No result depends on which one of these is used.
-_INTERCHANGEABLE = (type(threading.Lock()), type(threading.RLock()))
+LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 
 def array_digest(array: Array) -> str:
@@ -80,7 +80,7 @@ def _special_contents(value: Any) -> dict[str, Any] | None:
         return {"target": value()}
     if isinstance(value, Backend):
         return {"settings": value.describe()}
-    if isinstance(value, _INTERCHANGEABLE) or _is_output(value):
+    if _is_output(value):
         return {"type": None}
     if isinstance(value, uuid.UUID) and value.version == 4:  # It was drawn to be unlike any other.
         return {}
@@ -128,7 +128,16 @@ def _layer(layer: Any) -> dict[str, Any]:
     config = [layer.get_config(), layer.get_compile_config() if hasattr(layer, "fit") else None]
     names = {name: index for index, name in enumerate(dict.fromkeys(_names_in(config)))}
     sublayers = list(getattr(layer, "layers", ()))
-    return {"config": _renamed(config, names), "weights": list(layer.weights), "layers": sublayers}
+    # The config has only the name of an activation that the user wrote.
+    own = {
+        name: part
+        for name, part in vars(layer).items()
+        if inspect.isfunction(part)
+        and not is_library(str(part.__globals__.get("__name__")))
+        and name not in ("build", "call")
+    }
+    parts = {"config": _renamed(config, names), "weights": list(layer.weights), "layers": sublayers}
+    return parts | attributes(own)
 
 
 def _names_in(config: Any) -> Iterator[str]:

@@ -15,7 +15,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from flox.controller.changes.fingerprints import Comparison, holders_of_code
-from flox.controller.changes.settings import describe, differences, flattened
+from flox.controller.changes.settings import describe, differences, flattened, without_secrets
 from flox.controller.federation import Federation
 
 # Only values that cannot be a log or a cache, which change without being a setting.
@@ -28,7 +28,7 @@ def compare(past: dict[str, Any], federation: Federation, settings: dict[str, An
         name: describe(value, depth=int(name == "test_data"), digest=_fingerprint)
         for name, value in holders_of_code(federation).items()
     }
-    old, new = past["settings"], dict(flattened(settings | described))
+    old, new = past["settings"], dict(flattened(settings | without_secrets(described)))
     in_both = _with_parents(old) & _with_parents(new)
     is_same_python = past["versions"]["python"] == platform.python_version()
     for name, values in differences(old, new).items():

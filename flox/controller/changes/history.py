@@ -10,7 +10,7 @@ import numpy as np
 
 from flox.controller.changes import first_release
 from flox.controller.changes.fingerprints import Comparison, Fingerprints
-from flox.controller.changes.settings import differences, flattened
+from flox.controller.changes.settings import differences, flattened, without_secrets
 from flox.controller.federation import Federation
 from flox.core.clock import utc_now
 from flox.core.errors import warn
@@ -26,7 +26,9 @@ def versions() -> dict[str, str]:
 
 def as_of(record: dict[str, Any], last_round: int) -> dict[str, Any]:
     """The record without the changes under which no round was done. Its settings are flat."""
-    flat = dict(flattened(record["settings"])) | dict(flattened(record["versions"], "versions"))
+    flat = dict(flattened(without_secrets(record["settings"]))) | dict(
+        flattened(record["versions"], "versions")
+    )
     for change in reversed(record["changes"]):
         if change["from_round"] > last_round:
             flat |= _values_before(change)

@@ -19,6 +19,8 @@ class Node(NamedTuple):
     #: Whether each key has a meaning of its own, as an attribute has and an entry of a log has not.
     has_named_keys: bool = False
     is_code: bool = False
+    #: Whether it holds something that only this process has, such as a lock or a connection.
+    is_live: bool = False
 
 
 def digest_of(*parts: object) -> str:
@@ -33,7 +35,8 @@ def leaf(*parts: object) -> Node:
 def branch(children: Mapping[str, Node], *, has_named_keys: bool = True) -> Node:
     digest = digest_of([(key, child.digest) for key, child in children.items()])
     is_kept = has_named_keys or len(children) <= _MOST_CHILDREN
-    return Node(digest, children if is_kept else None, has_named_keys)
+    is_live = any(child.is_live for child in children.values())
+    return Node(digest, children if is_kept else None, has_named_keys, is_live=is_live)
 
 
 def differing(

@@ -6,6 +6,7 @@ import functools
 import inspect
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from itertools import islice
@@ -19,6 +20,11 @@ from flox.core.weights import Array, Weights
 
 Digest: TypeAlias = Callable[[object], str | None]
 
+_SECRET_NAME = re.compile(
+    r"(?i)(passw(or)?d|passphrase|secret|token|credentials?|auth(orization)?"
+    r"|(api|access|account|private|secret)[_-]?key)$"
+)
+_SECRET_IN_URL = re.compile(r"(?<=://)[^/@\s<]+(?=@)|(?<=\?)[^\s<]*(?:sig|token|key)\w*=\S*", re.I)
 _MAX_DEPTH = 5
 _MAX_OBJECTS = 10_000
 _MAX_ITEMS = 100
@@ -27,7 +33,7 @@ _MAX_VALUES_HASHED = 10_000
 
 def settings_of(federation: Federation, initial_model: Weights) -> dict[str, Any]:
     config, given = federation.config, federation.initial_weights is not None
-    return {
+    settings = {
         "seed": federation.seed,
         "max_samples_count": federation.max_samples_count,
         "trainer": describe(federation.trainer),
@@ -52,6 +58,25 @@ def settings_of(federation: Federation, initial_model: Weights) -> dict[str, Any
             for name, member in federation.roster.members.items()
         },
     }
+    return dict(without_secrets(settings))
+
+
+def without_secrets(value: Any, name: str = "") -> Any:
+    """With a short digest for each text that is named like a credential, or is one in a URL."""
+    if isinstance(value, dict):
+        return {key: without_secrets(part, str(key)) for key, part in value.items()}
+    if isinstance(value, list):
+        return [without_secrets(part, name) for part in value]
+    if not isinstance(value, str):
+        return value
+    # The digest itself, and a tokenizer's "<pad>" or "[PAD]", stay as they are.
+    if _SECRET_NAME.search(name) and not value.startswith(("<", "[")):
+        return _hidden(value)
+    return _SECRET_IN_URL.sub(lambda found: _hidden(found[0]), value) if "://" in value else value
+
+
+def _hidden(secret: str) -> str:
+    return f"<hidden {checksum([ascii(secret).encode()])[:4]}>"
 
 
 def describe(value: Any, depth: int = 0, *, digest: Digest = lambda value: None) -> Any:

@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from flox.controller.changes.code import code_digest, installed_release, is_library, source_digest
-from flox.controller.changes.contents import array_digest, attributes, contents_of
+from flox.controller.changes.contents import LOCKS, array_digest, attributes, contents_of
 from flox.controller.changes.nodes import Node, branch, leaf
 from flox.transfer.code.bytecode import closure_values, global_reads, imported_names, nested_code
 from flox.transfer.code.dependencies import Dependencies, running_scripts
@@ -33,6 +33,8 @@ _PLAIN = frozenset({type(None), bool, int, float, complex, str, type(...), type(
 _MOST_VALUES = 1_000_000
 _MOST_DEPTH = 100
 _MADE_AT_RUN_TIME = 1 << 9  # Py_TPFLAGS_HEAPTYPE
+_CONTAINERS = ("argparse", "builtins", "collections", "functools", "types")
+_LOCK = leaf("lock")._replace(is_live=True)
 _FINDS_BY_NAME = ("globals", "eval", "exec", "__import__")
 
 
@@ -123,11 +125,24 @@ class Walk:
         return self._object(value)
 
     def _object(self, value: Any) -> Node:
+        kind, known = type(value), len(self.unreadable)
+        if issubclass(kind, LOCKS):
+            return _LOCK
         try:
-            return self._named(contents_of(value))
+            node = self._named(contents_of(value))
         except Exception:  # What it shows of itself still counts.
-            self._give_up(f"holds an unreadable {type(value).__name__}")
-            return self._named({"type": type(value), **attributes(getattr(value, "__dict__", {}))})
+            self._give_up(f"holds an unreadable {kind.__name__}")
+            node = self._named({"type": kind, **attributes(getattr(value, "__dict__", {}))})
+            node = node._replace(is_live=True)
+        library = str(kind.__module__).partition(".")[0]
+        if not node.is_live or library in _CONTAINERS:
+            return node
+        if library == "flox" or not self._is_library(kind.__module__):
+            return node._replace(is_live=False)
+        # A writer of logs or a client of a service: its state holds times, addresses and ids.
+        while len(self.unreadable) > known:
+            self.unreadable.popitem()
+        return self._give_up(f"holds an unreadable {kind.__name__}")._replace(is_live=True)
 
     def _named(self, parts: dict[str, Any]) -> Node:
         return branch({name: self._node(part) for name, part in parts.items()})

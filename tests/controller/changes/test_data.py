@@ -155,6 +155,41 @@ def test_data_that_the_users_code_loads_counts(sites, tmp_path, options, write):
         sites(**options).run(3)
 
 
+class Rows:
+    def __init__(self, folder):
+        self.files = [folder / "rows" / f"{number}.txt" for number in range(40)]
+
+    def __len__(self):
+        return len(self.files)
+
+    def __getitem__(self, index):
+        return float(self.files[index].read_text())
+
+
+class Lazily(flox.Client):
+    def retrieve_local_data(self, config):
+        return Rows(Path(config["path_dir"]))
+
+
+class Sampling(Summing):
+    def fit(self, weights, data, config):
+        drawn = range(10 * config["round"], 10 * config["round"] + 10)
+        return super().fit(weights, [[data[index] for index in drawn]], config)
+
+
+def test_rows_that_are_read_as_they_are_drawn_all_count(sites, tmp_path):
+    for name in "ab":
+        (tmp_path / name / "rows").mkdir()
+        for file in Rows(tmp_path / name).files:
+            file.write_text("1")
+    first = sites(Sampling(), client=Lazily()).run(2)
+    assert first.record["changes"] == []
+    assert sites(Sampling(), client=Lazily()).run(2).tasks == first.tasks
+    (tmp_path / "b" / "rows" / "10.txt").write_text("2")
+    with pytest.raises(flox.FloxError, match="the training data of endpoint 'b' has changed"):
+        sites(Sampling(), client=Lazily()).run(2)
+
+
 class FromNowhere(flox.Client):
     def retrieve_local_data(self, config):
         return [1], [0]

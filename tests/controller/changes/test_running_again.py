@@ -167,6 +167,45 @@ def test_an_edit_during_a_background_run_is_a_change(cell, adding, edit):
         adding().run(2)
 
 
+def test_a_cache_that_a_background_run_fills_is_no_change(cell, adding):
+    cell("""
+        CACHE = {}
+        def step(): return CACHE.setdefault("step", 1)
+        Adding.initial_weights = lambda *_: {"w": np.zeros(step())}
+    """)
+    first = adding().start(1).wait()
+    assert adding().run(1).tasks == first.tasks
+
+
+def test_credentials_are_compared_and_not_recorded(cell, federate):
+    def run(token):
+        trainer = cell("step = int")["Adding"]()
+        trainer.storage_options = {"secret": token, "url": f"https://me:{token}@host/x?sig={token}"}
+        return federate(trainer, {"a": {"api_key": token}}, config={"hf_token": token}).run(1)
+
+    first = run("hunter2")
+    assert run("hunter2").tasks == first.tasks
+    for name in ("run.json", "report.html", "hparams.csv"):
+        assert "hunter2" not in (first.path / name).read_text()
+    with pytest.raises(flox.FloxError, match=r"config\.hf_token was '<hidden") as refusal:
+        run("hunter3")
+    assert "hunter" not in str(refusal.value)
+
+
+def test_a_run_goes_on_under_tensor_names_that_the_trainer_knows(cell, federate):
+    scope = cell("""
+        class Renamed(Adding):
+            def initial_weights(self, seed): return {"v": np.zeros(1)}
+        class Knowing(Renamed):
+            def import_weights(self, weights): return {"v": weights["w"]}
+        def step(): return 1
+    """)
+    federate(scope["Adding"]()).run(1)
+    with pytest.raises(flox.FloxError, match="another structure"):
+        federate(scope["Renamed"]()).run(2)
+    assert federate(scope["Knowing"]()).run(2).weights["w"][0] == 2
+
+
 def test_what_cannot_be_compared_is_said(cell, federate):
     scope = cell("STREAM = (n for n in range(9))\ndef score(weights, round): STREAM")
     federate(DeltaTrainer(), evaluate_fn=scope["score"]).run(1)

@@ -73,6 +73,11 @@ EDITS = {
         "relu",
         "tanh",
     ),
+    "a Keras activation": (
+        KERAS + "def a(x): return x * $\nf = keras.layers.Activation(a)",
+        "1",
+        "2",
+    ),
     "a Keras loss": (KERAS + "f = keras.losses.Huber(delta=$)", "1.0", "2.0"),
 }
 
@@ -165,6 +170,21 @@ def test_using_an_object_does_not_change_it(made, used):
 def test_what_cannot_be_read_is_named(cell, told):
     (unreadable,) = walk_of(cell).unreadable
     assert unreadable.startswith(told)
+
+
+@pytest.mark.parametrize(
+    "service",
+    [
+        "from concurrent.futures import ThreadPoolExecutor as E; S = E(); S.submit(int).result()",
+        "import logging; S = logging.FileHandler(FOLDER + os.urandom(4).hex(), delay=True)",
+        "import sqlite3; S = sqlite3.connect(':memory:')",
+    ],
+)
+def test_a_live_object_is_named_and_hides_nothing_beside_it(service, tmp_path):
+    cell = f"FOLDER = {str(tmp_path)!r}\n{service}\nf = functools.partial(print, S, rate=$)"
+    first, again, edited = (walk_of(cell.replace("$", rate)) for rate in "112")
+    assert first.tree.digest == again.tree.digest != edited.tree.digest
+    assert len(first.unreadable) == 1
 
 
 class Hostile:

@@ -1,0 +1,120 @@
+"""Telling a task's data from all else that it opened."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from flox.client.data_files.digests import Version
+from flox.client.data_files.manifest import CODE_SUFFIXES, Source
+from flox.client.folders import state_root
+from flox.core.messages import Request
+
+#: Compiled libraries open these where no hook sees it, so those in `path_dir` always count.
+_UNSEEN_SUFFIXES = (
+    *(".h5", ".hdf5", ".hdf", ".nc", ".parquet", ".arrow", ".feather", ".orc"),
+    *(".tfrecord", ".tfrecords", ".safetensors", ".mdb", ".duckdb"),
+)
+_SYSTEM_FOLDERS = ("/proc", "/sys", "/etc", "/usr/share", "/usr/lib")
+#: So many files of one kind are rows, of which the next task may draw others.
+_MANY = 8
+
+
+class Seen(NamedTuple):
+    """Paths as the task gave them."""
+
+    #: While the data was loaded, each with the version that was opened.
+    read: dict[str, Version]
+    listed: set[str]
+    read_later: set[str]
+    written: set[str]
+
+
+class Sorter:
+    def __init__(self, request: Request) -> None:
+        given = request.config.get("path_dir")
+        self._path_dir = Path(os.path.expanduser(given)) if given else None  # noqa: PTH111
+        self._state_dir, self._run_dir = request.state_dir, request.run_dir
+        self._holds_data = cache(self._find_if_it_holds_data)
+
+    def sources(self, seen: Seen, *, search_path_dir: bool) -> list[tuple[Source, Version | None]]:
+        files = {self._named(path): version for path, version in seen.read.items()}
+        written = set(map(self._named, seen.written))
+        files = {f: v for f, v in files.items() if f not in written and self._holds_data(f.parent)}
+        listed = set(filter(self._holds_data, map(self._named, seen.listed)))
+        folders = list(self._listed(listed, files))
+
+        later = (self._named(path) for path in seen.read_later if not path.endswith(CODE_SUFFIXES))
+        inside = set(filter(self._is_in_path_dir, {*files, *later} - written))
+        kinds = Counter(file.suffix.lower() for file in inside if self._holds_data(file.parent))
+        many = tuple(sorted(suffix for suffix, count in kinds.items() if count >= _MANY))
+        if self._path_dir and many:
+            folders.append(_folder(self._path_dir, many, with_subfolders=True))
+            files = {
+                f: v for f, v in files.items() if not (f in inside and f.suffix.lower() in many)
+            }
+        if len(files) >= _MANY:
+            files = {file: version for file, version in files.items() if file.parent not in listed}
+        if search_path_dir and self._path_dir and _holds_unseen_files(self._path_dir):
+            folders.append(_folder(self._path_dir, _UNSEEN_SUFFIXES))
+        found = [*((_file(f), v) for f, v in files.items()), *((f, None) for f in folders)]
+        return sorted(found, key=lambda pair: pair[0])
+
+    def _listed(self, listed: set[Path], files: dict[Path, Version]) -> Iterator[Source]:
+        """In a folder that was searched, the files count that are like those that were opened."""
+        opened = defaultdict(set)
+        for file in files:
+            opened[file.parent].add(file.suffix.lower())
+        parents = {folder.parent for folder in listed if folder.parent != folder}
+        # Libraries look through these for their plug-ins.
+        import_path = {Path(entry).absolute() for entry in sys.path} if listed else set()
+        for folder in listed:
+            if opened[folder] or folder == self._path_dir or folder.absolute() not in import_path:
+                suffixes = (*sorted(opened[folder]), *_UNSEEN_SUFFIXES) if opened[folder] else ()
+                yield _folder(folder, suffixes, with_subfolder_names=folder in parents)
+
+    def _named(self, path: str) -> Path:
+        """The path by way of `path_dir`, so that a relative one still holds after a move."""
+        given, folder = Path(path), self._path_dir
+        if folder and not folder.is_absolute() and given.is_relative_to(folder.absolute()):
+            return folder / given.relative_to(folder.absolute())
+        return given
+
+    def _is_in_path_dir(self, named: Path) -> bool:
+        return self._path_dir is not None and named.is_relative_to(self._path_dir)
+
+    def _find_if_it_holds_data(self, named: Path) -> bool:
+        if named == self._path_dir:
+            return True
+        path = named.absolute()
+        roots = {state_root(self._state_dir), state_root(self._state_dir, self._run_dir)}
+        if any(path.is_relative_to(r.absolute() / n) for r in roots for n in ("state", "cache")):
+            return False
+        if self._is_in_path_dir(named):
+            return True
+        # Libraries read their settings and caches only when a worker first uses them.
+        system = [*_SYSTEM_FOLDERS, Path(sys.prefix, "lib"), Path(os.__file__).parent]
+        is_hidden = str(path).startswith(f"{Path.home()}{os.sep}.")
+        return not (
+            is_hidden or "site-packages" in path.parts or any(map(path.is_relative_to, system))
+        )
+
+
+def _file(named: Path) -> Source:
+    return Source(str(named), str(named.absolute()))
+
+
+def _folder(named: Path, suffixes: tuple[str, ...], **options: bool) -> Source:
+    return Source(str(named), str(named.absolute()), True, suffixes, **options)
+
+
+def _holds_unseen_files(folder: Path) -> bool:
+    try:
+        return any(file.name.lower().endswith(_UNSEEN_SUFFIXES) for file in folder.iterdir())
+    except OSError:
+        return False
