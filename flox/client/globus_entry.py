@@ -3,8 +3,9 @@
 Sites allow-list that function, so this module's path, the name `answer` and the keys of
 `_introduction` never change. All else belongs to the protocol version.
 
-A message has an `op`: "run" a task, "put" or "get" a piece of weights, or just "greet". Bytes
-travel under `data`, in base64. Any message may list sets of pieces to `drop`.
+A message has an `op`: "run" a task, "put" or "get" a piece of weights, "tidy" away the pieces
+that a run left, or just "greet". Bytes travel under `data`, in base64. Any message may list sets of
+pieces to `drop`.
 """
 
 from __future__ import annotations
@@ -80,6 +81,12 @@ def _get(message: Message) -> Message:
     cache = _cache(message["state_dir"])
     piece = cache.get(plain_name(message["name"]), plain_name(message["digest"]))
     return {"folder": str(cache.folder)} if piece is None else {"data": _as_data([piece])}
+
+
+def _tidy(message: Message) -> Message:
+    for state_dir, run_id in message["runs"]:
+        _cache(state_dir).drop_older(f"{plain_name(run_id)}-", seconds=message["seconds"])
+    return {}
 
 
 def _run(message: Message) -> Message:
@@ -174,5 +181,6 @@ _OPERATIONS: dict[str, Callable[[Message], Message]] = {
     "greet": lambda _: {},
     "put": _put,
     "get": _get,
+    "tidy": _tidy,
     "run": _run,
 }
