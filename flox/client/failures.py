@@ -12,55 +12,52 @@ from types import FrameType
 from flox.core.disclosure import is_withholding, library_message
 from flox.core.errors import FloxError, PolicyError
 from flox.core.messages import Reply
-from flox.transfer.code.origins import in_install_folder
+from flox.transfer.code.origins import find_origin, in_install_folder
 from flox.transfer.code.package import missing_package_hint
 
 #: Their messages are about code or the machine.
-_WITHOUT_DATA = (ImportError, NameError, MemoryError, RecursionError)
+_WITHOUT_DATA = (ImportError, NameError, AttributeError, MemoryError, RecursionError)
 
 
 def failure(error: BaseException) -> Reply:
     if isinstance(error, PolicyError):
         return Reply("rejected", str(error), foreseen=True)
+    chain = _chain(error, hidden_too=True) if is_withholding() else ()
+    quoting = list(filter(_may_quote_data, chain))
     if isinstance(error, FloxError):
-        cause = _message(error)
+        cause = _without(quoting, str(error))
     elif isinstance(error, ModuleNotFoundError):
         cause = missing_package_hint(error)
     else:
-        cause = _last_line(error)
+        cause = _last_line(error, quoting)
     system_error = getattr(error.__cause__, "errno", None)
     return Reply(
         "error",
         cause,
-        _traceback(error),
+        _traceback(error, quoting) if quoting else "".join(traceback.format_exception(error)),
         foreseen=isinstance(error, FloxError | ModuleNotFoundError),
         disk_full=isinstance(error, FloxError) and system_error in (errno.ENOSPC, errno.EDQUOT),
     )
 
 
-def _traceback(error: BaseException) -> str:
-    if not is_withholding():
-        return "".join(traceback.format_exception(error))
+def _traceback(error: BaseException, quoting: list[BaseException]) -> str:
     return "\nThat led to:\n\n".join(
         "Traceback (most recent call last):\n"
-        f"{''.join(traceback.format_tb(link.__traceback__))}{_last_line(link)}\n"
+        f"{''.join(traceback.format_tb(link.__traceback__))}{_last_line(link, quoting)}\n"
         for link in reversed(list(_chain(error, hidden_too=False)))
     )
 
 
-def _last_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {_message(error)}".removesuffix(": ")
+def _last_line(error: BaseException, quoting: list[BaseException]) -> str:
+    return f"{type(error).__name__}: {_without(quoting, str(error))}".removesuffix(": ")
 
 
-def _message(error: BaseException) -> str:
-    """`str(error)`, less what a library that flox called may have quoted, if that is withheld."""
-    text = str(error)
-    if is_withholding():
-        for link in _chain(error, hidden_too=True):
-            if _may_quote_data(link):
-                for said in (whole := str(link).strip(), whole.partition("\n")[0]):
-                    if said and said in text:
-                        text = text.replace(said, library_message(link))
+def _without(quoting: list[BaseException], text: str) -> str:
+    """`text`, less the values in what it repeats of these errors."""
+    for error in quoting:
+        whole = str(error).strip()
+        if said := next((s for s in (whole, whole.partition("\n")[0]) if s and s in text), None):
+            text = text.replace(said, library_message(error))
     return text
 
 
@@ -74,21 +71,20 @@ def _chain(error: BaseException | None, *, hidden_too: bool) -> Iterator[BaseExc
 
 
 def _may_quote_data(error: BaseException) -> bool:
-    """Whether it arose in a call that flox made. The user's code answers for its own calls."""
+    """Flox words its own errors with care, and the user answers for those of the user's code."""
     if isinstance(error, (FloxError, *_WITHOUT_DATA)):
         return False
-    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if _package_of(frame) == "flox":
-            return True
-        if not _is_library(frame):
-            return False
-    return True
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return not frames or not _is_users(frames[-1])
 
 
-def _package_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+def _is_users(frame: FrameType) -> bool:
+    from flox.transfer.code.libraries import is_library
 
-
-def _is_library(frame: FrameType) -> bool:
-    file = Path(frame.f_globals.get("__file__") or frame.f_code.co_filename)
-    return in_install_folder(file) or _package_of(frame) in sys.stdlib_module_names
+    top = str(frame.f_globals.get("__name__", "")).partition(".")[0]
+    if top == "flox" or top in sys.stdlib_module_names:
+        return False
+    if not in_install_folder(Path(frame.f_globals.get("__file__") or frame.f_code.co_filename)):
+        return True
+    origin = find_origin(top) if top in sys.modules else None
+    return origin is not None and not is_library(top, origin)

@@ -14,6 +14,7 @@ from contextvars import ContextVar
 _VARIABLE = "FLOX_WITHHOLDING"
 # Libraries quote a value after a colon, in quotes or brackets, or as a number.
 _PLAIN_WORDS = re.compile(r"(?:[A-Za-z][\w-]*(?:\.\w+)*[.,]?(?: |$|(?=[:\n])))*")
+_WRONG_CALL = re.compile(r"[\w.<>]+\(\) (missing \d+ required|takes|got an unexpected) [\w ',:-]+")
 
 _withheld: ContextVar[list[str] | None] = ContextVar("flox_withheld", default=None)
 _lock = threading.Lock()
@@ -34,7 +35,7 @@ def confidential(text: str) -> str:
 def library_message(error: BaseException) -> str:
     """What a library's error says. Another party gets only the words before its first value."""
     text = str(error)
-    if not is_withholding():
+    if not is_withholding() or _WRONG_CALL.fullmatch(text):
         return text
     if isinstance(error, OSError) and error.errno:
         opening = os.strerror(error.errno)

@@ -94,24 +94,36 @@ def test_a_task_in_a_process_of_its_own_withholds_too(folder, capfd):
     assert SECRET in capfd.readouterr().err
 
 
-def test_a_librarys_error_is_cut_where_flox_made_the_call_and_not_where_the_user_did(folder):
-    class Lazy(flox.Client):
-        def retrieve_local_data(self, config):
-            return Rows(map(float, [SECRET]))
+class Loading(flox.Client):
+    def __init__(self, load):
+        self.load = load
 
-    class Rows:
-        """Converts a cell when flox counts the rows, with no code of the user's in between."""
+    def retrieve_local_data(self, config):
+        return self.load()
 
-        def __init__(self, cells):
-            type(self).__len__ = cells.__next__
 
-    class Eager(flox.Client):
-        def retrieve_local_data(self, config):
-            return float(SECRET)
+def parse():
+    return np.loadtxt([SECRET], delimiter=";")
 
-    sent = probe(folder, Lazy(), through_globus=True, num_samples=1)
-    assert "could not convert string to float [...]" in sent and SECRET not in sent
-    assert SECRET in probe(folder, Eager(), through_globus=True)
+
+def parse_and_explain():
+    try:
+        parse()
+    except ValueError as error:
+        raise flox.FloxError(f"table.csv is unreadable: {error}") from error
+
+
+@pytest.mark.parametrize("load", [parse, parse_and_explain])
+def test_a_librarys_error_is_cut_also_where_it_is_chained_or_repeated(folder, capsys, load):
+    sent = probe(folder, Loading(load), through_globus=True)
+    assert SECRET not in sent and SECRET in capsys.readouterr().err
+    assert "could not convert string [...]" in Reply.decode(sent).error
+    assert "np.loadtxt([SECRET]" in Reply.decode(sent).traceback
+
+
+def test_an_error_of_the_users_own_code_is_sent_whole(folder):
+    sent = probe(folder, Loading(lambda: {}["column 3"]), through_globus=True)
+    assert Reply.decode(sent).error == "KeyError: 'column 3'"
 
 
 @pytest.mark.parametrize(
@@ -129,6 +141,7 @@ def test_a_librarys_error_is_cut_where_flox_made_the_call_and_not_where_the_user
             FileNotFoundError(2, "No such file or directory", SECRET),
             "No such file or directory [...]",
         ),
+        (TypeError("f() takes 1 positional argument"), "f() takes 1 positional argument"),
         (ValueError("Input X contains NaN."), "Input X contains NaN."),
     ],
 )

@@ -86,7 +86,9 @@ class SiteGuard(Guard):
         package = code if isinstance(code, Package) else code.package()
         names = sorted(str(name)[:200] for name in package.names)[:100]
         route = package.route if self._policy.allow_shipped_code else "installed"
-        digest = checksum([json.dumps(package.to_json(), sort_keys=True).encode()])
+        # The digests of the controller's modules say what ran only where they are compared.
+        ran = package._replace(study=None) if self._policy.allow_shipped_code else package
+        digest = checksum([json.dumps(ran.to_json(), sort_keys=True).encode()])
         self._line["code"] = {"route": route, "digest": digest, "names": names}
         self._files.distrust(package.objects)
         if self._policy.allow_shipped_code:
