@@ -58,8 +58,9 @@ def read_policy(name: str) -> Policy:
         path = Path(name).expanduser().absolute()
         return _policy(read_yaml_file(path), path.parent)
     except (SettingsError, OSError, RuntimeError, ValueError) as error:
+        cause = re.sub(r"://\S*@", "://", str(error))  # A store's URL may hold a password.
         raise PolicyError(
-            POLICY_VARIABLE, f"every task is refused until this is mended: {error}"
+            POLICY_VARIABLE, f"every task is refused until this is mended: {cause}"
         ) from None
 
 

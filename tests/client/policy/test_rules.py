@@ -30,6 +30,8 @@ from flox.trainers import DeltaTrainer
         ("allowed_code: [MLPTrainer]", "write it as module:name"),
         ("privacy: {clip_norm: 1}", "'noise_multiplier' is missing"),
         ("privacy: {clip_norm: .inf, noise_multiplier: 1}", "must be a number above 0"),
+        ("allowed_code: [s3://key:secret@bucket]", "not 's3://bucket'"),
+        ("allow_auc: 1", "must be true or false"),
         ("min_samples: [", "not valid YAML"),
     ],
 )
