@@ -44,7 +44,17 @@ class Broadcasts:
 
     def __init__(self, step: Callable[[Any], Any], data: tuple[Any, ...]) -> None:
         specs = _specs(_each(tf.convert_to_tensor, data), _ROWS)
-        traced = tf.function(step, autograph=False).get_concrete_function(specs)
+        errors = []
+
+        def attempt(tensors: Any) -> None:
+            try:
+                step(tensors)
+            except Exception as error:  # Or the variables made so far would get no values.
+                errors.append(error)
+
+        traced = tf.function(attempt, autograph=False).get_concrete_function(specs)
+        if errors:
+            raise errors[0]
         x_count, y_count = (len(tf.nest.flatten(part)) for part in data[:2])
         inputs = traced.graph.inputs
         self._ops = list(_meetings(traced.graph, inputs[:x_count], inputs[x_count:][:y_count]))

@@ -73,7 +73,8 @@ class KerasTrainer(Trainer):
 
             meter, scores = TrainingMeter(), Scores(kept, is_training=True)
             for batch in examples.for_training():
-                loss, denominator = scores.add(batch, kept.steps.train(batch))
+                scores.run(batch)
+                loss, denominator = scores.last_loss
                 meter.add_step(loss, batch.rows, denominators={"loss": denominator})
             if meter.steps and not task.aborted:
                 optimizers.check_used(meter.steps, config)
@@ -108,9 +109,7 @@ class KerasTrainer(Trainer):
             for batch in examples.once():
                 if task.aborted:
                     break
-                step = kept.steps.test(batch)
-                scores.add(batch, step)
-                predictions.add(batch, step)
+                predictions.add(batch, scores.run(batch))
             scores.finish()
         accuracy = predictions.accuracy
         denominators = {k: n for k, n in scores.denominators.items() if k not in accuracy.result()}

@@ -77,7 +77,7 @@ def language_model(*, mask_zero=True, **options):
     return sequential(
         lambda: layers.Embedding(WORDS, 4, "random_normal", mask_zero=mask_zero),
         lambda: layers.Dense(
-            WORDS, "softmax", kernel_initializer=keras.initializers.RandomNormal(0, 30), **options
+            WORDS, "softmax", kernel_initializer=keras.initializers.RandomNormal(0, 10), **options
         ),
         shape=(None,),
         dtype="int32",
@@ -266,3 +266,53 @@ def test_the_logs_of_an_own_test_step_are_pooled():
     for deal in deals(ROWS):
         scores = pooled(trainer, weights, (X, SORTED), **deal)
         assert {name: scores[name] for name in expected} == pytest.approx(expected, 1e-5)
+
+
+def mean_over_tokens(values, y):
+    kept = ops.cast(ops.not_equal(y, 0), "float32")
+    return ops.sum(ops.cast(values, "float32") * kept) / ops.sum(kept)
+
+
+def token_loss(y, out):
+    return mean_over_tokens(losses.sparse_categorical_crossentropy(y, out), y)
+
+
+def token_accuracy(y, out):
+    return mean_over_tokens(ops.equal(ops.cast(ops.argmax(out, -1), y.dtype), y), y)
+
+
+def test_own_code_that_skips_padding_is_pooled_by_its_tokens():
+    trainer, weights = sequential(
+        lambda: layers.Embedding(WORDS, WORDS, "identity"),
+        layers.Softmax,
+        shape=(50,),
+        dtype="int32",
+        loss=token_loss,
+        metrics=[token_accuracy],
+    )
+    x = np.ones((8, 50), int)
+    y = x.copy()
+    y[:4] = [2] + [0] * 49
+    right = np.log((np.e + WORDS - 1) / np.e)
+    expected = {"token_accuracy": 200 / 204, "loss": right + 4 / 204}
+    for deal in ({"batch_size": 3}, {"cuts": [4]}):
+        assert pooled(trainer, weights, (x, y), **deal) == pytest.approx(expected, 1e-5)
+
+
+def test_an_own_loss_and_an_eager_auc_that_are_no_means_are_taken_on_all_rows():
+    def dice(y, out):
+        return 1 - 2 * ops.sum(y * out) / (ops.sum(y) + ops.sum(out))
+
+    def roc(y, out):
+        y, out = map(ops.convert_to_numpy, (y, out))
+        return roc_auc_score(y, out) if y.min() < y.max() else 0.5
+
+    trainer, weights = sequential(
+        lambda: layers.Dense(1, "sigmoid"), loss=dice, metrics=[roc], run_eagerly=True
+    )
+    out = outputs_of(trainer, weights, X)[:, 0]
+    expected = {
+        "loss": 1 - 2 * (SORTED @ out) / (SORTED.sum() + out.sum()),
+        "roc": roc_auc_score(SORTED, out),
+    }
+    assert pooled(trainer, weights, (X, SORTED), batch_size=8) == pytest.approx(expected, 1e-5)

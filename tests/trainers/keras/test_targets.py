@@ -106,6 +106,7 @@ def test_one_target_is_not_stretched_over_three_outputs(loss):
             trainer.fit(weights, (X, y), {})
 
 
+@on_tensorflow
 def test_three_quantiles_share_one_target():
     levels = np.float32([0.1, 0.5, 0.9])
 

@@ -173,9 +173,10 @@ class PyData(Examples):
 
     def __init__(self, kept: KeptModel, dataset: Any, config: Config) -> None:
         super().__init__(kept, config)
-        self._dataset, self._length = dataset, dataset.num_batches
-        self.is_infinite = self._length is None
-        if self._length == 0:
+        self._dataset = dataset
+        self._length: int = dataset.num_batches or 0
+        self.is_infinite = dataset.num_batches is None
+        if not self._length and not self.is_infinite:
             raise DataError("the PyDataset has no batches")
         self._rows_seen: dict[int, int] = {}
 
@@ -223,7 +224,8 @@ def _is_batched(dataset: Any, model: Any) -> bool:
     element = dataset.element_spec
     shapes = [spec.shape for spec in keras.tree.flatten(element)]
     x = keras.tree.flatten(element[0] if isinstance(element, tuple) else element)
-    if len(inputs := getattr(model, "inputs", None) or ()) == len(x) == 1:
+    inputs: list[Any] = getattr(model, "inputs", None) or []
+    if len(inputs) == len(x) == 1:
         row, shape = tuple(inputs[0].shape[1:]), x[0].shape
         if shape.rank is not None and fits(tuple(shape), row):
             return False

@@ -58,6 +58,8 @@ class Target:
             self._check_range(y)
             return y.reshape(len(y), *shape)
         has_one_value = _same_values_as(y.shape[1:], self.shape[1:-1], False) is not None
+        # Whole numbers for each token or pixel are classes.
+        has_one_value &= len(self.shape) == 2 or y.dtype.kind == "f"
         if self._loss_is_known or (has_one_value and self._treats_outputs_alike):
             raise self._misfit(y)
         return y

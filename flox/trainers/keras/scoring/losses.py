@@ -29,10 +29,14 @@ class Losses:
     def __init__(self) -> None:
         self._terms = Means()
         self._by_output = Means()
-        self._all_by_rows = True
+        #: Whether Keras takes every term for a plain mean over the rows.
+        self.is_by_rows = True
 
-    def add(self, batch: Batch, step: Step) -> tuple[float, float] | None:
-        """The batch's loss, and what that is a mean over. None if no compiled loss tells."""
+    def add(self, batch: Batch, step: Step, tokens: int | None) -> tuple[float, float] | None:
+        """The batch's loss, and what that is a mean over. None if no compiled loss tells.
+
+        `tokens` is given for a loss that is known to be a mean over that many.
+        """
         pairs = [pair for pair in batch.targets.paired(batch.y) if pair[0].output.loss]
         names = [f"{target.output.key}_loss" for target, _ in pairs]
         penalty = 0.0 if step.penalty is None else float(step.penalty)
@@ -49,8 +53,10 @@ class Losses:
         for (target, y), name, value, weight in zip(pairs, names, values, weights, strict=True):
             if target.output.loss_option("reduction") == "sum":
                 value /= batch.rows
-            if (denominator := _denominator(target, y, batch, step)) is not None:
-                self._all_by_rows = False
+                self.is_by_rows = False
+            denominator = _denominator(target, y, batch, step) if tokens is None else tokens
+            if denominator is not None:
+                self.is_by_rows = False
             place = str(target.output.place)
             terms[place] = weight * value
             denominators[place] = batch.rows if denominator is None else denominator
@@ -72,11 +78,11 @@ class Losses:
     def counts(self) -> dict[str, float]:
         """The terms, where no single denominator can pool their sum."""
         terms, denominators = self._terms.result(), self._terms.denominators()
-        if self._all_by_rows or "penalty" not in terms:
+        if self.is_by_rows or "penalty" not in terms:
             return {}
         if not all(map(math.isfinite, terms.values())):
             return {f"{_PREFIX}diverged/count": 1}
-        counts = {}
+        counts: dict[str, float] = {}
         for term, mean in terms.items():
             count = denominators.get(term, self._terms.rows)
             counts |= {f"{_PREFIX}{term}/total": mean * count, f"{_PREFIX}{term}/count": count}
@@ -98,7 +104,7 @@ def unmasked(target: Target, y: Array, step: Step) -> Array | None:
     mask = step.masks[target.output.place] if step.masks else None
     kept = None if mask is None else as_array(mask).astype(bool)
     if target.classes and target.classes.ignored is not None:
-        labelled = y != target.classes.ignored
+        labelled: Array = y != target.classes.ignored
         return labelled if kept is None else labelled & kept
     return kept
 

@@ -49,7 +49,7 @@ class Metrics:
     @cached_property
     def named(self) -> list[tuple[str, Any]]:
         """Each metric with its name in a step's logs. Ask only once a step has run."""
-        names = {}
+        names: dict[int, str] = {}
         for group in filter(_is_group, self._outermost()):
             if members := group.metrics:
                 if len(results := group.result()) != len(members):
@@ -83,8 +83,8 @@ class Metrics:
         return list({id(m): m for m in (*self._attributes, *self._model.metrics)}.values())
 
     def _all(self) -> dict[str, Any]:
-        found, outermost = {}, self._outermost()
-        for place, metric in enumerate(outermost):
+        found: dict[str, Any] = {}
+        for place, metric in enumerate(self._outermost()):
             if _is_group(metric):
                 found |= {f"{place}.{at}": member for at, member in enumerate(metric.metrics)}
             else:
@@ -94,6 +94,12 @@ class Metrics:
 
 def is_mean(metric: Any) -> bool:
     return type(metric).result is keras.metrics.Mean.result
+
+
+def is_own(metric: Any) -> bool:
+    """Whether the user's code decides what goes into it."""
+    wrappers = (keras.metrics.Mean, keras.metrics.MeanMetricWrapper)
+    return not is_from_keras(metric) or type(metric) in wrappers
 
 
 def result_of(name: str, metric: Any) -> Logs:

@@ -6,16 +6,16 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-import keras
+import numpy as np
 
 from flox.core.errors import SettingsError
 from flox.trainers.keras.cache import KeptModel
 from flox.trainers.keras.data.batcher import Batch
-from flox.trainers.keras.parts import is_from_keras
 from flox.trainers.keras.scoring.losses import Losses
-from flox.trainers.keras.scoring.metrics import Logs, is_mean, result_of
-from flox.trainers.keras.scoring.own_metrics import Trial
+from flox.trainers.keras.scoring.metrics import Logs, is_mean, is_own, result_of
+from flox.trainers.keras.scoring.padding import padding_labels
 from flox.trainers.keras.scoring.pooling import is_defined, row_counts, state_counts
+from flox.trainers.keras.scoring.trial import Trial
 from flox.trainers.keras.steps import Step
 from flox.trainers.meters import Means
 
@@ -23,7 +23,7 @@ _ROWS_TRIED_IN_TRAINING = 64
 
 
 class Scores:
-    """Call `add` for each step, and then `finish`, which sets the three dicts."""
+    """Call `run` for each batch, and then `finish`, which sets the three dicts."""
 
     def __init__(self, kept: KeptModel, *, is_training: bool, is_alone: bool = False) -> None:
         """`is_alone` says that no other endpoint's scores will be pooled with these."""
@@ -31,6 +31,9 @@ class Scores:
         self.denominators: dict[str, float] = {}
         self.counts: dict[str, float] = {}
         self.rows = 0
+        #: The latest batch's, and what that is a mean over.
+        self.last_loss: tuple[float, float] = (math.nan, 0)
+        self._padding: dict[str, int] = {}
         self._kept, self._is_training, self._is_alone = kept, is_training, is_alone
         self._losses = Losses()
         # A metric may give one number for a batch, which Keras counts as one whatever its rows.
@@ -40,31 +43,43 @@ class Scores:
         self._first: Batch | None = None
         self._trial: Trial | None = None
 
-    def add(self, batch: Batch, step: Step) -> tuple[float, float]:
-        """The batch's loss, and what that is a mean over."""
+    def run(self, batch: Batch) -> Step:
+        """Take the model's step on `batch`, and gather its scores."""
+        steps = self._kept.steps
+        if self._first is None:
+            self._padding = padding_labels(self._kept, batch)
+        step = steps.train(batch) if self._is_training else steps.test(batch)
         if self._first is None:
             self._begin(batch, step)
         self.rows += batch.rows
-        positions = _positions(batch)
-        by_count, by_rows = {}, {}
-        for name, metric in self._kept.metrics.named:
-            if count := step.counts.get(id(metric), 0):
-                # Keras averages a row's tokens first, but rows may differ in length.
-                scale = positions if _is_keras_score(metric) else 1
-                by_count[name], by_rows[name] = count * scale, batch.rows * scale
-            elif is_mean(metric) and name != "loss":
-                by_count.setdefault(name, 0)
-            if is_mean(metric) and count != 1 and (count or name != "loss"):
-                self._counts_rows.add(name)
-        self._by_count.add(step.logs, batch.rows, by_count)
-        self._by_rows.add(step.logs, batch.rows, by_rows)
+        tokens = {name: int(np.sum(batch.y != label)) for name, label in self._padding.items()}
+        self._add_means(batch, step, tokens)
         self._aliases = {
             name: [m for m in metrics if result_of(name, m) == {name: step.logs.get(name)}]
             for name, metrics in self._aliases.items()
         }
         if self._trial:
             self._trial.add(step, batch.rows)
-        return self._losses.add(batch, step) or (step.logs["loss"], batch.rows)
+        self.last_loss = self._losses.add(batch, step, tokens.get("loss")) or (
+            step.logs["loss"],
+            tokens.get("loss", batch.rows),
+        )
+        return step
+
+    def _add_means(self, batch: Batch, step: Step, tokens: dict[str, int]) -> None:
+        positions = _positions(batch)
+        by_count, by_rows = {}, {}
+        for name, metric in self._kept.metrics.named:
+            if count := step.counts.get(id(metric), 0):
+                # Keras averages a row's tokens first, but rows may differ in length.
+                scale = 1 if is_own(metric) else positions
+                by_count[name], by_rows[name] = count * scale, batch.rows * scale
+            elif is_mean(metric) and name != "loss":
+                by_count.setdefault(name, 0)
+            if is_mean(metric) and count != 1 and (count or name != "loss"):
+                self._counts_rows.add(name)
+        self._by_count.add(step.logs, batch.rows, by_count | tokens)
+        self._by_rows.add(step.logs, batch.rows, by_rows | tokens)
 
     def finish(self) -> None:
         if self._first is None:
@@ -96,11 +111,10 @@ class Scores:
         # A step of the user's own may log a metric under any name.
         unlogged = [m for name, m in named.items() if name not in step.logs and not is_mean(m)]
         self._aliases = dict.fromkeys(sorted(step.logs.keys() - {"loss", *named}), unlogged)
-        overrides_update = "compute_metrics" in kept.compiled.overridden
-        has_own = kept.compiled.has_own_metrics or overrides_update
-        if has_own and (kept.metrics.own_state or not self._is_training):
+        with_x = bool({"compute_metrics", "compute_loss"} & kept.compiled.overridden)
+        if kept.compiled.has_own_code and (kept.metrics.own_state or not self._is_training):
             most = _ROWS_TRIED_IN_TRAINING if self._is_training else math.inf
-            self._trial = Trial(kept.model, kept.metrics, with_x=overrides_update, most_rows=most)
+            self._trial = Trial(kept.model, kept.metrics, with_x=with_x, most_rows=most)
 
     def _take_states(self) -> list[tuple[set[str], dict[str, float]]]:
         """For each logged metric that is no mean: its names in the logs, and its counts."""
@@ -124,7 +138,11 @@ class Scores:
         """The user's own metrics that cannot be pooled. Refuse those that would be wrong."""
         if self._trial is None:
             return set()
-        by_batch, by_endpoint = (names & self.metrics.keys() for names in self._trial.faults())
+        in_doubt = self.metrics.keys() - self._padding.keys()
+        if not self._is_training and "loss" in in_doubt and self._losses.is_by_rows:
+            is_compiled = "test_step" not in self._kept.compiled.overridden
+            self.metrics |= self._trial.loss_on_all_rows() if is_compiled else {}
+        by_batch, by_endpoint = (names & in_doubt - {"loss"} for names in self._trial.faults())
         unpooled = by_batch | by_endpoint
         if self._is_training or not unpooled:
             return unpooled
@@ -143,11 +161,6 @@ def _positions(batch: Batch) -> int:
         return 1
     ((target, y),) = pairs
     return math.prod(y.shape[1 : len(target.shape) - 1])
-
-
-def _is_keras_score(metric: Any) -> bool:
-    wrappers = (keras.metrics.Mean, keras.metrics.MeanMetricWrapper)
-    return is_from_keras(metric) and type(metric) not in wrappers
 
 
 def _cannot_pool(names: Collection[str]) -> SettingsError:

@@ -1,9 +1,10 @@
-"""Finding the metrics of the user's own whose results depend on how the rows are split."""
+"""Finding the user's own metrics and losses whose results depend on how the rows are split."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import keras
@@ -11,13 +12,16 @@ import numpy as np
 from keras import ops
 
 from flox.core.weights import Array
-from flox.trainers.keras.scoring.metrics import Logs, Metrics, is_mean, result_of
+from flox.trainers.features import is_numeric
+from flox.trainers.keras.scoring.metrics import Logs, Metrics, as_logs, is_mean, is_own, result_of
 from flox.trainers.keras.scoring.pooling import read_state, result_from, take_state
 from flox.trainers.keras.steps import Step, as_array
 
 _MOST_BYTES = 256 << 20
 # Few rows, because on many a ratio of sums comes close to a mean of ratios.
 _TRIED_ROWS = 8
+# A loss may compare every row with every other.
+_MOST_ROWS_AT_ONCE = 4096
 
 
 class Trial:
@@ -32,8 +36,8 @@ class Trial:
         self.is_whole = True
 
     def add(self, step: Step, rows: int) -> None:
-        is_full = self._rows >= self._most_rows or (self._bytes > _MOST_BYTES and self._rows > 2)
-        if step.outputs is None or is_full:
+        is_full = self._rows >= self._most_rows or self._bytes > _MOST_BYTES
+        if step.outputs is None or (is_full and self._rows > 2):
             self.is_whole = False
             return
         x, y, weights = (*step.data, None)[:3]
@@ -42,30 +46,54 @@ class Trial:
             self.is_whole = False
             return
         self.is_whole &= all(mask is None for mask in step.masks)
+        self._bytes += sum(array.nbytes for array in _arrays(batch))
+        if self._bytes > _MOST_BYTES and rows > 3:
+            batch, rows, self.is_whole = _each(lambda part: part[:3].copy(), batch), 3, False
         self._batches.append(batch)
         self._rows += rows
-        self._bytes += sum(array.nbytes for array in _arrays(batch))
 
     def on_all_rows(self) -> Logs:
         return self._results(self._joined())
+
+    def loss_on_all_rows(self) -> Logs:
+        """Only for a loss that is no mean over rows, such as Dice's or Cox's."""
+        if not self.is_whole or not 2 <= self._rows <= _MOST_ROWS_AT_ONCE:
+            return {}
+
+        def loss(batch: Any) -> Logs:
+            return as_logs({"loss": self._model.compute_loss(*_each(ops.convert_to_tensor, batch))})
+
+        whole, *pieces = self._some_rows()
+        try:
+            mean = np.average([loss(piece)["loss"] for piece in pieces], weights=_sizes(pieces))
+            return loss(self._joined()) if _differing(loss(whole), {"loss": mean}) else {}
+        except Exception:  # It needs what a layer left during the step's own pass.
+            return {}
 
     def faults(self) -> tuple[set[str], set[str]]:
         """The names that depend on the batches, and those whose state cannot be summed."""
         if self._rows < 2:
             return set(), set()
-        joined = self._joined()
-        # From the lowest targets to the highest, so that the two pieces are unlike.
-        y = _arrays(joined[1])[0].reshape(self._rows, -1)
-        order = np.argsort(y @ np.arange(1.0, y.shape[1] + 1), kind="stable")
-        rows = order[np.linspace(0, self._rows - 1, min(self._rows, _TRIED_ROWS)).astype(int)]
-        cut = max(len(rows) // 3, 1)
-        whole, *pieces = (_each(lambda a: a[at], joined) for at in (rows, rows[:cut], rows[cut:]))  # noqa: B023
+        whole, *pieces = self._some_rows()
         try:
             expected = self._results(whole)
         except Exception:  # The step hands its metrics something other than y and the outputs.
             return set(), set()
-        in_turn, summed = self._in_pieces(pieces)
+        try:
+            in_turn, summed = self._in_pieces(pieces)
+        except Exception:  # As an AUC may for one class. No mean over rows has such a limit.
+            return {name for name, metric in self._metrics.named if is_own(metric)}, set()
         return _differing(expected, in_turn), _differing(expected, summed)
+
+    def _some_rows(self) -> list[Any]:
+        """A few rows, and those in two pieces: one with the lowest targets, one with the rest."""
+        joined = self._joined()
+        y = _arrays(joined[1])[0].reshape(self._rows, -1)
+        keys = y @ np.arange(1.0, y.shape[1] + 1) if is_numeric(y) else y[:, 0]
+        order = np.argsort(keys, kind="stable")
+        rows = order[np.linspace(0, self._rows - 1, min(self._rows, _TRIED_ROWS)).astype(int)]
+        cut = max(len(rows) // 3, 1)
+        return [_each(itemgetter(at), joined) for at in (rows, rows[:cut], rows[cut:])]
 
     def _in_pieces(self, pieces: list[Any]) -> tuple[Logs, Logs]:
         named = self._metrics.named
@@ -78,7 +106,7 @@ class Trial:
         summed: Logs = {}
         for (name, metric), first, second in zip(named, *states, strict=True):
             if is_mean(metric) and first[1] == second[1] == 1:  # One number for a batch.
-                sizes = [len(_arrays(piece)[0]) for piece in pieces]
+                sizes = _sizes(pieces)
                 in_turn[name] = summed[name] = np.average([first[0], second[0]], weights=sizes)
             else:
                 summed |= result_from(name, metric, list(map(np.add, first, second)))
@@ -122,6 +150,10 @@ def _each(function: Callable[[Any], Any], parts: Any) -> Any:
 
 def _arrays(parts: Any) -> list[Array]:
     return [part for part in keras.tree.flatten(parts) if part is not None]
+
+
+def _sizes(batches: list[Any]) -> list[int]:
+    return [len(_arrays(batch)[0]) for batch in batches]
 
 
 def _row_shapes(batch: Any) -> list[tuple[int, ...]]:
