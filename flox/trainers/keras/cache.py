@@ -81,9 +81,8 @@ class KeptModel:
         model = self.model
         if outputs := getattr(model, "outputs", None):
             if None not in self._targets:
-                self._targets[None] = Targets(
-                    model, self.compiled, getattr(model, "output", outputs)
-                )
+                tensors = outputs if isinstance(model, keras.Sequential) else model.output
+                self._targets[None] = Targets(model, self.compiled, tensors)
             return self._targets[None]
         # A subclassed model does not say what it gives, and that may depend on a row's shape.
         x = take_x(slice(self.carried.batch_size or 2))

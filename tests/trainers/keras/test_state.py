@@ -163,3 +163,18 @@ def test_a_keras_without_the_private_seed_generator_is_named(monkeypatch):
     monkeypatch.delattr("keras.src.random.seed_generator.global_seed_generator")
     with pytest.raises(flox.FloxError, match=f"Keras {keras.__version__}"):
         trainer.fit(weights, (X, Y), {})
+
+
+@on_tensorflow
+def test_a_run_with_a_vocabulary_resumes_with_a_new_trainer(sites, one_worker):
+    def model_fn():
+        lookup = layers.IntegerLookup(vocabulary=[2, 1], output_mode="one_hot")
+        model = keras.Sequential([keras.Input((1,), dtype="int64"), lookup, layers.Dense(1)])
+        model.compile("sgd", "mse")
+        return model
+
+    def run(rounds):
+        controller = sites(KerasTrainer(model_fn), {"a": (Y, Y)}, backend=one_worker)
+        return controller.run(rounds, progress=False)
+
+    assert bits(run(1).weights) == bits(run(1).weights) != bits(run(2).weights)
