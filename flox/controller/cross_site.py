@@ -24,6 +24,7 @@ from flox.runs.cells import Row, column_name
 from flox.runs.checkpoints import Checkpoint
 from flox.runs.directory import CROSS_EVALUATION, RECORD, RunDirectory
 from flox.runs.formats import writing_to
+from flox.runs.lines import read_lines
 from flox.transfer.broadcast import Broadcast
 
 
@@ -74,7 +75,7 @@ def _save(run: RunDirectory, rows: list[Row]) -> None:
     """Other scores of the same models, such as on other test data, do not replace the first."""
     path = run.path / CROSS_EVALUATION
     with writing_to(run.path):
-        old = path.read_bytes() if path.exists() else b""
+        old = b"".join(read_lines(path))
         if old.partition(b"\n")[2].startswith(b"%d," % rows[0]["round"]):
             names = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(1))
             kept = next(name for name in names if not name.exists())

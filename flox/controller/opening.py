@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
+from flox.client.data_files import manifest
 from flox.controller.changes import history
 from flox.controller.changes.data import compare_data, data_changes
 from flox.controller.changes.fingerprints import Comparison, Fingerprints
@@ -18,6 +19,7 @@ from flox.controller.event import Plan
 from flox.controller.federation import Federation
 from flox.controller.rehearsal import is_in_doubt, rehearse
 from flox.controller.tasks import TaskMaker
+from flox.core.atomic import remove_abandoned_drafts
 from flox.core.clock import utc_now
 from flox.core.errors import RunDirectoryError, WeightsError, warn
 from flox.core.trainer import Trainer
@@ -112,9 +114,8 @@ def _go_on(
         fingerprints.library_changes(past["fingerprints"][-1]) if past["fingerprints"] else {}
     )
     if finished:
-        configs = last.config, federation.config_in(last.round)
-        last_config = differences(*map(without_secrets, configs), prefix="config")
-        found.changed = last_config | found.changed
+        then, now = map(without_secrets, (last.config, federation.config_in(last.round)))
+        found.changed = differences(then, now, "config") | found.changed
         compare_data(federation, directory.path, last.round, last.config, found)
         _refuse_old_result(found, directory, last.round)
         found.unknown += [f"what its libraries do ({history.listed(upgrades)})"] if upgrades else []
@@ -177,6 +178,7 @@ def close_run(
     opening: Opening, directory: RunDirectory, last_round: int, *, in_background: bool
 ) -> None:
     """Record what has changed while the run went on."""
+    remove_abandoned_drafts(directory.path / manifest.FOLDER)
     record = directory.read_record() or {}
     before = copy.deepcopy(record)
     if not opening.finished:

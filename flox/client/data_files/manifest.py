@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from flox.client.data_files.digests import Digester, Version, version_of
 from flox.core.atomic import write_atomically
+from flox.core.bounded import read_json
 
 FOLDER = "data_files"
 _FORMAT = 1
@@ -86,7 +87,7 @@ class Manifest(NamedTuple):
     @classmethod
     def load(cls, run_dir: Path, fingerprint: str) -> Manifest | None:
         try:
-            stored = json.loads((run_dir / FOLDER / f"{fingerprint}.json").read_bytes())
+            stored = read_json(run_dir / FOLDER / f"{fingerprint}.json")
             digests = {}
             for entry in stored["sources"]:
                 digest = entry.pop("digest")

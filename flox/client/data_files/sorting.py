@@ -6,9 +6,9 @@ import os
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from flox.client.data_files.digests import Version
 from flox.client.data_files.manifest import CODE_SUFFIXES, Source
@@ -24,6 +24,8 @@ _SYSTEM_FOLDERS = ("/proc", "/sys", "/etc", "/usr/share", "/usr/lib")
 #: So many files of one kind are rows, of which the next task may draw others.
 _MANY = 8
 
+Sources: TypeAlias = list[tuple[Source, Version | None]]
+
 
 class Seen(NamedTuple):
     """Paths as the task gave them."""
@@ -35,14 +37,28 @@ class Seen(NamedTuple):
     written: set[str]
 
 
-class Sorter:
-    def __init__(self, request: Request) -> None:
-        given = request.config.get("path_dir")
-        self._path_dir = Path(os.path.expanduser(given)) if given else None  # noqa: PTH111
-        self._state_dir, self._run_dir = request.state_dir, request.run_dir
+def sources_of(request: Request, seen: Seen, *, search_path_dir: bool) -> Sources:
+    folders = request.config.get("path_dir"), request.state_dir, request.run_dir
+    if search_path_dir or seen.listed or seen.read_later or len(seen.read) >= _MANY:
+        return _Sorter(*folders).sources(seen, search_path_dir=search_path_dir)
+    read = tuple(entry for entry in seen.read.items() if entry[0] not in seen.written)
+    return _usual_sources(folders, read, os.getcwd())  # noqa: PTH109  (pathlib is slow)
+
+
+@lru_cache(maxsize=2**14)  # An endpoint's tasks mostly open the same two files.
+def _usual_sources(
+    folders: tuple[str | None, ...], read: tuple[tuple[str, Version], ...], working_folder: str
+) -> Sources:
+    return _Sorter(*folders).sources(Seen(dict(read), set(), set(), set()), search_path_dir=False)
+
+
+class _Sorter:
+    def __init__(self, path_dir: str | None, state_dir: str | None, run_dir: str | None) -> None:
+        self._path_dir = Path(os.path.expanduser(path_dir)) if path_dir else None  # noqa: PTH111
+        self._state_dir, self._run_dir = state_dir, run_dir
         self._holds_data = cache(self._find_if_it_holds_data)
 
-    def sources(self, seen: Seen, *, search_path_dir: bool) -> list[tuple[Source, Version | None]]:
+    def sources(self, seen: Seen, *, search_path_dir: bool) -> Sources:
         files = {self._named(path): version for path, version in seen.read.items()}
         written = set(map(self._named, seen.written))
         files = {f: v for f, v in files.items() if f not in written and self._holds_data(f.parent)}
@@ -98,7 +114,7 @@ class Sorter:
         if self._is_in_path_dir(named):
             return True
         # Libraries read their settings and caches only when a worker first uses them.
-        system = [*_SYSTEM_FOLDERS, Path(sys.prefix, "lib"), Path(os.__file__).parent]
+        system = [*map(Path, _SYSTEM_FOLDERS), Path(sys.prefix, "lib"), Path(os.__file__).parent]
         is_hidden = str(path).startswith(f"{Path.home()}{os.sep}.")
         return not (
             is_hidden or "site-packages" in path.parts or any(map(path.is_relative_to, system))

@@ -17,7 +17,7 @@ from typing import Any
 
 from flox.client.data_files.digests import version_of
 from flox.client.data_files.manifest import CODE_SUFFIXES, Manifest
-from flox.client.data_files.sorting import Seen, Sorter
+from flox.client.data_files.sorting import Seen, sources_of
 from flox.client.folders import state_root
 from flox.core.disclosure import is_withholding
 from flox.core.messages import Request
@@ -73,7 +73,7 @@ def watching_data(request: Request, client: object) -> Iterator[dict[str, str]]:
 
 
 def _fingerprint(request: Request, seen: Seen, has_hooks: bool) -> dict[str, str]:
-    if not (sources := Sorter(request).sources(seen, search_path_dir=has_hooks)):
+    if not (sources := sources_of(request, seen, search_path_dir=has_hooks)):
         return {}
     manifest = Manifest.take(sources, state_root(request.state_dir).absolute())
     # It names the files, so it is only for a controller that could look at them anyway.

@@ -15,7 +15,8 @@ import threading
 import uuid
 import weakref
 from collections.abc import Iterator
-from types import MappingProxyType, MethodType
+from contextlib import suppress
+from types import FunctionType, MappingProxyType, MethodType
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,7 @@ def array_digest(array: Array) -> str:
 
 def contents_of(value: Any) -> dict[str, Any]:
     """Its parts by name. Attributes start with a dot. Raises if it cannot be taken apart."""
-    kind = type(value)
+    kind: Any = type(value)
     if (special := _special_contents(value)) is not None:
         return {"type": kind, **special}
     if recipe := portable_recipe(value):
@@ -50,7 +51,8 @@ def contents_of(value: Any) -> dict[str, Any]:
     reduced: Any = reducer(value) if reducer else kind.__reduce_ex__(value, 4)
     if isinstance(reduced, str):
         return {"type": kind, "name": reduced}
-    maker, arguments, state, items, entries, *_ = (*reduced, None, None, None)
+    padded: list[Any] = [*reduced, None, None, None]
+    maker, arguments, state, items, entries = padded[:5]
     contents = {"type": kind, "made": (maker, arguments)}
     if items is not None or entries is not None:
         contents |= {"items": list(items or ()), "entries": dict(entries or ())}
@@ -61,8 +63,34 @@ def contents_of(value: Any) -> dict[str, Any]:
     return contents if state is None else {**contents, "state": state}
 
 
+def is_address(value: object) -> bool:
+    """Whether it is the `id` of an object, by which libraries keep track of theirs."""
+    if type(value) is not int or value < 2**40 or value % 8:
+        return False
+    return any(abs(value - id(sample)) < 2**35 for sample in (is_address, Backend))
+
+
 def attributes(namespace: dict[str, Any]) -> dict[str, Any]:
     return {f".{name}": namespace[name] for name in sorted(namespace)}
+
+
+def holds_plainly(value: Any, attribute: str) -> bool:
+    """Whether reading the attribute just gives what the object's own dict holds."""
+    with suppress(Exception):
+        kind = type(value)
+        is_plain = not issubclass(kind, type) and not hasattr(
+            type(getattr(kind, attribute, None)), "__get__"
+        )
+        return is_plain and attribute in vars(value)
+    return False
+
+
+def is_written(name: str, member: object) -> bool:
+    """Whether a class has the member from its author, and not from Python's own bookkeeping."""
+    if name.startswith("__") and name.endswith("__"):
+        is_method = type(member) in (FunctionType, staticmethod, classmethod, property)
+        return is_method or name.endswith("_fields__")  # As in a dataclass.
+    return name != "_abc_impl" and not inspect.ismemberdescriptor(member)
 
 
 def _special_contents(value: Any) -> dict[str, Any] | None:
@@ -88,6 +116,9 @@ def _special_contents(value: Any) -> dict[str, Any] | None:
         return _tensor(value)
     if _is_a(value, "keras", "Layer"):
         return _layer(value)
+    if any(_is_a(value, "keras", name) for name in ("Loss", "Metric", "Optimizer")):
+        state = {k: v for k, v in vars(value).items() if k not in ("name", "_name", "_tracker")}
+        return attributes({k: list(v) if isinstance(v, list) else v for k, v in state.items()})
     if _is_a(value, "keras", "Variable") or _is_a(value, "tensorflow", "Variable"):
         return {"values": np.asarray(value.numpy()), "trainable": value.trainable}
     if hasattr(type(value), "__dlpack__") and not isinstance(value, np.ndarray):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,8 +17,10 @@ from flox.core.config import Config
 from flox.display.wording import some_of
 from flox.runs.cells import from_cell
 from flox.runs.directory import TASKS
+from flox.runs.lines import altered, read_lines
 
 _WELL_FORMED = re.compile(r"k[0-9a-f]{8}-[0-9a-f]{16}")
+_ROUND = re.compile("[0-9]{1,18}")
 _SPLITS = {"train": "training", "evaluate": "test"}
 
 
@@ -86,23 +88,26 @@ def compare_data(
 
 
 def _reports(folder: Path, last_round: int, *, with_fingerprint: bool) -> Iterator[_Report]:
-    """Straight from the file: parsing every cell of a large run's tasks takes seconds."""
-    if not (folder / TASKS).is_file():
-        return
-    with (folder / TASKS).open(encoding="utf-8-sig", errors="replace", newline="") as file:
-        rows = csv.reader(line for line in file if line.endswith("\n") and "\0" not in line)
-        places = {column: index for index, column in enumerate(next(rows, []))}
-        if with_fingerprint and DATA_FINGERPRINT not in places:
-            return
-        columns = ("round", "status", "kind", "receive_timestamp", "endpoint", DATA_FINGERPRINT)
-        wanted = [places.get(column, len(places)) for column in columns]
-        for row in rows:
-            number, status, kind, time, name, given = (
-                row[i] if i < len(row) else "" for i in wanted
-            )
-            if status != "ok" or kind not in _SPLITS or not number.isdigit():
-                continue
+    columns = ("round", "status", "kind", "receive_timestamp", "endpoint", DATA_FINGERPRINT)
+    for number, status, kind, time, name, given in _cells(
+        folder / TASKS, columns, with_fingerprint
+    ):
+        if status == "ok" and kind in _SPLITS and _ROUND.fullmatch(number):
             fingerprint = given if _WELL_FORMED.fullmatch(given) else None
             if int(number) <= last_round and (fingerprint or not with_fingerprint):
                 endpoint = str(from_cell(name, text_column=True))
                 yield _Report(int(number), time, endpoint, _SPLITS[kind], fingerprint)
+
+
+def _cells(path: Path, columns: Sequence[str], *, only_if_whole: bool) -> Iterator[list[str]]:
+    """Just those columns, as text: parsing every cell of a large run's tasks takes seconds."""
+    rows = csv.reader(line.decode("utf-8-sig", "replace") for line in read_lines(path))
+    try:
+        header = next(rows, [])
+        if only_if_whole and not set(header).issuperset(columns):
+            return
+        wanted = [header.index(name) if name in header else len(header) for name in columns]
+        for row in rows:
+            yield [row[index] if index < len(row) else "" for index in wanted]
+    except csv.Error as error:
+        raise altered(path, str(error)) from None

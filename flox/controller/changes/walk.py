@@ -6,13 +6,11 @@ No value is passed over for its type. One that cannot be taken apart is listed a
 from __future__ import annotations
 
 import hashlib
-import inspect
 import os
 import random
 import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import cache, partial
 from pathlib import PurePath
 from types import BuiltinMethodType, CodeType, FunctionType, ModuleType
@@ -21,7 +19,15 @@ from typing import Any
 import numpy as np
 
 from flox.controller.changes.code import code_digest, installed_release, is_library, source_digest
-from flox.controller.changes.contents import LOCKS, array_digest, attributes, contents_of
+from flox.controller.changes.contents import (
+    LOCKS,
+    array_digest,
+    attributes,
+    contents_of,
+    holds_plainly,
+    is_address,
+    is_written,
+)
 from flox.controller.changes.nodes import Node, branch, leaf
 from flox.transfer.code.bytecode import closure_values, global_reads, imported_names, nested_code
 from flox.transfer.code.dependencies import Dependencies, running_scripts
@@ -34,6 +40,7 @@ _MOST_VALUES = 1_000_000
 _MOST_DEPTH = 100
 _MADE_AT_RUN_TIME = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 _CONTAINERS = ("argparse", "builtins", "collections", "functools", "types")
+_ADDRESS = leaf("an", "address")
 _LOCK = leaf("lock")._replace(is_live=True)
 _FINDS_BY_NAME = ("globals", "eval", "exec", "__import__")
 
@@ -70,7 +77,7 @@ class Walk:
     def _node(self, value: Any) -> Node:
         if type(value) in _PLAIN:
             self._note_texts([value])
-            return leaf(value)
+            return _ADDRESS if is_address(value) else leaf(value)
         if id(value) in self._done:
             return self._done[id(value)][1]
         if id(value) in self._under_way:
@@ -100,9 +107,7 @@ class Walk:
         if kind in (list, tuple):
             return self._sequence(value)
         if kind is dict:
-            entries = {f"[{self._node(k).digest[:12]}]": self._node(v) for k, v in value.items()}
-            has_names = bool(value) and all(type(key) is str for key in value)
-            return branch({"type": leaf("dict"), **entries}, has_named_keys=has_names)
+            return self._dict(value)
         if issubclass(kind, set | frozenset):
             return leaf(self._node(kind).digest, sorted(self._node(item).digest for item in value))
         if kind in (np.ndarray, np.memmap):
@@ -147,15 +152,22 @@ class Walk:
     def _named(self, parts: dict[str, Any]) -> Node:
         return branch({name: self._node(part) for name, part in parts.items()})
 
+    def _dict(self, entries: dict[Any, Any]) -> Node:
+        nodes = {"type": leaf("dict")}
+        for key, value in entries.items():
+            name = f"[{self._node(key).digest[:12]}]"  # Unequal objects may have the same contents.
+            nodes[f"{name}{len(nodes)}" if name in nodes else name] = self._node(value)
+        return branch(nodes, has_named_keys=bool(entries) and all(type(k) is str for k in entries))
+
     def _sequence(self, items: list[Any] | tuple[Any, ...]) -> Node:
-        if _PLAIN.issuperset(map(type, items)):
+        if _PLAIN.issuperset(map(type, items)) and not any(map(is_address, items[:100])):
             self._note_texts(items[:100])
             return leaf(items)
         nodes = {f"[{index}]": self._node(item) for index, item in enumerate(items)}
         return branch({"type": leaf(type(items).__name__), **nodes}, has_named_keys=False)
 
     def _name_in_library(self, value: Any) -> str | None:
-        if type(value) is BuiltinMethodType and value is vars(random).get(value.__name__):
+        if type(value) is BuiltinMethodType and vars(random).get(value.__name__) == value:
             return f"random:{value.__name__}"  # It claims no module, and its state is never sent.
         if isinstance(value, type) and not value.__flags__ & _MADE_AT_RUN_TIME:
             return self._dependencies.name_of(value) or value.__qualname__
@@ -171,7 +183,7 @@ class Walk:
         return self._named(attributes(shown))
 
     def _class(self, cls: type) -> Node:
-        members = {name: part for name, part in vars(cls).items() if _is_written(name, part)}
+        members = {name: part for name, part in vars(cls).items() if is_written(name, part)}
         return self._named({"bases": cls.__bases__, "type": type(cls), **attributes(members)})
 
     def _function(self, function: FunctionType) -> Node:
@@ -211,7 +223,7 @@ class Walk:
         value = namespace[name]
         for attribute in chain:
             is_library = isinstance(value, ModuleType) and self._is_library(value.__name__)
-            if (is_library and value is not sys) or not _holds_plainly(value, attribute):
+            if (is_library and value is not sys) or not holds_plainly(value, attribute):
                 break
             if value is sys and attribute != "argv":
                 break
@@ -246,22 +258,3 @@ class Walk:
 
 def _merged(nodes: list[Node]) -> Node:
     return nodes[0] if len(nodes) == 1 else branch({str(i): node for i, node in enumerate(nodes)})
-
-
-def _holds_plainly(value: Any, attribute: str) -> bool:
-    """Whether reading the attribute just gives what the object's own dict holds."""
-    with suppress(Exception):
-        kind = type(value)
-        is_plain = not issubclass(kind, type) and not hasattr(
-            type(getattr(kind, attribute, None)), "__get__"
-        )
-        return is_plain and attribute in vars(value)
-    return False
-
-
-def _is_written(name: str, member: object) -> bool:
-    """Whether a class has the member from its author, and not from Python's own bookkeeping."""
-    if name.startswith("__") and name.endswith("__"):
-        is_method = type(member) in (FunctionType, staticmethod, classmethod, property)
-        return is_method or name.endswith("_fields__")  # As in a dataclass.
-    return name != "_abc_impl" and not inspect.ismemberdescriptor(member)

@@ -78,6 +78,10 @@ EDITS = {
         "1",
         "2",
     ),
+    "a Keras metric": (KERAS + "f = keras.metrics.AUC(num_thresholds=$)", "3", "4"),
+    "a Keras optimizer": (KERAS + "f = keras.optimizers.Adam($)", ".1", ".2"),
+    "a Keras loss of one's own": (KERAS + "class L(keras.Loss): pass\nf = L(); f.g = $", "1", "2"),
+    "objects by their id": ("a = [$]; f = {id(a): a, id(os): os}", "1", "2"),
     "a Keras loss": (KERAS + "f = keras.losses.Huber(delta=$)", "1.0", "2.0"),
 }
 
