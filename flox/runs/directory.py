@@ -60,7 +60,13 @@ def new_run_folder(parent: Path) -> Path:
 
 
 def read_record(folder: Path) -> dict[str, Any]:
-    return read_stamped(folder / RECORD, RUN_FORMAT, _RECORD_FIELDS)
+    record = read_stamped(folder / RECORD, RUN_FORMAT, _RECORD_FIELDS)
+    for change in record["changes"]:
+        match change:
+            case {"from_round": int(), "changed": dict()}:
+                continue
+        raise DamagedError(f"{folder / RECORD} is damaged: a change lacks its round or its values")
+    return record
 
 
 class RunDirectory:

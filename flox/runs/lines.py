@@ -21,6 +21,8 @@ _MAX_LINE_BYTES = 2**24
 _MOST_COLUMNS_READ = 200_000
 # flox writes every cell of a row. A spreadsheet may leave out some empty ones at its end.
 _MOST_MISSING_CELLS = 1_000_000
+# No row of a run is this short, and each line costs time and memory, however little it holds.
+_STUB_BYTES, _MOST_STUBS = 12, 200_000
 
 
 def altered(path: Path | str, sign: str) -> RunDirectoryError:
@@ -43,7 +45,11 @@ def read_lines(path: Path) -> Iterator[bytes]:
 
 def whole_lines(file: BinaryIO, path: Path) -> Iterator[bytes]:
     """Up to a torn line: one with no ending, or with the zeros that a power cut may leave."""
+    stubs = 0
     while (line := file.readline(_MAX_LINE_BYTES)) and b"\0" not in line:
+        stubs += len(line) <= _STUB_BYTES
+        if stubs > _MOST_STUBS:
+            raise altered(path, f"over {_MOST_STUBS:,} lines are nearly empty")
         if line.endswith(b"\n"):
             yield line
         elif len(line) == _MAX_LINE_BYTES:

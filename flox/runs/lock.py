@@ -34,8 +34,8 @@ def exclusive(folder: Path) -> Iterator[None]:
 
 
 def _lock(file: FileIO, folder: Path) -> None:
-    file.seek(0)
     try:
+        file.seek(0)
         if sys.platform == "win32":
             import msvcrt
 

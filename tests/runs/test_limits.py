@@ -107,6 +107,10 @@ def writing(content):
     return lambda path: path.write_bytes(content() if callable(content) else content)
 
 
+def add_a_bare_change(path):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"changes": [1]}))
+
+
 def claim_a_huge_tensor(path):
     header = json.dumps({"w": {"dtype": "U8", "shape": [2**34], "data_offsets": [0, 2**34]}})
     path.write_bytes(len(header).to_bytes(8, "little") + header.encode())
@@ -121,6 +125,7 @@ DAMAGES = [
     ("run.json", writing(b"[" * 100_000), "nested too deeply"),
     ("run.json", writing(lambda: b"[" + b"{}," * 6_000_000), "5,000,000 JSON values"),
     ("run.json", writing(b'{"format_version": 1, "flox_version": 0}'), "'run_id' is missing"),
+    ("run.json", add_a_bare_change, "a change lacks its round"),
     ("run.json", make_pipe, "Not a regular file"),
     ("rounds.csv", extend, None),
     ("rounds.csv", writing(WIDE + b"1\n" * 100_000), "far shorter than its header"),
@@ -128,6 +133,7 @@ DAMAGES = [
     ("rounds.csv", writing(b"round,finish_timestamp\n1,29/12/2026\n"), None),
     ("tasks.csv", writing(lambda: b"x" * 20_000_000), "a line is longer"),
     ("tasks.csv", writing(b"round\n" + b"9" * 5000 + b"\n"), "does not begin with its round"),
+    ("tasks.csv", writing(b"round\n" + b"\n" * 300_000), "nearly empty"),
     ("tasks.csv", make_pipe, "Not a regular file"),
     ("hparams.csv", make_pipe, None),
     ("model.safetensors", extend, None),

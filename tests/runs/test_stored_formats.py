@@ -43,9 +43,9 @@ def test_a_stored_run_opens_and_goes_on(version, tmp_path, monkeypatch):
     assert stored.weights_at(0)["w"].tolist() == [0, 0]
     assert [(row["round"], row["train_loss"]) for row in stored.rounds] == [(1, 0.5)]
     assert [(task["endpoint"], task["samples_count"]) for task in stored.tasks] == [("007", 3)]
-    assert controller(folder).run(1).tasks == stored.tasks  # Its settings are still the same.
-
-    run = controller(folder).run(2)
+    with pytest.warns(flox.FloxWarning, match="which it did not record"):
+        assert controller(folder).run(1).tasks == stored.tasks  # Its settings are still the same.
+        run = controller(folder).run(2)
     assert run.weights["w"] == pytest.approx([0.13460501] * 2)
     assert (run.weights["visits"], len(run.rounds)) == (2, 2)
 
