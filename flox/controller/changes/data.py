@@ -89,9 +89,8 @@ def compare_data(
 
 def _reports(folder: Path, last_round: int, *, with_fingerprint: bool) -> Iterator[_Report]:
     columns = ("round", "status", "kind", "receive_timestamp", "endpoint", DATA_FINGERPRINT)
-    for number, status, kind, time, name, given in _cells(
-        folder / TASKS, columns, with_fingerprint
-    ):
+    rows = _cells(folder / TASKS, columns, only_if_whole=with_fingerprint)
+    for number, status, kind, time, name, given in rows:
         if status == "ok" and kind in _SPLITS and _ROUND.fullmatch(number):
             fingerprint = given if _WELL_FORMED.fullmatch(given) else None
             if int(number) <= last_round and (fingerprint or not with_fingerprint):
