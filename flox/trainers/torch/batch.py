@@ -14,6 +14,7 @@ import torch
 
 from flox.core.errors import DataError
 from flox.trainers.torch.tensors import float_dtype
+from flox.trainers.torch.wrappers import unwrapped
 
 #: The label of a position that does not count, in PyTorch and at Hugging Face.
 IGNORED = -100
@@ -22,7 +23,7 @@ _methods: WeakKeyDictionary[object, tuple[frozenset[str], bool]] = WeakKeyDictio
 
 
 def on_device(batch: Any, device: torch.device) -> Any:
-    return batch if device.type == "cpu" else _mapped(batch, lambda part: part.to(device))
+    return batch if device.type == "cpu" else mapped(batch, lambda part: part.to(device))
 
 
 def tensors_in(batch: Any) -> Iterator[torch.Tensor]:
@@ -49,9 +50,9 @@ def described(batch: Any) -> str:
 
 def call(model: torch.nn.Module, batch: Any) -> tuple[Any, Any]:
     """The model's outputs, and the targets that they are to be compared with."""
-    inputs, targets = _split(batch)
+    inputs, targets = split(batch)
     dtype = float_dtype(model)
-    inputs = _mapped(inputs, lambda part: part.to(dtype) if _is_float(part) else part)
+    inputs = mapped(inputs, lambda part: part.to(dtype) if _is_float(part) else part)
     names, takes_any = _parameters(model)
     keywords = {"labels": targets} if "labels" in names and targets is not None else {}
     if len(inputs) == 1 and isinstance(named := inputs[0], Mapping):
@@ -61,7 +62,7 @@ def call(model: torch.nn.Module, batch: Any) -> tuple[Any, Any]:
         elif len(named) == 1:
             inputs = tuple(named.values())
     outputs = model(*inputs, **keywords)
-    if isinstance(targets, torch.Tensor) and _predicts_next_token(model):
+    if isinstance(targets, torch.Tensor) and _predicts_next_token(unwrapped(model)):
         targets = torch.nn.functional.pad(targets[..., 1:], (0, 1), value=IGNORED)
     return outputs, targets
 
@@ -85,27 +86,41 @@ def tolerating_one_row(model: torch.nn.Module) -> Iterator[None]:
         yield
 
 
-def _split(batch: Any) -> tuple[tuple[Any, ...], Any]:
+def split(batch: Any) -> tuple[tuple[Any, ...], Any]:
     """The model's inputs, and the targets if there are any."""
     if isinstance(batch, Mapping):
         key = next((key for key in _TARGET_KEYS if key in batch), None)
         return ({name: part for name, part in batch.items() if name != key},), batch.get(key)
     if not isinstance(batch, tuple | list):
         return (batch,), None
-    return (tuple(batch[:-1]), batch[-1]) if len(batch) > 1 else _split(batch[0])
+    return (tuple(batch[:-1]), batch[-1]) if len(batch) > 1 else split(batch[0])
 
 
-def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+def with_targets(batch: Any, targets: torch.Tensor) -> Any:
+    """A batch that has targets, with others in their place."""
+    if isinstance(batch, Mapping):
+        changed = mapped(batch, lambda part: part)
+        changed[next(key for key in _TARGET_KEYS if key in batch)] = targets
+        return changed
+    parts = [*batch[:-1], targets] if len(batch) > 1 else [with_targets(batch[0], targets)]
+    return getattr(batch, "_make", type(batch))(parts)
+
+
+def takes_labels(model: torch.nn.Module) -> bool:
+    return "labels" in _parameters(model)[0]
+
+
+def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, Mapping):
         # Of the same class, so that `batch.input_ids` works on a GPU as it does on the CPU.
-        mapped = copy.copy(value) if isinstance(value, dict | UserDict) else {}
+        changed = copy.copy(value) if isinstance(value, dict | UserDict) else {}
         for key, part in value.items():
-            mapped[key] = _mapped(part, change)
-        return mapped
+            changed[key] = mapped(part, change)
+        return changed
     if hasattr(value, "to"):  # A tensor, a packed sequence, a batch of graphs.
         return change(value)
     if isinstance(value, tuple | list):
-        return getattr(value, "_make", type(value))([_mapped(part, change) for part in value])
+        return getattr(value, "_make", type(value))([mapped(part, change) for part in value])
     return value
 
 
@@ -115,7 +130,7 @@ def _is_float(value: object) -> bool:
 
 def _parameters(model: torch.nn.Module) -> tuple[frozenset[str], bool]:
     """The names that `forward` takes, and whether it takes any other too."""
-    forward = getattr(model, "_orig_mod", model).forward
+    forward = unwrapped(model).forward
     if inspect.ismethod(forward) and inspect.isfunction(function := forward.__func__):
         if function not in _methods:  # Reading a signature is 1% of a small model's step.
             _methods[function] = _parameters_of(forward)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from flox.client.correction import Correction
@@ -20,8 +23,14 @@ class GradientCorrector:
         }
         self._sums = {name: torch.zeros_like(offset) for name, offset in self._offsets.items()}
 
-    def apply(self) -> None:
-        """Call it between the backward pass and the optimizer's step."""
+    @contextmanager
+    def correcting(self, *, record: bool) -> Iterator[None]:
+        """Put it around a backward pass. With `record`, that gradient counts in the sums."""
+        # What the optimizer has not cleared is corrected and counted already.
+        earlier = {name: parameter.grad for name, parameter in self._parameters.items()}
+        for parameter in self._parameters.values():
+            parameter.grad = None
+        yield
         for name, parameter in self._parameters.items():
             if parameter.grad is None:  # A layer that this batch did not use is corrected too.
                 parameter.grad = torch.zeros_like(parameter)
@@ -29,10 +38,21 @@ class GradientCorrector:
                 parameter.grad = parameter.grad.to_dense()
             if name in self._offsets:
                 gradient = as_real(parameter.grad)
-                self._sums[name] += gradient
+                if record:
+                    self._sums[name] += gradient
                 gradient += self._offsets[name]
             if mu := self._correction.mu:
                 parameter.grad.add_(parameter.detach() - self._start[name], alpha=mu)
+            if earlier[name] is not None:
+                parameter.grad += earlier[name]
+
+    def penalty(self) -> float:
+        """The term of the loss whose gradient the correction is, for a line search."""
+        values = {name: parameter.detach() for name, parameter in self._parameters.items()}
+        squares = ((values[name] - start).abs().square() for name, start in self._start.items())
+        products = (as_real(values[name]) * offset for name, offset in self._offsets.items())
+        pull = self._correction.mu / 2 * sum(float(square.sum()) for square in squares)
+        return pull + sum(float(product.sum()) for product in products)
 
     def report(self) -> None:
         self._correction.gradient_sums.update({n: as_array(s) for n, s in self._sums.items()})

@@ -17,19 +17,7 @@ from flox.core.weights import Array
 from flox.trainers.batches import batches
 from flox.trainers.settings import TrainingSettings
 from flox.trainers.torch.arrays import ArrayRows, holds_arrays
-from flox.trainers.torch.batch import rows_in
-
-_LOADER_OPTIONS = (
-    "collate_fn",
-    "generator",
-    "multiprocessing_context",
-    "num_workers",
-    "persistent_workers",
-    "pin_memory",
-    "prefetch_factor",
-    "timeout",
-    "worker_init_fn",
-)
+from flox.trainers.torch.streams import Stream, rebatched
 
 
 class Feed(Protocol):
@@ -50,9 +38,9 @@ def feed_of(data: Any, model: torch.nn.Module, config: Config) -> Feed:
     settings = TrainingSettings.from_config(config)
     if isinstance(data, DataLoader):
         size = None if config.get("batch_size") is None else settings.batch_size
-        return _Stream(_rebatched(data, size or data.batch_size, data.drop_last), settings)
+        return Stream(rebatched(data, size or data.batch_size, data.drop_last), config)
     if isinstance(data, IterableDataset):
-        return _Stream(DataLoader(data, settings.batch_size), settings)
+        return Stream(DataLoader(data, settings.batch_size), config)
     if holds_arrays(data):
         return _Indexed(ArrayRows(data, model), settings)
     is_dataset = isinstance(data, Sized) and hasattr(data, "__getitem__")
@@ -104,59 +92,3 @@ class _Indexed:
             if task.aborted:
                 return
             yield self._source.take(rows[start : start + size])
-
-
-class _Stream:
-    def __init__(self, loader: DataLoader, settings: TrainingSettings) -> None:
-        self._loader = loader
-        self._settings = settings
-        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
-        source = loader.dataset if isinstance(loader.dataset, IterableDataset) else sampler
-        items_are_rows = loader.batch_sampler is not None
-        self.rows = len(source) if items_are_rows and isinstance(source, Sized) else 0
-
-    def training(self) -> Iterator[Any]:
-        steps, passes = self._settings.local_steps, self._settings.most_passes
-        return itertools.islice(self._passes(self._loader, passes), steps)
-
-    def one_pass(self) -> Iterator[Any]:
-        return self._passes(_rebatched(self._loader, self._loader.batch_size, drop_last=False), 1)
-
-    def for_checking(self) -> Iterator[Any]:
-        return itertools.islice(self._passes(self._loader, 1), 1)
-
-    def _passes(self, loader: DataLoader, count: int) -> Iterator[Any]:
-        task = task_or_idle()
-        for done in range(count):
-            rows, must_count = 0, not self.rows
-            for batch in loader:
-                if task.aborted:
-                    return
-                rows += rows_in(batch)
-                if must_count:
-                    self.rows = rows
-                yield batch
-            if not rows:
-                raise DataError(_why_empty(loader, done))
-            if loader.batch_size is None:  # A batch sampler may use only a part of the data set.
-                self.rows = rows
-
-
-def _rebatched(loader: DataLoader, size: int | None, drop_last: bool) -> DataLoader:
-    """The loader with other batches, unless it makes them in a way of its own."""
-    is_plain = type(loader) is DataLoader and loader.batch_size is not None
-    if not is_plain or (size, drop_last) == (loader.batch_size, loader.drop_last):
-        return loader
-    sampler = None if isinstance(loader.dataset, IterableDataset) else loader.sampler
-    options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
-    return DataLoader(loader.dataset, size, sampler=sampler, drop_last=drop_last, **options)
-
-
-def _why_empty(loader: DataLoader, passes_done: int) -> str:
-    if passes_done:
-        return "the data ran out after one pass: its __iter__ must start again at each call"
-    if loader.drop_last:
-        return (
-            f"the data has fewer rows than one batch of {loader.batch_size}, and drop_last is set"
-        )
-    return "the data set has no rows"

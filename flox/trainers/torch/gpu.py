@@ -11,9 +11,9 @@ from functools import partial
 
 import torch
 
+from flox.client.generators import turn
 from flox.client.hardware import gpu_is_lost
 from flox.core.errors import ArrayError, FloxError
-from flox.trainers.torch.machine import turn
 
 _OUT_OF_MEMORY = re.compile(r"CUDA (error: )?out of memory|CU\w+_ALLOC_FAILED")
 _LOOKUPS = (torch.nn.Embedding.forward, torch.nn.EmbeddingBag.forward)

@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import random
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-import numpy as np
 import torch
 
+from flox.client import generators
 from flox.core.arguments import whole_number
 from flox.core.config import Config
 from flox.core.errors import SettingsError
 from flox.trainers.settings import setting
-
-# Dropout draws from one generator for all threads, so tasks that share a process take turns.
-turn = threading.RLock()
 
 
 def choose_device(config: Config, dtype: torch.dtype) -> torch.device:
@@ -40,15 +35,9 @@ def choose_device(config: Config, dtype: torch.dtype) -> torch.device:
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed PyTorch, and the generators that data sets augment with. Put them back afterwards."""
-    with turn, ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
-        undo.callback(torch.set_rng_state, torch.get_rng_state())
+    with generators.seeded(seed), ExitStack() as undo:
         if torch.backends.cuda.is_built():
             _seed_cuda(seed % 2**64, undo)
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-        torch.default_generator.manual_seed(seed % 2**64)
         if device is not None and device.type == "mps":
             undo.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
             torch.mps.manual_seed(seed % 2**64)
@@ -78,10 +67,21 @@ def repeatable_cudnn() -> Iterator[None]:
 
 @contextmanager
 def limited_threads(config: Config) -> Iterator[None]:
-    with turn:
+    with generators.turn:
         before = torch.get_num_threads()
         torch.set_num_threads(whole_number("threads", setting(config, "threads", before)))
         try:
             yield
         finally:
             torch.set_num_threads(before)
+
+
+@contextmanager
+def own_defaults() -> Iterator[None]:
+    """Train whatever the caller's grad mode, and leave the next task PyTorch's default dtype."""
+    with generators.turn, torch.inference_mode(False), torch.enable_grad():
+        before = torch.get_default_dtype()
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(before)

@@ -4,45 +4,26 @@ from __future__ import annotations
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
-from weakref import WeakValueDictionary
+from typing import Any
 
 import numpy as np
 import torch
 
 from flox.client.context import task_or_idle
 from flox.core.errors import SettingsError, WeightsError, suggest
-from flox.core.weights import Array, Weights, as_section, check_structure, section
-from flox.trainers.torch.machine import seeded
+from flox.core.weights import Array, Weights, as_section, as_weights, check_structure, section
 from flox.trainers.torch.tensors import as_array, as_real, as_tensor
+from flox.trainers.torch.wrappers import COMPILED, plain_names
 
 #: Travels in place of the frozen tensors. All updates agree on it, so their mean keeps it.
 DIGEST = "flox.frozen_digest"
-#: Every site builds with this seed, so that what does not travel starts out the same.
-COMMON_SEED = 0
 _STATE_SECTION = "torch"
-
-_built: WeakValueDictionary[int, torch.nn.Module] = WeakValueDictionary()
-
-
-def build(model_fn: Callable[[], object], seed: int) -> torch.nn.Module:
-    with seeded(seed):
-        model: torch.nn.Module = model_fn()
-    if not isinstance(model, torch.nn.Module):
-        raise SettingsError(f"model_fn must return a torch.nn.Module, not {type(model).__name__}")
-    if id(model) in _built:
-        raise SettingsError(
-            "model_fn returned the same model twice, so one endpoint's training would reach "
-            "another. Build a new one at each call, or return copy.deepcopy(model)"
-        )
-    _built[id(model)] = model
-    if any(map(torch.nn.parameter.is_lazy, _tensors_of(model).values())):
-        raise SettingsError(
-            "the model has lazy layers, whose shapes are not known yet. "
-            "In model_fn, call it once on an input of the right shape"
-        )
-    return model
+_OTHER_FROZEN = (
+    "the frozen tensors that model_fn builds here are not those that the run began with. "
+    "Give every machine the same pretrained files, or pass share_frozen=True"
+)
 
 
 class Replica:
@@ -53,47 +34,97 @@ class Replica:
     ) -> None:
         self.model = model
         self._shared: list[str] = []
-        self._private: list[str] = []
-        tensors, frozen = _tensors_of(model), []
-        chosen = {name for rule in private for name in _matching(rule, model, tensors)}
-        for name, *aliases in _tied_groups(tensors):
+        self._frozen: list[str] = []
+        self.private: list[str] = []
+        tensors = _tensors_of(model)
+        #: Each tensor's name without wrappers, such as that of `torch.compile`.
+        self._plain = plain_names(model, tensors)
+        #: What the weights call each: that, unless a run has stored them with the wrappers.
+        self._names = self._plain
+        self._groups = {group[0]: group for group in _tied_groups(tensors)}
+        chosen = {name for rule in private for name in _matching(rule, model, self._plain)}
+        for name, group in self._groups.items():
             is_parameter = isinstance(tensors[name], torch.nn.Parameter)
-            if not chosen.isdisjoint([name, *aliases]):
-                self._private.append(name)
+            if not chosen.isdisjoint(group):
+                self.private.append(name)
             elif is_parameter and not tensors[name].requires_grad and not share_frozen:
-                frozen.append(name)
+                self._frozen.append(name)
             else:
                 self._shared.append(name)
         if not self._shared:
             raise SettingsError("the model has no tensor to share: all are private or frozen")
-        self.bookkeeping = {DIGEST: _digest({n: tensors[n] for n in frozen})} if frozen else {}
+        self.bookkeeping = self._digest(self._plain)
 
     def weights(self) -> Weights:
         return self._arrays(self._shared) | self.bookkeeping
 
+    def private_weights(self) -> Weights:
+        return self._arrays(self.private)
+
     def trained_parameters(self) -> dict[str, torch.Tensor]:
         """The shared tensors that gradients train."""
         tensors = _tensors_of(self.model)
-        return {name: tensors[name] for name in self._shared if tensors[name].requires_grad}
+        return {self._names[n]: tensors[n] for n in self._shared if tensors[n].requires_grad}
 
     def buffer_names(self) -> set[str]:
-        return {*self._shared, *self.bookkeeping} - self.trained_parameters().keys()
+        tensors = _tensors_of(self.model)
+        buffers = [name for name in self._shared if not tensors[name].requires_grad]
+        return {*buffers, *map(self._plain.__getitem__, buffers), *self.bookkeeping}
 
     def check_fit(self, weights: Weights) -> None:
+        if self._names is self._plain and any(
+            name != self._plain[name] and name in weights for name in self._shared
+        ):
+            self._names = {name: name for name in self._plain}
+            self.bookkeeping = self._digest(self._names)
         _check(weights, self.weights(), "the weights")
 
-    def load(self, weights: Weights) -> None:
-        """Take the shared tensors, and the private ones if this endpoint has saved any."""
+    def load(self, weights: Weights, private: Weights | None = None) -> None:
+        """Take the shared tensors, and `private` ones or those that this endpoint has saved."""
         self.check_fit(weights)
         if self.bookkeeping and not np.array_equal(weights[DIGEST], self.bookkeeping[DIGEST]):
-            raise WeightsError(
-                "the frozen tensors that model_fn builds here are not those that the run began "
-                "with. Give every machine the same pretrained files, or pass share_frozen=True"
-            )
-        self._fill(self._shared, weights)
-        if self._private and (saved := section(task_or_idle().state, _STATE_SECTION)):
-            _check(saved, self._arrays(self._private), "this endpoint's private tensors")
-            self._fill(self._private, saved)
+            raise WeightsError(_OTHER_FROZEN)
+        names, arrays = self._shared, weights
+        if self.private and (saved := private or section(task_or_idle().state, _STATE_SECTION)):
+            _check(saved, self.private_weights(), "this endpoint's private tensors")
+            names, arrays = [*names, *self.private], weights | saved
+        state = self.model.state_dict(keep_vars=True)
+        for name in names:
+            as_real(state[name].detach()).copy_(as_tensor(arrays[self._names[name]]))
+        # Extra state is a copy, and a module may derive other tensors from what it loads.
+        self.model.load_state_dict(state, strict=False)
+
+    def imported(self, given: Mapping[str, Any]) -> tuple[Weights, Weights]:
+        """The shared and the private tensors in a run's weights, or in a whole `state_dict`."""
+        first_names = {
+            spelling: self._plain[first]
+            for first, group in self._groups.items()
+            for name in group
+            for spelling in (name, self._plain[name])
+        }
+        found: Weights = {}
+        for name, value in given.items():
+            if str(name).endswith("_extra_state") and not hasattr(value, "shape"):
+                continue
+            [array] = as_weights(
+                {name: as_array(value) if torch.is_tensor(value) else value}
+            ).values()
+            bare = name.replace(f"{COMPILED}.", "")
+            spellings = (name, bare, bare.removeprefix("module."))
+            first = next((first_names[each] for each in spellings if each in first_names), name)
+            if not _are_equal(found.setdefault(first, array), array):
+                raise WeightsError(f"the model ties {name!r} to {first!r}, but these two differ")
+
+        for name, built in self._arrays(self._frozen).items():
+            if not _are_equal(found.pop(name, built), built):
+                raise WeightsError(
+                    f"the frozen tensor {name!r} is not the one that model_fn builds, and with "
+                    "share_frozen=False it does not travel. Load it in model_fn"
+                )
+        if self._frozen:
+            self._check_digest(found.get(DIGEST))
+        private = {n: found.pop(n) for n in self.private_weights() if n in found}
+        return found | self.bookkeeping, private
 
     def move_to(self, device: torch.device) -> None:
         """`Module.to` alone would part tensors that share memory but are not one parameter."""
@@ -112,18 +143,28 @@ class Replica:
                     tensors[alias].data = first.data
 
     def keep_private(self) -> None:
-        if self._private:
-            task_or_idle().state.update(as_section(_STATE_SECTION, self._arrays(self._private)))
+        if self.private:
+            task_or_idle().state.update(as_section(_STATE_SECTION, self.private_weights()))
 
     def _arrays(self, names: Iterable[str]) -> Weights:
         # Looked up anew, because a module may replace a buffer instead of changing it.
         tensors = _tensors_of(self.model)
-        return {name: as_array(tensors[name]) for name in names}
+        return {self._names[name]: as_array(tensors[name]) for name in names}
 
-    def _fill(self, names: Iterable[str], arrays: Weights) -> None:
-        tensors = _tensors_of(self.model)
-        for name in names:
-            as_real(tensors[name].detach()).copy_(as_tensor(arrays[name]))
+    def _digest(self, names: Mapping[str, str]) -> Weights:
+        if not self._frozen:
+            return {}
+        digest, tensors = hashlib.sha256(), _tensors_of(self.model)
+        for name, tensor in ((names[name], tensors[name]) for name in self._frozen):
+            digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+            digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+        return {DIGEST: np.frombuffer(digest.digest(), np.uint8).copy()}
+
+    def _check_digest(self, digest: Array | None) -> None:
+        if digest is None or np.array_equal(digest, self.bookkeeping[DIGEST]):
+            return
+        if not np.array_equal(digest, self._digest({name: name for name in self._plain})[DIGEST]):
+            raise WeightsError(_OTHER_FROZEN)
 
 
 def _tensors_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -139,14 +180,18 @@ def _tied_groups(tensors: dict[str, torch.Tensor]) -> Iterable[list[str]]:
     return groups.values()
 
 
-def _matching(rule: str | type, model: torch.nn.Module, names: Iterable[str]) -> list[str]:
+def _matching(rule: str | type, model: torch.nn.Module, names: Mapping[str, str]) -> list[str]:
     """The tensors that `rule` names, or that lie in a module that it names."""
     modules = dict(model.named_modules(remove_duplicate=False))
     if isinstance(rule, type):
         inside = tuple(f"{name}." for name, module in modules.items() if isinstance(module, rule))
         found = [name for name in names if name.startswith(inside)]
     else:
-        found = [n for n in names if fnmatchcase(n, rule) or fnmatchcase(n, f"{rule}.*")]
+        found = [
+            name
+            for name, plain in names.items()
+            if any(fnmatchcase(n, each) for n in (name, plain) for each in (rule, f"{rule}.*"))
+        ]
     if found:
         return found
     if isinstance(rule, type):
@@ -155,12 +200,8 @@ def _matching(rule: str | type, model: torch.nn.Module, names: Iterable[str]) ->
     raise SettingsError(f"private: no tensor matches {rule!r}. {suggest(rule, choices):.300}")
 
 
-def _digest(tensors: dict[str, torch.Tensor]) -> Array:
-    digest = hashlib.sha256()
-    for name, tensor in tensors.items():
-        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
-    return np.frombuffer(digest.digest(), np.uint8).copy()
+def _are_equal(first: Array, second: Array) -> bool:
+    return first is second or np.array_equal(first, second)
 
 
 def _check(given: Weights, expected: Weights, what: str) -> None:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 import torch
 
@@ -43,3 +46,18 @@ def float_dtype(model: torch.nn.Module) -> torch.dtype:
             return parameter.dtype
         lone = lone or parameter.dtype
     return lone or torch.float32
+
+
+@contextmanager
+def undone_on_failure(model: torch.nn.Module) -> Iterator[None]:
+    """A forward pass that fails halfway must not count in BatchNorm's statistics."""
+    dense = (buffer for buffer in model.buffers() if buffer.layout == torch.strided)
+    saved = [(buffer, buffer.clone()) for buffer in dense] if model.training else []
+    try:
+        yield
+    except Exception:
+        with torch.no_grad():
+            for buffer, before in saved:
+                if buffer.shape == before.shape and not torch.equal(buffer, before):
+                    buffer.copy_(before)
+        raise

@@ -1,48 +1,47 @@
-"""The trainer itself: what a user gives, what can be overridden, and the training loop."""
+"""The trainer itself: what a user gives, and what can be overridden."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 
-from flox.client.context import task_or_idle
+from flox.client.context import current_task
 from flox.core.arguments import boolean
-from flox.core.config import Config
-from flox.core.errors import ArrayError, DataError, FloxError, SettingsError
+from flox.core.config import Config, watched
+from flox.core.disclosure import library_message
+from flox.core.errors import DataError, FloxError, SettingsError, WeightsError
 from flox.core.references import CallableOrName, resolved
-from flox.core.sources import WeightsSource, weights_in
+from flox.core.sources import MODEL, WeightsSource, weights_in
 from flox.core.trainer import Evaluation, Trainer, Update, overrides
-from flox.core.weights import Weights, as_weights
-from flox.trainers.meters import TrainingMeter
+from flox.core.weights import Weights
 from flox.trainers.settings import TrainingSettings
-from flox.trainers.torch.batch import (
-    call,
-    described,
-    on_device,
-    rows_in,
-    tensors_in,
-    tolerating_one_row,
-)
-from flox.trainers.torch.correction import GradientCorrector
+from flox.trainers.torch.batch import call, described, rows_in
+from flox.trainers.torch.bench import Bench
+from flox.trainers.torch.building import COMMON_SEED, build, refuse_lightning
 from flox.trainers.torch.feeds import Feed, feed_of
 from flox.trainers.torch.gpu import checking_lookups, explained, tidy_gpu
-from flox.trainers.torch.machine import choose_device, limited_threads, repeatable_cudnn, seeded
-from flox.trainers.torch.replica import COMMON_SEED, Replica, build
-from flox.trainers.torch.scoring import Score, Scorer, measured
+from flox.trainers.torch.loop import train
+from flox.trainers.torch.machine import (
+    choose_device,
+    limited_threads,
+    own_defaults,
+    repeatable_cudnn,
+    seeded,
+)
+from flox.trainers.torch.modes import start_training
+from flox.trainers.torch.optimizers import configured
+from flox.trainers.torch.replica import DIGEST, Replica
+from flox.trainers.torch.scoring.scorer import Scorer
+from flox.trainers.torch.scoring.totals import EvaluationTotals, TrainingTotals
 from flox.trainers.torch.tensors import float_dtype
-from flox.trainers.torch.totals import Totals
-
-
-class _Bench(NamedTuple):
-    """All that one task works with."""
-
-    replica: Replica
-    feed: Feed
-    scorer: Scorer
-    device: torch.device
+from flox.trainers.torch.unsaved import UnsavedState
 
 
 class TorchTrainer(Trainer):
@@ -98,7 +97,7 @@ class TorchTrainer(Trainer):
         return call(model, batch)
 
     def training_step(self, model: torch.nn.Module, batch: Any) -> torch.Tensor:
-        """The loss to minimize: the batch's mean, or each row's. Overridable."""
+        """The loss to minimize and to report: the batch's mean, or each row's. Overridable."""
         scorer = Scorer(self.loss_fn, next(model.parameters()).device)
         return scorer.score(*self.forward(model, batch), rows_in(batch)).loss
 
@@ -111,115 +110,151 @@ class TorchTrainer(Trainer):
             return torch.optim.SGD(parameters, lr=TrainingSettings.from_config({}).learning_rate)
         return self.optimizer_fn(parameters)
 
-    def load_model(self, source: WeightsSource) -> torch.nn.Module:
-        """The model of a run, a run's folder, a safetensors file or weights, in `eval` mode."""
-        replica = self._replica()
-        replica.load(as_weights(weights_in(source)))
-        return replica.model.eval()
+    def load_model(
+        self, source: WeightsSource, *, untrained_private: bool = False
+    ) -> torch.nn.Module:
+        """The model of a run, a run's folder, a safetensors file or weights, in `eval` mode.
 
+        Private tensors stay at the endpoints. A run gives the model that `test_data` scored, in
+        which they are untrained. Other weights without them need `untrained_private=True`.
+        """
+        with own_defaults():
+            replica = self._replica()
+            shared, private = replica.imported(weights_in(source))
+            if replica.private and not (
+                private or untrained_private or _is_run_or_endpoint(source)
+            ):
+                raise WeightsError(
+                    f"these weights lack the private tensors, such as {replica.private[0]!r}, "
+                    "which never leave an endpoint. For its model, call load_model in a client's "
+                    "hook there. To have them as model_fn builds them, pass untrained_private=True"
+                )
+            replica.load(shared, private)
+            return replica.model.eval()
+
+    @own_defaults()
     def initial_weights(self, seed: int) -> Weights:
-        weights = self._replica(seed).weights()
-        return weights if self.share_frozen else weights | self._replica().bookkeeping
+        replica = self._replica(seed)
+        self._refuse_other_loops(replica.model)
+        if replica.bookkeeping and seed != COMMON_SEED:
+            # Trained tensors may be derived from frozen ones, so both must come from one build.
+            common = self._replica()
+            if not np.array_equal(common.bookkeeping[DIGEST], replica.bookkeeping[DIGEST]):
+                return common.weights()
+        return replica.weights()
 
+    @own_defaults()
+    def import_weights(self, weights: Mapping[str, Any]) -> Weights:
+        replica = self._replica()
+        shared, private = replica.imported(weights)
+        for name, built in replica.private_weights().items():
+            if not np.array_equal(private.get(name, built), built):
+                raise WeightsError(
+                    f"the private tensor {name!r} does not travel, so it starts as model_fn "
+                    "builds it. Load it in model_fn, or leave it out of the weights"
+                )
+        return shared
+
+    @own_defaults()
     def buffer_names(self) -> set[str]:
         return self._replica().buffer_names()
 
     @tidy_gpu()
     def fit(self, weights: Weights, data: Any, config: Config) -> Update:
-        meter, task = TrainingMeter(), task_or_idle()
-        with self._bench(weights, data, config) as bench:
-            replica = bench.replica
-            optimizer = self._optimizer(replica.model.train(), config)
-            correction = task.correction
-            corrector = correction and GradientCorrector(correction, replica.trained_parameters())
-            for batch in bench.feed.training():
-                replica.model.zero_grad()
-                score = self._score(bench, batch, training=True)
-                if not score.weight:  # No position has a label, so there is nothing to learn.
-                    continue
-                metrics = score.accuracy() | measured("metrics_fn", self.metrics_fn, score)
-                meter.add_step(score.losses, rows_in(batch), metrics)
-                score.loss.backward()
-                if corrector:
-                    corrector.apply()
-                optimizer.step()
-            if not meter.steps and not task.aborted:
-                raise ArrayError("y", "there is nothing to train on: every label is to be ignored")
-            if corrector:
-                corrector.report()
+        config = watched(config)
+        with self._task(weights, data, config) as (replica, feed, bench):
+            start_training(replica.model)
+            unsaved = UnsavedState(replica.model)
+            optimizer = configured(self.make_optimizer(replica.model), config)
+            totals = TrainingTotals(self.metrics_fn)
+            steps, last_batch = train(replica, feed, bench, optimizer, totals, start=weights)
+            update = totals.update(replica.weights(), feed.rows, steps)
+            if steps and unsaved.changed():
+                unsaved.check(bench, partial(self._as_loaded, replica, bench.device), last_batch)
             replica.keep_private()
-            rows = bench.feed.rows
-            return Update(replica.weights(), rows, meter.metrics(rows), steps=meter.steps)
+            return update
 
     @tidy_gpu()
     def evaluate(self, weights: Weights, data: Any, config: Config) -> Evaluation:
-        totals = Totals(self.metrics_fn, self.counts_fn)
-        with self._bench(weights, data, config) as bench, torch.no_grad():
-            bench.replica.model.eval()
-            for batch in bench.feed.one_pass():
-                totals.add(self._score(bench, batch, training=False), rows_in(batch))
-            return totals.evaluation(bench.feed.rows)
+        with self._task(weights, data, config) as (replica, feed, bench):
+            if bench.has_own_step:  # It may use what `make_optimizer` leaves on the trainer.
+                self.make_optimizer(replica.model)
+            totals = self._evaluation_totals(replica.model.eval(), config)
+            for batch in feed.one_pass():
+                totals.add(*bench.evaluate_on(batch))
+            return totals.evaluation(feed.rows)
 
     @tidy_gpu()
     def check_data(self, weights: Weights, data: Any, config: Config) -> None:
-        training = config.get("split") != "test"
-        with self._bench(None, data, config) as bench:
-            bench.replica.check_fit(weights)
-            self._optimizer(bench.replica.model.train(training), config)
-            for batch in bench.feed.for_checking():
+        config, training = watched(config), config.get("split") != "test"
+        with self._task(None, data, config) as (replica, feed, bench):
+            replica.check_fit(weights)
+            if training:
+                start_training(replica.model)
+                configured(self.make_optimizer(replica.model), config)
+            elif bench.has_own_step:
+                self.make_optimizer(replica.model)
+            model = replica.model if training else replica.model.eval()
+            totals = self._evaluation_totals(model, {} if training else config)
+            for batch in feed.for_checking():
                 try:
-                    measured("metrics_fn", self.metrics_fn, self._score(bench, batch, training))
+                    totals.add(*(bench.train_on if training else bench.evaluate_on)(batch))
                 except FloxError:
                     raise
                 except (IndexError, RuntimeError, TypeError, ValueError) as error:
-                    cause = explained(error) or error
+                    cause = explained(error) or library_message(error)
                     raise DataError(
                         f"the model fails on a batch of {described(batch)}: {cause}"
                     ) from error
+            totals.evaluation(feed.rows)
 
     def _replica(self, seed: int = COMMON_SEED) -> Replica:
-        model = build(self.model_fn, seed)
+        model = build(self.model_fn, seed, may_copy=not self.private)
         return Replica(model, private=self.private, share_frozen=self.share_frozen)
 
     @contextmanager
-    def _bench(self, weights: Weights | None, data: Any, config: Config) -> Iterator[_Bench]:
+    def _task(
+        self, weights: Weights | None, data: Any, config: Config
+    ) -> Iterator[tuple[Replica, Feed, Bench]]:
         seed = TrainingSettings.from_config(config).seed
-        with limited_threads(config):
+        with limited_threads(config), own_defaults():
             replica = self._replica()
+            self._refuse_other_loops(replica.model)
             if weights is not None:
                 replica.load(weights)
             device = choose_device(config, float_dtype(replica.model))
             replica.move_to(device)
             feed = feed_of(data, replica.model, config)
             with seeded(seed, device), repeatable_cudnn(), checking_lookups(replica.model):
-                yield _Bench(replica, feed, Scorer(self.loss_fn, device), device)
+                yield replica, feed, Bench(self, replica.model, device, self._overridden())
 
-    def _optimizer(self, model: torch.nn.Module, config: Config) -> torch.optim.Optimizer:
-        optimizer = self.make_optimizer(model)
-        if not hasattr(optimizer, "param_groups"):
-            raise SettingsError(f"optimizer_fn must return an optimizer, not {optimizer!r:.80}")
-        if config.get("learning_rate") is not None:
-            rate = TrainingSettings.from_config(config).learning_rate
-            highest = max(group["lr"] or 0 for group in optimizer.param_groups)
-            for group in optimizer.param_groups:  # Groups keep their ratios.
-                group["lr"] = rate * (group["lr"] / highest) if highest else rate
-        return optimizer
+    def _as_loaded(self, trained: Replica, device: torch.device) -> Bench:
+        """A bench with the model that the next task will build from what this one saves."""
+        replica = self._replica()
+        replica.load(trained.weights(), trained.private_weights())
+        replica.move_to(device)
+        return Bench(self, replica.model, device, self._overridden())
 
-    def _score(self, bench: _Bench, batch: Any, training: bool) -> Score:
-        model, rows = bench.replica.model, rows_in(batch)
-        batch = on_device(batch, bench.device)
-        with tolerating_one_row(model) if training and rows == 1 else nullcontext():
-            if training and overrides(self, TorchTrainer, "training_step"):
-                score = Score.of_loss(self.training_step(model, batch), rows, "training_step")
-            else:
-                score = bench.scorer.score(*self.forward(model, batch), rows)
-        if training and not score.loss.requires_grad:
-            raise SettingsError("the loss has no gradient: it does not depend on a trained tensor")
-        # Some models take NaN for a missing value, so the data is blamed only if the loss suffers.
-        diverged = score.weight and not score.loss.isfinite()
-        if diverged and not all(tensor.isfinite().all() for tensor in tensors_in(batch)):
-            raise DataError("the data holds NaN or infinity, and so the loss is not finite")
-        return score
+    def _evaluation_totals(self, model: torch.nn.Module, config: Config) -> EvaluationTotals:
+        return EvaluationTotals(model, self.metrics_fn, self.counts_fn, auc=bool(config.get("auc")))
+
+    def _overridden(self) -> set[str]:
+        methods = ("forward", "training_step", "make_optimizer")
+        return {method for method in methods if overrides(self, TorchTrainer, method)}
+
+    def _refuse_other_loops(self, model: torch.nn.Module) -> None:
+        if not self._overridden() >= {"training_step", "make_optimizer"}:
+            refuse_lightning(model)
+
+
+def _is_run_or_endpoint(source: WeightsSource) -> bool:
+    """Whether `source` is a run's own model, or this is the endpoint that has the rest."""
+    if isinstance(source, str | os.PathLike):
+        return (path := Path(source).expanduser()).is_dir() or path.name == MODEL
+    try:
+        return not isinstance(source, Mapping) or bool(current_task())
+    except FloxError:
+        return False
 
 
 def _optional(argument: str, value: CallableOrName | None) -> Any:

@@ -5,7 +5,6 @@ import subprocess
 
 import torch
 from torch import nn
-from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 import flox
@@ -63,7 +62,8 @@ class Words(nn.Module):
 
     def forward(self, input_ids, labels):
         logits = self.table(input_ids)
-        return {"logits": logits, "loss": functional.cross_entropy(logits, labels)}
+        # Not by `cross_entropy`, whose labels flox would check before they reach the GPU.
+        return {"logits": logits, "loss": -logits.log_softmax(1).gather(1, labels[:, None]).mean()}
 
 
 def bert_with_lora():

@@ -124,7 +124,7 @@ def test_counts_of_ones_own_take_the_place_of_the_classes():
     counts = scores(trainer, (X, Y))[2]
     assert counts == {"true_positives": 17, "false_negatives": 33}
     assert trainer.summarize(counts) == pytest.approx(
-        {"precision": 1, "recall": 0.34, "f1": 34 / 67}
+        {**counts, "precision": 1, "recall": 0.34, "f1": 34 / 67}
     )
 
 

@@ -9,6 +9,10 @@ import torch
 from flox.core.errors import ArrayError, SettingsError
 
 _OTHER_TASK = "For anything but classes, give a loss_fn, such as torch.nn.MSELoss"
+ONE_OUTPUT = (
+    "cross-entropy needs a score for each class, but the model gives one number a row. "
+    "Give it two outputs, or give a loss_fn, such as torch.nn.BCEWithLogitsLoss or MSELoss"
+)
 
 
 class Classes(NamedTuple):
@@ -19,14 +23,23 @@ class Classes(NamedTuple):
     #: Where the targets are one-hot or soft, those.
     probabilities: torch.Tensor | None = None
 
+    def where(self, counted: torch.Tensor) -> Classes:
+        return self if counted.all() else Classes(self.scores[counted], self.labels[counted])
+
+
+class Answers(NamedTuple):
+    """One score and one label, 0 or 1, for each position."""
+
+    scores: torch.Tensor
+    labels: torch.Tensor
+    #: The score above which the answer is yes.
+    threshold: float
+
 
 def checked_classes(logits: torch.Tensor, targets: torch.Tensor, ignored: int) -> Classes:
     """Raise unless cross-entropy can compare the two."""
     if logits.ndim < 2 or logits.shape[1:] == (1,):
-        raise SettingsError(
-            "cross-entropy needs a score for each class, but the model gives one number a row. "
-            "Give it two outputs, or give a loss_fn, such as torch.nn.BCEWithLogitsLoss or MSELoss"
-        )
+        raise SettingsError(ONE_OUTPUT)
     if targets.shape == logits.shape and logits.ndim == 2:
         shares = targets.to(logits.dtype)
         if not ((shares.sum(1) - 1).abs() < 0.01).all() or (shares < 0).any():
@@ -41,12 +54,15 @@ def checked_classes(logits: torch.Tensor, targets: torch.Tensor, ignored: int) -
         )
     if targets.is_floating_point() and (classes.labels != targets.reshape(-1)).any():
         raise ArrayError("y", f"the labels hold NaN or continuous values. {_OTHER_TASK}")
-    labels, count = classes.labels, classes.scores.shape[1]
+    check_labels(classes.labels, classes.scores.shape[1], ignored)
+    return classes
+
+
+def check_labels(labels: torch.Tensor, count: int, ignored: int) -> None:
     # On a GPU, such a label would break every later task of the worker.
     if (outside := ((labels < 0) | (labels >= count)) & (labels != ignored)).any():
         cause = f"a label is outside the model's {count} classes, 0 to {count - 1}"
         raise ArrayError("y", cause, f"it is {int(labels[outside][0])}")
-    return classes
 
 
 def aligned_classes(logits: torch.Tensor, targets: torch.Tensor) -> Classes | None:
@@ -55,6 +71,8 @@ def aligned_classes(logits: torch.Tensor, targets: torch.Tensor) -> Classes | No
         targets = targets.squeeze(1)
     if logits.ndim < 2:
         return None
+    if logits.ndim == 2 and targets.numel() == len(logits):  # The model may flatten its tokens.
+        targets = targets.reshape(-1)
     # Where both would fit: sequences have their classes last, and images have them second.
     for axis in (-1, 1) if logits.ndim == 3 else (1, -1):
         scores = logits.movedim(axis, -1)

@@ -1,0 +1,148 @@
+"""Putting a task's batches through its model, by way of the trainer's overridable methods."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from flox.core.errors import DataError, FloxError, SettingsError
+from flox.trainers.torch.batch import (
+    on_device,
+    rows_in,
+    split,
+    takes_labels,
+    tensors_in,
+    tolerating_one_row,
+    with_targets,
+)
+from flox.trainers.torch.integers import IntegerInputs
+from flox.trainers.torch.scoring.losses import Replay
+from flox.trainers.torch.scoring.pairing import Paired, Pairing
+from flox.trainers.torch.scoring.scorer import Score, Scorer, logits_in, own_loss_in
+from flox.trainers.torch.tensors import undone_on_failure
+from flox.trainers.torch.wrappers import is_compiled
+
+if TYPE_CHECKING:
+    from flox.trainers.torch.trainer import TorchTrainer
+
+
+class Scored(NamedTuple):
+    score: Score
+    rows: int
+    replay: Replay | None
+
+
+class Bench:
+    """`overridden` names those of the trainer's methods that are the user's."""
+
+    def __init__(
+        self,
+        trainer: TorchTrainer,
+        model: torch.nn.Module,
+        device: torch.device,
+        overridden: set[str],
+    ) -> None:
+        self._trainer, self.model, self.device = trainer, model, device
+        self._scorer = Scorer(trainer.loss_fn, device)
+        self._integers = IntegerInputs(model)
+        self.has_own_step = "training_step" in overridden
+        self._may_have_own_loss = self._scorer.is_default and (
+            "forward" in overridden or takes_labels(model)
+        )
+        self._pairing = Pairing("training_step" if self.has_own_step else "the model's loss")
+        self._is_first = True
+        # Other batch sizes would have it compiled again.
+        self._can_replay = not is_compiled(model)
+
+    def train_on(self, batch: Any) -> Scored:
+        rows = rows_in(batch)
+        with tolerating_one_row(self.model) if rows == 1 else nullcontext():
+            scored = self._scored(batch, rows, training=True)
+        if not scored.score.loss.requires_grad:
+            raise SettingsError("the loss has no gradient: it does not depend on a trained tensor")
+        return scored
+
+    def evaluate_on(self, batch: Any) -> Scored:
+        with torch.no_grad():
+            return self._scored(batch, rows_in(batch), training=False)
+
+    def _scored(self, batch: Any, rows: int, *, training: bool) -> Scored:
+        run = partial(self._run, rows=rows, training=training)
+        scored = self._integers.call(run, on_device(batch, self.device))
+        self._is_first = False
+        # Some models take NaN for a missing value, so the data is blamed only if the loss suffers.
+        score = scored.score
+        may_lack_labels = not training and score.counts and score.counts.get("nan") == 0
+        diverged = score.weight and not may_lack_labels and not score.loss.isfinite()
+        if diverged and not all(tensor.isfinite().all() for tensor in tensors_in(batch)):
+            raise DataError("the data holds NaN or infinity, and so the loss is not finite")
+        return scored
+
+    def _run(self, batch: Any, rows: int, *, training: bool) -> Scored:
+        if self.has_own_step:
+            score = self._by_step(batch, rows, (None, None) if training else self._outputs(batch))
+        else:
+            score, is_models_own = self._by_forward(batch, rows)
+            if not is_models_own:
+                replay = Replay(self._scorer.score, (score.outputs, score.targets))
+                return Scored(score, rows, replay)
+        if training or not self._can_replay:  # In training, running the model again changes it.
+            return Scored(score, rows, None)
+        return Scored(score, rows, Replay(self._again, (batch, split(batch)[1])))
+
+    def _again(self, batch: Any, targets: Any, rows: int) -> Score:
+        batch = with_targets(batch, targets) if isinstance(targets, torch.Tensor) else batch
+        with torch.no_grad():
+            if self.has_own_step:
+                return self._by_step(batch, rows, (None, targets))
+            return self._by_forward(batch, rows)[0]
+
+    def _by_forward(self, batch: Any, rows: int) -> tuple[Score, bool]:
+        if self._may_have_own_loss:
+            (outputs, targets), watch = self._paired(self._trainer.forward, batch)
+            calls = watch.calls
+        else:
+            (outputs, targets), calls = self._trainer.forward(self.model, batch), []
+        is_models_own = self._scorer.is_default and own_loss_in(outputs) is not None
+        return self._scorer.score(outputs, targets, rows, calls), is_models_own
+
+    def _by_step(self, batch: Any, rows: int, forwarded: tuple[Any, Any]) -> Score:
+        with torch.enable_grad():  # A step may take gradients of its own, as of a physical law.
+            loss, watch = self._paired(self._trainer.training_step, batch)
+        score = self._scorer.of_loss(loss, "training_step", watch.calls, *forwarded, rows)
+        if score.predictions is None and score.outputs is not None and not self._scorer.is_default:
+            with suppress(Exception):  # Only `loss_fn` may say what the classes are.
+                score.predictions = self._scorer.score(*forwarded, rows).predictions
+        return score
+
+    def _outputs(self, batch: Any) -> tuple[Any, Any]:
+        """For the metrics. A step may call the model in a way that `forward` does not know."""
+        try:
+            outputs, targets = self._trainer.forward(self.model, batch)
+        except (FloxError, torch.cuda.OutOfMemoryError):
+            raise
+        except (RuntimeError, TypeError, ValueError):
+            if self._trainer.metrics_fn or self._trainer.counts_fn:
+                raise
+            return None, split(batch)[1]
+        return logits_in(outputs, rows_in(batch)), targets
+
+    def _paired(self, method: Callable[[torch.nn.Module, Any], Any], batch: Any) -> Paired:
+        inputs, given = split(batch)
+
+        def call(_: Any, targets: Any) -> Any:
+            with undone_on_failure(self.model) if self._is_first else nullcontext():
+                return method(
+                    self.model, batch if targets is given else with_targets(batch, targets)
+                )
+
+        return self._pairing.call_model(call, inputs, given, _shape_of_outputs)
+
+
+def _shape_of_outputs(result: Any) -> torch.Size | None:
+    logits = logits_in(result[0]) if isinstance(result, tuple) else None
+    return logits.shape if isinstance(logits, torch.Tensor) else None

@@ -1,0 +1,125 @@
+"""The training loop, which uses the optimizer as a plain one would."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from flox.client.context import task_or_idle
+from flox.core.errors import ArrayError, SettingsError
+from flox.core.weights import Weights
+from flox.trainers.torch.bench import Bench
+from flox.trainers.torch.correction import GradientCorrector
+from flox.trainers.torch.feeds import Feed
+from flox.trainers.torch.replica import Replica
+from flox.trainers.torch.scoring.totals import TrainingTotals
+from flox.trainers.torch.tensors import as_array
+
+
+def train(
+    replica: Replica,
+    feed: Feed,
+    bench: Bench,
+    optimizer: torch.optim.Optimizer,
+    totals: TrainingTotals,
+    *,
+    start: Weights,
+) -> tuple[int, Any]:
+    """Return the number of steps, and the last batch."""
+    task, trained, batch = task_or_idle(), replica.trained_parameters(), None
+    corrector = GradientCorrector(task.correction, trained) if task.correction else None
+    stepper = _Stepper(optimizer, corrector)
+    for batch in feed.training():
+        stepper.clear()
+        scored = bench.train_on(batch)
+        totals.add(*scored)
+        if scored.score.weight:  # Else no position has a label, so there is nothing to learn.
+            stepper.step(scored.score.loss, partial(_loss, bench, batch))
+    if corrector:
+        corrector.report()
+    if task.aborted:
+        return stepper.steps, batch
+    if not stepper.steps:
+        raise ArrayError("y", "there is nothing to train on: every label is to be ignored")
+    stepper.finish(trained, start)
+    return stepper.steps, batch
+
+
+def _loss(bench: Bench, batch: Any) -> torch.Tensor:
+    return bench.train_on(batch).score.loss
+
+
+class _Stepper:
+    """The steps of one task."""
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, corrector: GradientCorrector | None
+    ) -> None:
+        self.steps = 0
+        self._optimizer = optimizer
+        self._corrector = corrector
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        is_required = closure is not None and closure.default is closure.empty
+        self._needs_closure = is_required or isinstance(optimizer, torch.optim.LBFGS)
+        self._has_had_a_rate = False
+        self._switch("train")
+
+    def clear(self) -> None:
+        """Through the optimizer, which keeps the gradients if it accumulates them."""
+        self._optimizer.zero_grad()
+
+    def step(self, loss: torch.Tensor, compute_again: Callable[[], torch.Tensor]) -> None:
+        """Take a step from a batch's `loss`."""
+        self._has_had_a_rate |= any(g.get("lr", 1) != 0 for g in self._optimizer.param_groups)
+        waiting = [self._backward(loss, first=True)]
+
+        def closure() -> torch.Tensor:
+            if waiting:
+                return waiting.pop()
+            self.clear()
+            with torch.enable_grad():
+                return self._backward(compute_again(), first=False)
+
+        if self._needs_closure:
+            self._optimizer.step(closure)
+        else:
+            self._optimizer.step()
+        self.steps += 1
+
+    def finish(self, trained: dict[str, torch.Tensor], start: Weights) -> None:
+        """Raise if the optimizer never got to train, which would repeat in every round."""
+        self._switch("eval")
+        self.clear()
+        groups = self._optimizer.param_groups
+        if not self._has_had_a_rate and any(g.get("initial_lr") for g in groups):
+            raise SettingsError(
+                "the scheduler kept the learning rate at 0 for the whole task, and it starts anew "
+                "in each one. Step it in a hook that you add with optimizer."
+                "register_step_post_hook, and take more than one step"
+            )
+        are_left = any(p.grad is not None and p.grad.abs().sum() for p in trained.values())
+        unchanged = (np.array_equal(as_array(p), start[name]) for name, p in trained.items())
+        if are_left and self._has_had_a_rate and all(unchanged):
+            raise SettingsError(
+                f"the optimizer applied none of the gradients of the task's {self.steps} steps. "
+                "It must hold the parameters of the model that it is made for, and if it "
+                "accumulates gradients, a task needs at least that many steps"
+            )
+
+    def _backward(self, loss: torch.Tensor, *, first: bool) -> torch.Tensor:
+        if self._corrector is None:
+            loss.backward()
+            return loss
+        with self._corrector.correcting(record=first):
+            loss.backward()
+        return loss + self._corrector.penalty() if self._needs_closure else loss
+
+    def _switch(self, mode: str) -> None:
+        """Schedule-free optimizers hold other weights for training than for evaluation."""
+        if callable(switch := getattr(self._optimizer, mode, None)):
+            switch()

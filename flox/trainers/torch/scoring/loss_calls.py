@@ -1,0 +1,129 @@
+"""Calls of PyTorch's own losses, wherever in the user's code they are made."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from flox.core.errors import ArrayError, SettingsError
+from flox.trainers.torch.batch import IGNORED
+from flox.trainers.torch.scoring.classes import ONE_OUTPUT, Answers, Classes, check_labels
+
+_FOR_CLASSES = (functional.cross_entropy, functional.nll_loss)
+#: The losses for yes or no, with the output above which the answer is yes.
+_THRESHOLDS = {
+    functional.binary_cross_entropy_with_logits: 0.0,
+    functional.binary_cross_entropy: 0.5,
+}
+#: These compare each output with the target in the same place.
+ELEMENTWISE_LOSSES = frozenset(
+    {
+        *_THRESHOLDS,
+        functional.huber_loss,
+        functional.kl_div,
+        functional.l1_loss,
+        functional.mse_loss,
+        functional.poisson_nll_loss,
+        functional.smooth_l1_loss,
+        functional.soft_margin_loss,
+    }
+)
+LOSSES = ELEMENTWISE_LOSSES.union(_FOR_CLASSES)
+
+
+@dataclass
+class LossCall:
+    function: Callable[..., Any]
+    scores: torch.Tensor
+    targets: torch.Tensor
+    options: Mapping[str, Any]
+    result: Any = None
+
+    @classmethod
+    def of(
+        cls, function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]
+    ) -> LossCall | None:
+        are_tensors = len(args) > 1 and all(isinstance(arg, torch.Tensor) for arg in args[:2])
+        return cls(function, args[0], args[1], options) if are_tensors else None
+
+    @property
+    def reduction(self) -> str:
+        if self.options.get("reduce") is False:
+            return "none"
+        is_sum = self.options.get("size_average") is False
+        return "sum" if is_sum else str(self.options.get("reduction", "mean"))
+
+    @property
+    def ignored(self) -> int:
+        return int(self.options.get("ignore_index", IGNORED))
+
+    @property
+    def is_for_classes(self) -> bool:
+        return self.function in _FOR_CLASSES and self.scores.ndim > 1
+
+    @property
+    def is_binary(self) -> bool:
+        return self.function in _THRESHOLDS
+
+    def check(self) -> None:
+        """Refuse labels for which the loss has no meaning, before it is computed."""
+        if self.is_for_classes:
+            if self.scores.shape[1:] == (1,) and self.targets.ndim == 2:
+                raise SettingsError(ONE_OUTPUT)
+            if not self.targets.is_floating_point():
+                check_labels(self.targets.long(), self.scores.shape[1], self.ignored)
+        elif self.is_binary and self.reduction != "none":
+            weight = self.options.get("weight")
+            self._check_binary(True if weight is None else weight != 0)
+        elif self.function is functional.soft_margin_loss and (self.targets == 0).any():
+            raise ArrayError("y", "a soft margin loss needs the labels -1 and 1, not 0")
+
+    def is_in_doubt(self) -> bool:
+        return self.is_binary and self.reduction == "none" and bool(self._outside().any())
+
+    def check_in(self, loss: torch.Tensor) -> None:
+        """Where the caller reduces, it may mask labels out. The gradient shows which count."""
+        have_gradients = loss.requires_grad and getattr(self.result, "requires_grad", False)
+        if have_gradients and self.is_in_doubt():
+            [slopes] = torch.autograd.grad(loss, self.result, retain_graph=True, allow_unused=True)
+            self._check_binary(slopes is not None and slopes != 0)
+
+    def denominator(self, rows: int) -> float:
+        """What the loss is divided by. For a sum, that is what makes it a mean."""
+        if not self.is_for_classes:
+            return self.targets.numel() if self.reduction == "mean" else rows
+        if self.targets.is_floating_point():
+            return int(self.targets.numel() // self.targets.shape[1])
+        labels, weights = self.targets[self.targets != self.ignored], self.options.get("weight")
+        if weights is None or self.reduction == "none":
+            return len(labels)
+        return float(weights[labels.long()].sum())
+
+    def classes(self) -> Classes:
+        scores = self.scores.detach().movedim(1, -1).flatten(0, -2)
+        labels = self.targets.argmax(1) if self.targets.is_floating_point() else self.targets
+        labels = labels.reshape(-1).long()
+        return Classes(scores, labels).where(labels != self.ignored)
+
+    def answers(self) -> Answers:
+        counted = (self.targets >= 0) & (self.targets <= 1)
+        if (weight := self.options.get("weight")) is not None:
+            counted &= weight != 0
+        labels = (self.targets[counted] > 0.5).long()
+        return Answers(self.scores.detach()[counted], labels, _THRESHOLDS[self.function])
+
+    def _outside(self) -> torch.Tensor:
+        return (self.targets < 0) | (self.targets > 1)
+
+    def _check_binary(self, counted: torch.Tensor | bool) -> None:
+        if (outside := self._outside() & counted).any():
+            raise ArrayError(
+                "y",
+                "a label is outside 0 to 1, which binary cross-entropy needs. If the labels are "
+                "1 and 2, or -1 and 1, map them to 0 and 1",
+                f"it is {self.targets.expand_as(outside)[outside][0].item():g}",
+            )

@@ -1,0 +1,145 @@
+"""What the user's code does with outputs and targets, seen through PyTorch's function calls."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from flox.trainers.torch.batch import tensors_in
+from flox.trainers.torch.scoring.loss_calls import ELEMENTWISE_LOSSES, LOSSES, LossCall
+
+# Operations by name, without the underscores of operators and in-place methods.
+_DIFFERENCES = {"sub", "rsub", "subtract", "eq", "ne", "isclose", "dist", "broadcast_tensors"}
+_ELEMENTWISE = _DIFFERENCES | {
+    *("add", "radd", "mul", "rmul", "multiply", "div", "rdiv", "truediv", "rtruediv", "pow"),
+    *("lt", "le", "gt", "ge", "and", "or", "xor", "logical_and", "logical_or", "logical_xor"),
+    *("where", "maximum", "minimum", "max", "min", "xlogy", "masked_fill", "gaussian_nll_loss"),
+    *("hinge_embedding_loss", "cosine_similarity"),
+}
+_CASTS = {"to", "type", "type_as", "float", "double", "long", "int", "bool", "detach", "cpu"}
+_SHAPE_BLIND = _ELEMENTWISE | _CASTS | {"get", "size", "dim", "len", "numel", "abs"}
+
+
+class BroadcastError(Exception):
+    """Outputs were about to be compared with targets that are not theirs."""
+
+    def __init__(self, outputs: Sequence[int], targets: Sequence[int]) -> None:
+        super().__init__(f"outputs shaped {list(outputs)} with targets shaped {list(targets)}")
+
+
+class _Origin(enum.Flag):
+    OUTPUTS = enum.auto()
+    TARGETS = enum.auto()
+
+
+class Watch(TorchFunctionMode):  # type: ignore[misc]
+    """Checks and records the calls of PyTorch's losses. After `trace`, it stops broadcasting."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[LossCall] = []
+        #: Whether the targets went into an operation whose result depends on their axes.
+        self.shape_matters = False
+        #: The shapes of the tensors against which all the targets were compared, if not theirs.
+        self.unequal: set[torch.Size] = set()
+        self._origins: WeakIdKeyDictionary | None = None
+        self._targets: torch.Tensor | None = None
+
+    def trace(self, outputs: Any, targets: torch.Tensor) -> None:
+        """Follow what is computed from each. A model's inputs may stand for its outputs."""
+        self._origins, self._targets = WeakIdKeyDictionary(), targets
+        self._origins[targets] = _Origin.TARGETS
+        self._mark(tensors_in(outputs), _Origin.OUTPUTS)
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or (self._origins is None and func not in LOSSES):
+            return func(*args, **kwargs)
+        name = getattr(func, "__name__", "").strip("_")
+        origin = self._inspect(func, name, list(tensors_in([args, kwargs])))
+        if call := LossCall.of(func, args, kwargs) if func in LOSSES else None:
+            call.check()
+        result = func(*args, **kwargs)
+        if call:
+            call.result = result
+            self.calls.append(call)
+        if origin:
+            self._mark(tensors_in(result), origin)
+        return result.view(_WatchedArray) if origin and name == "numpy" else result
+
+    def _mark(self, tensors: Iterable[torch.Tensor], origin: _Origin) -> None:
+        assert self._origins is not None
+        for tensor in tensors:
+            self._origins[tensor] = self._origins.get(tensor, origin) | origin
+
+    def _inspect(self, func: object, name: str, operands: list[torch.Tensor]) -> _Origin:
+        """Raise if the call would broadcast by accident. Return the origin of its result."""
+        if self._origins is None or self._targets is None:
+            return _Origin(0)
+        origins = [(tensor, self._origins.get(tensor, _Origin(0))) for tensor in operands]
+        targets = [tensor for tensor, origin in origins if origin is _Origin.TARGETS]
+        outputs = [tensor for tensor, origin in origins if _Origin.OUTPUTS in origin]
+        if func in ELEMENTWISE_LOSSES:  # Its third tensor would hold weights.
+            pair = [origin for _, origin in origins[:2]]
+            if _Origin.TARGETS in pair and _core(operands[0].shape) != _core(operands[1].shape):
+                raise BroadcastError(operands[0].shape, operands[1].shape)
+        elif name in _ELEMENTWISE:
+            for output, target in ((output, target) for output in outputs for target in targets):
+                if _crosses(output.shape, target.shape):
+                    raise BroadcastError(output.shape, target.shape)
+                are_all = name in _DIFFERENCES or target is self._targets
+                if are_all and output.numel() != target.numel() == self._targets.numel():
+                    self.unequal |= {output.shape} if target.shape == self._targets.shape else set()
+        elif targets and name not in _SHAPE_BLIND:
+            self.shape_matters = True
+        if name in ("to", "type_as", "view_as", "reshape_as", "expand_as"):
+            origins = origins[:1]  # The other tensor gives only its dtype or its shape.
+        merged = _Origin(0)
+        for _, origin in origins:
+            merged |= origin
+        return merged
+
+
+class _WatchedArray(np.ndarray[Any, Any]):
+    """Outputs or targets that a metric has taken to NumPy."""
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        shapes = [part.shape for part in inputs if isinstance(part, _WatchedArray)]
+        if method == "__call__" and not ufunc.signature and len(shapes) == 2 and _crosses(*shapes):
+            raise BroadcastError(*shapes)
+        if "out" in options:
+            options["out"] = tuple(map(_plain, options["out"]))
+        result = getattr(ufunc, method)(*map(_plain, inputs), **options)
+        return result.view(_WatchedArray) if isinstance(result, np.ndarray) else result
+
+
+def _plain(value: Any) -> Any:
+    return value.view(np.ndarray) if isinstance(value, _WatchedArray) else value
+
+
+def differ_only_in_ones(first: Sequence[int], second: Sequence[int]) -> bool:
+    """Whether two shapes are the same but for axes of length one."""
+    return [n for n in first if n != 1] == [n for n in second if n != 1]
+
+
+def _crosses(first: Sequence[int], second: Sequence[int]) -> bool:
+    """As `(n, 1)` and `(n,)` do. Whoever wants all pairs gives both as many axes."""
+    is_implicit = len(first) != len(second)
+    return is_implicit and differ_only_in_ones(first, second) and _core(first) != _core(second)
+
+
+def _core(shape: Sequence[int]) -> tuple[int, ...]:
+    """The shape without its leading ones, which broadcast harmlessly."""
+    return next((tuple(shape[at:]) for at, size in enumerate(shape) if size != 1), ())
