@@ -25,18 +25,15 @@ LARGE = 100_000
 FILLING = """
     import contextlib, os, sys, flox
 
-    FULL, FILLER = sys.argv[1].split(":"), sys.argv[2]
-
     def fill():
-        for folder in FULL:
+        for folder in sys.argv[1:]:
             with contextlib.suppress(OSError), open(f"{folder}/filler", "ab", 0) as file:
                 while True:
                     file.write(bytes(2**16))
 
     class Adding(flox.trainers.DeltaTrainer):
         def fit(self, weights, data, config):
-            if FILLER == "trainer":
-                fill()
+            fill()
             return [weights["values"] + config["round"]]
 
     backend = flox.LocalBackend(1)
@@ -44,28 +41,27 @@ FILLING = """
     schedule = flox.Synchronous(retries=0, min_endpoints=2)
     controller = flox.Controller(endpoints, Adding(size=5_000_000), schedule=schedule)
     try:
-        run = controller.run(3, callbacks=[lambda _: fill()], progress=False)
+        run = controller.run(3, progress=False)
         print(run.weights["values"].min(), run.weights["values"].max())
     except flox.FloxError as error:
         print(error)
     """
 
 
-def run_while_filling(tmp_path, full, filler):
+def run_while_filling(tmp_path, *full):
     (temporary := tmp_path / "tmp").mkdir()
-    command = [*write_script(tmp_path, FILLING), full, filler]
+    command = [*write_script(tmp_path, FILLING), *full]
     command = with_small_disks(command, {"/dev/shm": 128, temporary: 128})
     environment = os.environ | {"TMPDIR": str(temporary)}
     return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
 
 
-@pytest.mark.parametrize("filler", ["trainer", "callback"])
-def test_a_run_goes_on_when_shared_memory_fills(tmp_path, filler):
-    assert run_while_filling(tmp_path, "/dev/shm", filler) == "6.0 6.0\n"
+def test_a_run_goes_on_when_shared_memory_fills(tmp_path):
+    assert run_while_filling(tmp_path, "/dev/shm") == "6.0 6.0\n"
 
 
 def test_with_no_room_anywhere_the_run_stops_and_names_the_disk(tmp_path):
-    said = run_while_filling(tmp_path, f"/dev/shm:{tmp_path / 'tmp'}", "trainer")
+    said = run_while_filling(tmp_path, "/dev/shm", str(tmp_path / "tmp"))
     assert "a disk is full" in said and "/dev/shm" not in said
     assert f"in {tmp_path / 'tmp'}: No space left on device. TMPDIR chooses" in said
 

@@ -9,6 +9,7 @@ import threading
 import time
 import uuid
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from flox.backends.base import Backend, Report, Route, Task
@@ -98,9 +99,14 @@ class GlobusBackend(Backend):
     def _start(self) -> None:
         self._connection = Connection.acquire(self._client)
         self._site = self._connection.site(self._address)
+        self._began = time.time()
+        #: The journal of each run that has trained here, by its state folder and id.
+        self._journals: dict[tuple[str | None, str], Path] = {}
 
     def _submit(self, task: Task, report: Report) -> None:
         journal.make_folder(task)
+        if task.journal:
+            self._journals[task.request.state_dir, task.request.run_id] = task.journal
         escort = Escort(self._connection, report)
         journey = Journey(task, self._connection, self._site, self._store, escort)
 
@@ -128,11 +134,20 @@ class GlobusBackend(Backend):
             self._connection.release()
 
     def _clear_litter(self) -> None:
-        """Have the endpoint drop the last round's pieces. If that fails, it does after a day."""
+        """Remove the last round's weights, and those that earlier controllers of a run left.
+
+        A run that has a journal will come back for its own. If this fails, all go by their age.
+        """
+        runs = [run for run, folder in self._journals.items() if not folder.exists()]
+        seconds = time.time() - self._began
+        if self._store:
+            for run_id in {run_id for _, run_id in runs}:
+                self._store.remove_older(f"{run_id}-", seconds=seconds)
         with self._site.lock:
             litter, self._site.litter = list(self._site.litter), set()
         if litter:
-            call = Call(self._address, {"op": "greet", "drop": litter})
+            message = {"op": "tidy", "drop": litter, "runs": runs, "seconds": seconds}
+            call = Call(self._address, message)
             self._connection.send_and_forget(
                 call, patience=self._connection.window + _PATIENCE_AT_STOP
             )

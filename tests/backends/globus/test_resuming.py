@@ -8,8 +8,9 @@ import pytest
 
 import flox
 from flox.display.watcher import Watcher
+from flox.transfer.store import PREFIX
 from tests.backends.contract_trainers import Shift
-from tests.backends.globus.federating import PATIENCE, eventually, statuses
+from tests.backends.globus.federating import PATIENCE, TEN_KILOBYTES, eventually, statuses
 from tests.rigs.globus import on_json
 
 #: Its trainer is in `__main__`, so its pickle differs from one process to the next.
@@ -147,3 +148,20 @@ def test_a_round_that_failed_is_not_replayed(globus, endpoint):
 
     endpoint.rewrite_result = None
     assert statuses(globus.controller({"a": endpoint}).run(1), "a") == ["ok"]
+
+
+@pytest.mark.parametrize("way", ["pieces", "store"])
+def test_a_resumed_run_removes_its_own_leftovers_only(globus, endpoint, small_pieces, way):
+    is_store = way == "store"
+    place = globus.folder / ("store" if is_store else "state/cache/pieces/v1")
+
+    def run_until(rounds):
+        backend = globus.backend(endpoint, store=place if is_store else None)
+        return globus.controller({"a": backend}, Shift(TEN_KILOBYTES)).run(rounds)
+
+    run_id = json.loads((run_until(1).path / "run.json").read_text())["run_id"]
+    own, anothers = (place / f"{PREFIX * is_store}{id}-update-0" for id in (run_id, "0" * 12))
+    for leftover in (own, anothers):
+        leftover.touch() if is_store else leftover.mkdir()
+    run_until(2)
+    eventually(lambda: list(place.iterdir()) == [anothers])
