@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 from contextlib import closing
 
@@ -14,6 +13,7 @@ from flox.controller.handout import Handout
 from flox.controller.roster import Member
 from flox.controller.stepping import ServerStep
 from flox.controller.tasks import TaskMaker
+from flox.core.clock import awake
 from flox.core.config import BALANCE_KEY, REHEARSAL_KEY, WITHIN_EPOCHS_KEY, Config
 from flox.core.errors import SettingsError
 from flox.core.messages import Reply
@@ -57,11 +57,11 @@ def rehearse(federation: Federation, model: Weights, tasks: TaskMaker, watcher: 
     handout = Handout(at.round, model, step.extras(roster.task_count(at.config)))
     orders = federation.strategy_config() | _ORDERS
     dispatcher = Dispatcher(watcher, retries=0)
-    deadline = time.monotonic() + min(PATIENCE, schedule.round_timeout or PATIENCE)
+    deadline = awake.now() + min(PATIENCE, schedule.round_timeout or PATIENCE)
 
     def ask(members: Sequence[Member]) -> list[Reply]:
         attempts = [tasks.errand("train", m, at, handout.broadcast, orders) for m in members]
-        dispatcher.see_through(attempts, deadline - time.monotonic())
+        dispatcher.see_through(attempts, deadline - awake.now())
         for attempt in attempts:
             attempt.discard_update()
         return [_judged(attempt.reply, federation) for attempt in attempts]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import deque
 from collections.abc import Generator, Sequence
 from contextlib import closing
@@ -14,6 +13,7 @@ from flox.controller.dispatcher import Dispatcher
 from flox.controller.roster import Member
 from flox.controller.schedule import Player, Schedule, seconds_or_none
 from flox.core.arguments import boolean, whole_number
+from flox.core.clock import awake
 
 if TYPE_CHECKING:
     from flox.controller.round import Round
@@ -79,7 +79,7 @@ class _InStep(Player):
         Updates are given out in the order of `attempts`, not of arrival: floating-point sums
         depend on their order. Those that come early wait, and hold up no other task.
         """
-        dispatcher, limit, start = self._dispatcher, self._schedule.round_timeout, time.monotonic()
+        dispatcher, limit, start = self._dispatcher, self._schedule.round_timeout, awake.now()
         # Those that hung last time go last, or they could hold every worker until the round ends.
         suspects = dispatcher.overdue if limit else set()
         for attempt in sorted(attempts, key=lambda attempt: attempt.member.label in suspects):
@@ -88,7 +88,7 @@ class _InStep(Player):
         turns = deque(attempt.member for attempt in attempts)
         early: dict[Member, Attempt] = {}
         try:
-            for attempt in dispatcher.ended(within=limit and limit - (time.monotonic() - start)):
+            for attempt in dispatcher.ended(within=limit and limit - (awake.now() - start)):
                 if attempt.retried:
                     yield attempt
                     continue
