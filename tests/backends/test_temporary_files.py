@@ -23,10 +23,12 @@ from tests.rigs.small_disks import with_small_disks
 LARGE = 100_000
 
 FILLING = """
-    import contextlib, os, sys, flox
+    import contextlib, shutil, sys, flox
+
+    FULL = sys.argv[1:]
 
     def fill():
-        for folder in sys.argv[1:]:
+        for folder in FULL:
             with contextlib.suppress(OSError), open(f"{folder}/filler", "ab", 0) as file:
                 while True:
                     file.write(bytes(2**16))
@@ -34,6 +36,7 @@ FILLING = """
     class Adding(flox.trainers.DeltaTrainer):
         def fit(self, weights, data, config):
             fill()
+            assert shutil.disk_usage(FULL[0]).free == 0
             return [weights["values"] + config["round"]]
 
     backend = flox.LocalBackend(1)
@@ -96,6 +99,7 @@ class Clearing(Shift):
         time.sleep(0.1)  # Long enough for the task to look at its abort flag.
 
 
+@pytest.mark.filterwarnings("ignore:not all rounds saw the same data")
 @pytest.mark.parametrize("has_shared_memory", [True, False])
 def test_no_update_is_lost_when_the_folders_are_removed(federate, places, has_shared_memory):
     if not has_shared_memory:
