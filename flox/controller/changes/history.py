@@ -98,16 +98,25 @@ def listed(changed: dict[str, dict[str, Any]]) -> str:
 
 def hparams(record: dict[str, Any]) -> list[Row]:
     """A row for each stretch of rounds that had the same settings, worked out backwards."""
-    settings = dict(flattened(record["settings"]))
+    shared: dict[str, Any] = {}
+    indexes: dict[str, Any] = {}
+
+    def take(values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            is_shared = not (name.startswith(("endpoints.", "versions.")) or _is_digest(name))
+            if is_shared or name.endswith(".index"):
+                kept = shared if is_shared else indexes
+                kept[name] = value
+                if value is None:
+                    del kept[name]
+
+    take(dict(flattened(record["settings"])))
     changes: list[Any] = [{"from_round": 1, "changed": {}}, *record["changes"]]
     rows: list[Row] = []
     for change in reversed([change for change in changes if not change.get("of_data")]):
-        given = {k: v for k, v in settings.items() if v is not None and not _is_digest(k)}
-        shared = {k: v for k, v in given.items() if not k.startswith(("endpoints.", "versions."))}
-        count = sum(name.startswith("endpoints.") and name.endswith(".index") for name in given)
-        rows.insert(0, {"from_round": change["from_round"], "endpoints": count, **shared})
-        settings |= _values_before(change)
-    return rows
+        rows.append({"from_round": change["from_round"], "endpoints": len(indexes), **shared})
+        take(_values_before(change))
+    return rows[::-1]
 
 
 def _values_before(change: dict[str, Any]) -> dict[str, Any]:
