@@ -175,16 +175,16 @@ def _refuse_old_result(found: Comparison, directory: RunDirectory, rounds: int) 
 
 
 def close_run(
-    opening: Opening, directory: RunDirectory, last_round: int, *, in_background: bool
+    at_start: Fingerprints | None, directory: RunDirectory, last_round: int, *, in_background: bool
 ) -> None:
-    """Record what has changed while the run went on."""
+    """Record what has changed while the run went on. A finished run has no `at_start`."""
     remove_abandoned_drafts(directory.path / manifest.FOLDER)
     record = directory.read_record() or {}
     before = copy.deepcopy(record)
-    if not opening.finished:
+    if at_start is not None:
         # Endpoints have these as they were at the start, while later cells may set them anew.
         shipped = ("trainer", "client") if in_background else ()
-        opening.fingerprints.allow_for_the_run(record["fingerprints"][-1], except_for=shipped)
+        at_start.allow_for_the_run(record["fingerprints"][-1], except_for=shipped)
     of_data = data_changes(directory.path, last_round)
     of_settings = [change for change in record["changes"] if not change.get("of_data")]
     record["changes"] = sorted(of_settings + of_data, key=itemgetter("from_round"))

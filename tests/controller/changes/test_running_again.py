@@ -1,5 +1,6 @@
 """The same `output_dir`, after an edit to a cell, a helper module or a file."""
 
+import gc
 import sys
 import textwrap
 import threading
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import flox
+from flox.runs.checkpoints import Checkpoint
 from flox.trainers import DeltaTrainer
 from tests.rigs.kernel import CellError, Kernel
 from tests.rigs.processes import flox_command
@@ -204,6 +206,21 @@ def test_a_run_goes_on_under_tensor_names_that_the_trainer_knows(cell, federate)
     with pytest.raises(flox.FloxError, match="another structure"):
         federate(scope["Renamed"]()).run(2)
     assert federate(scope["Knowing"]()).run(2).weights["w"][0] == 2
+
+
+def test_what_is_kept_for_comparing_holds_no_model(federate):
+    def count(event):
+        gc.collect()
+        rounds = {o.round for o in gc.get_objects() if type(o) is Checkpoint and "v" in o.weights}
+        alive.append(rounds)
+
+    class Named(DeltaTrainer):
+        def initial_weights(self, seed):
+            return {"v": np.zeros(1)}
+
+    alive = []
+    federate(Named()).run(2, callbacks=[count])
+    assert alive[-1] == {2}
 
 
 def test_what_cannot_be_compared_is_said(cell, federate):
