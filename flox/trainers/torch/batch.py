@@ -96,6 +96,14 @@ def split(batch: Any) -> tuple[tuple[Any, ...], Any]:
     return (tuple(batch[:-1]), batch[-1]) if len(batch) > 1 else split(batch[0])
 
 
+def field(outputs: Any, name: str) -> Any:
+    return outputs.get(name) if isinstance(outputs, Mapping) else getattr(outputs, name, None)
+
+
+def logits_of(outputs: Any) -> Any:
+    return outputs if (logits := field(outputs, "logits")) is None else logits
+
+
 def with_targets(batch: Any, targets: torch.Tensor) -> Any:
     """A batch that has targets, with others in their place."""
     if isinstance(batch, Mapping):

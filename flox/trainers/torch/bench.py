@@ -53,7 +53,7 @@ class Bench:
         self._may_have_own_loss = self._scorer.is_default and (
             "forward" in overridden or takes_labels(model)
         )
-        self._pairing = Pairing("training_step" if self.has_own_step else "the model's loss")
+        self._pairing = Pairing("training_step" if self.has_own_step else "the model's loss", model)
         self._is_first = True
         # Other batch sizes would have it compiled again.
         self._can_replay = not is_compiled(model)
@@ -132,7 +132,7 @@ class Bench:
         return logits_in(outputs, rows_in(batch)), targets
 
     def _paired(self, method: Callable[[torch.nn.Module, Any], Any], batch: Any) -> Paired:
-        inputs, given = split(batch)
+        given = split(batch)[1]
 
         def call(_: Any, targets: Any) -> Any:
             with undone_on_failure(self.model) if self._is_first else nullcontext():
@@ -140,9 +140,4 @@ class Bench:
                     self.model, batch if targets is given else with_targets(batch, targets)
                 )
 
-        return self._pairing.call_model(call, inputs, given, _shape_of_outputs)
-
-
-def _shape_of_outputs(result: Any) -> torch.Size | None:
-    logits = logits_in(result[0]) if isinstance(result, tuple) else None
-    return logits.shape if isinstance(logits, torch.Tensor) else None
+        return self._pairing.call(call, batch, given)

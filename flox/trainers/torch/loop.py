@@ -32,6 +32,7 @@ def train(
 ) -> tuple[int, Any]:
     """Return the number of steps, and the last batch."""
     task, trained, batch = task_or_idle(), replica.trained_parameters(), None
+    _check_parameters(optimizer, replica.model)
     corrector = GradientCorrector(task.correction, trained) if task.correction else None
     stepper = _Stepper(optimizer, corrector)
     for batch in feed.training():
@@ -48,6 +49,18 @@ def train(
         raise ArrayError("y", "there is nothing to train on: every label is to be ignored")
     stepper.finish(trained, start)
     return stepper.steps, batch
+
+
+def _check_parameters(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> None:
+    own = set(model.parameters())
+    for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+        is_trained = isinstance(parameter, torch.nn.Parameter) and parameter.requires_grad
+        if is_trained and parameter not in own:
+            raise SettingsError(
+                f"the optimizer holds a parameter shaped {list(parameter.shape)} that is not the "
+                "model's, so its training would be lost. Make it a part of the model that "
+                "model_fn builds"
+            )
 
 
 def _loss(bench: Bench, batch: Any) -> torch.Tensor:
@@ -107,8 +120,7 @@ class _Stepper:
         if are_left and self._has_had_a_rate and all(unchanged):
             raise SettingsError(
                 f"the optimizer applied none of the gradients of the task's {self.steps} steps. "
-                "It must hold the parameters of the model that it is made for, and if it "
-                "accumulates gradients, a task needs at least that many steps"
+                "If it accumulates them over several steps, a task needs at least that many"
             )
 
     def _backward(self, loss: torch.Tensor, *, first: bool) -> torch.Tensor:

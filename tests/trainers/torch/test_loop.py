@@ -142,9 +142,10 @@ def test_lbfgs_gets_its_closure(mu):
     assert flat(weights) == pytest.approx(flat(expected), abs=1e-4)
 
 
-def test_an_optimizer_of_another_model_is_refused():
-    trainer = TorchTrainer(dense, optimizer_fn=lambda _: torch.optim.SGD(dense().parameters()))
-    with pytest.raises(flox.FloxError, match="applied none of the gradients"):
+def test_an_optimizer_of_parameters_outside_the_model_is_refused():
+    temperature = nn.Parameter(torch.ones(1))
+    trainer = TorchTrainer(dense, optimizer_fn=lambda own: torch.optim.SGD([*own, temperature]))
+    with pytest.raises(flox.FloxError, match=r"a parameter shaped \[1\] that is not the model's"):
         fit(trainer)
 
 

@@ -123,7 +123,7 @@ def test_the_loss_is_that_of_all_the_rows(name):
 
 
 @pytest.mark.parametrize("name", ["tokens", "tokens, by hand", "weights, subclass", "sum, by hand"])
-def test_so_is_the_training_loss(name):
+def test_the_training_loss_is_that_of_all_the_rows(name):
     model_fn, (x, y), loss_fn, plain = LOSSES[name]
     trainer, rows = TorchTrainer(model_fn, loss_fn=loss_fn), y.reshape(ROWS, -1).max(1) > 0
     expected = plain(outputs_of(trainer, x[rows]), torch.tensor(y[rows])).item()

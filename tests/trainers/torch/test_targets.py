@@ -46,6 +46,12 @@ class Stepping(TorchTrainer):
         return functional.mse_loss(model(x), y)
 
 
+class SteppingByHand(TorchTrainer):
+    def training_step(self, model, batch):
+        x, y = batch.values() if isinstance(batch, dict) else batch
+        return (model(x) - y).square().mean()
+
+
 REGRESSIONS = {
     "lambda": TorchTrainer(LINE, loss_fn=lambda o, t: ((o - t) ** 2).mean()),
     "each row": TorchTrainer(LINE, loss_fn=lambda o, t: (o - t) ** 2),
@@ -57,6 +63,7 @@ REGRESSIONS = {
     "flat model": TorchTrainer(partial(Squeezing, 1, 1), loss_fn=Squares),
     "own loss": TorchTrainer(partial(WithOwnLoss, 1, 1)),
     "step": Stepping(LINE),
+    "step by hand": SteppingByHand(LINE),
 }
 
 
@@ -119,12 +126,36 @@ def test_a_loss_that_orders_the_targets_gets_them_as_it_expects(loss_fn):
         TorchTrainer(partial(nn.Linear, 1, 3), loss_fn=nn.MSELoss),
         TorchTrainer(partial(nn.Linear, 1, 3), loss_fn=lambda o, t: (o - t).abs().mean()),
         Stepping(partial(nn.Linear, 1, 3)),
+        SteppingByHand(partial(nn.Linear, 1, 3)),
     ],
-    ids=["built in", "lambda", "step"],
+    ids=["built in", "lambda", "step", "step by hand"],
 )
 def test_one_target_for_three_outputs_is_refused(trainer, batch_size, y):
     with pytest.raises(flox.FloxError, match="meet targets that are not its own"):
         fit(trainer, (X, y), batch_size=batch_size)
+
+
+def test_one_target_for_three_outputs_is_refused_in_a_models_own_loss():
+    with pytest.raises(flox.FloxError, match="the model's loss compares outputs shaped"):
+        fit(TorchTrainer(partial(WithOwnLoss, 1, 3)), (X, Y[:, None]))
+
+
+def test_targets_that_flox_cannot_reshape_are_not_broadcast_either():
+    by_name = TorchTrainer(LINE, loss_fn=lambda o, t: (o - t["dose"]).square().mean())
+    for trainer, data in (
+        (SteppingByHand(LINE), {"input": X, "dose": Y}),
+        (by_name, [(x, {"dose": y}) for x, y in zip(X, Y, strict=True)]),
+    ):
+        with pytest.raises(flox.FloxError, match=r"\[32, 1\] with targets shaped \[32\]"):
+            fit(trainer, data)
+
+
+def test_a_layer_may_be_as_wide_as_the_batch_is_long():
+    class Spreading(nn.Linear):
+        def forward(self, x):
+            return super().forward(x * self.weight[0])
+
+    assert fit(SteppingByHand(partial(Spreading, 32, 1)), (X, Y)).steps == 2
 
 
 def test_the_site_with_too_few_targets_is_left_out_and_named(sites):

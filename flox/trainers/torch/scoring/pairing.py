@@ -8,11 +8,13 @@ form of the targets with which nothing fails or broadcasts.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from contextlib import ExitStack
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
 from flox.core.errors import ArrayError, FloxError
+from flox.trainers.torch.batch import logits_of, tensors_in
 from flox.trainers.torch.scoring.watch import BroadcastError, Watch, differ_only_in_ones
 
 
@@ -21,73 +23,67 @@ class Paired(NamedTuple):
     watch: Watch
 
 
-class Pairing:
-    """For one function of the user's, which messages call `name`."""
+#: A shape and a dtype, or None for targets that are not one tensor, and so stay as they are.
+_Form: TypeAlias = tuple[torch.Size, torch.dtype] | None
 
-    def __init__(self, name: str) -> None:
+
+class Pairing:
+    """For one function of the user's, which messages call `name`. It may also run a `model`."""
+
+    def __init__(self, name: str, model: torch.nn.Module | None = None) -> None:
         self._name = name
+        self._model = model
         self._chosen: dict[Hashable, int] = {}
 
-    def call(self, function: Callable[[Any, Any], Any], outputs: Any, targets: Any) -> Paired:
-        """Call `function(outputs, targets)`, which must be free of side effects if it fails."""
-        if not isinstance(targets, torch.Tensor):
-            return _watched(Watch(), function, outputs, targets)
-        shape = outputs.shape if isinstance(outputs, torch.Tensor) else None
-        forms = _forms(targets, outputs)
-        return self._first_fit(function, outputs, targets, forms, Exception, lambda result: shape)
-
-    def call_model(
-        self,
-        function: Callable[[Any, Any], Any],
-        inputs: Any,
-        targets: Any,
-        shape_of: Callable[[Any], Any],
-    ) -> Paired:
-        """As `call`, for code that runs the model too. `shape_of(result)` is its outputs'."""
-        if not isinstance(targets, torch.Tensor):
-            return _watched(Watch(), function, inputs, targets)
-        forms = _forms(targets, None)
-        return self._first_fit(function, inputs, targets, forms, BroadcastError, shape_of)
-
-    def _first_fit(
-        self,
-        function: Callable[[Any, Any], Any],
-        first: Any,
-        targets: torch.Tensor,
-        forms: list[tuple[torch.Size, torch.dtype]],
-        retried: type[Exception],
-        shape_of: Callable[[Any], Any],
-    ) -> Paired:
-        kind = tuple((_ones(shape), dtype) for shape, dtype in forms), _ones(_shape(first))
+    def call(self, function: Callable[[Any, Any], Any], first: Any, targets: Any) -> Paired:
+        """Call `function(first, targets)`. `first` is the outputs, or else the model's batch."""
+        forms = _forms(targets, first if self._model is None else None)
+        shapes = [form[0] for form in forms if form] + [t.shape for t in tensors_in(first)]
+        kind = (
+            getattr(targets, "dtype", None),
+            len(forms),
+            *(tuple(n == 1 for n in s) for s in shapes),
+        )
         if (chosen := self._chosen.get(kind)) is not None:
-            return _watched(Watch(), function, first, _in_form(targets, *forms[chosen]))
+            return _watched(Watch(), function, first, _in_form(targets, forms[chosen]))
 
-        failures: dict[tuple[torch.Size, torch.dtype], Exception] = {}
-        found = None
-        for index, (shape, dtype) in enumerate(forms):
-            if found and shape != targets.shape:
+        failures: dict[_Form, Exception] = {}
+        given, found = (targets.shape, targets.dtype) if forms[0] else None, None
+        for index, form in enumerate(forms):
+            is_reshaped = form is not None and form[0] != targets.shape
+            if found and is_reshaped:
                 continue
-            watch, formed = Watch(), _in_form(targets, shape, dtype)
-            watch.trace(first, formed)
             try:
-                paired = _watched(watch, function, first, formed)
-                if (outputs := shape_of(paired.result)) in watch.unequal:
-                    raise BroadcastError(outputs, shape)
+                found = self._traced(function, first, _in_form(targets, form))
             except FloxError:
                 raise
             except Exception as error:
-                if not failures and not isinstance(error, retried):
+                # A model that fails by itself is not run again.
+                if self._model is not None and not (failures or isinstance(error, BroadcastError)):
                     raise
-                is_unequal = (outputs := shape_of(None)) in watch.unequal
-                failures[shape, dtype] = BroadcastError(outputs, shape) if is_unequal else error
+                failures[form] = error
                 continue
-            found, self._chosen[kind] = paired, index
+            self._chosen[kind] = index
             # Code that sorts or indexes by the targets was written for their shape as given.
-            if shape == targets.shape or not watch.shape_matters or retried is BroadcastError:
+            if self._model is not None or not (is_reshaped and found.watch.shape_matters):
                 break
         if found:
             return found
-        raise self._explained(failures[targets.shape, targets.dtype])
+        raise self._explained(failures[given])
+
+    def _traced(self, function: Callable[[Any, Any], Any], first: Any, targets: Any) -> Paired:
+        watch, outputs = Watch(), [first] if self._model is None else []
+        watch.trace(first, targets, self._model)
+        with ExitStack() as undo:
+            if self._model is not None and not isinstance(self._model, torch.jit.ScriptModule):
+                hook = self._model.register_forward_hook(lambda *call: outputs.append(call[2]))
+                undo.enter_context(hook)
+            try:
+                return _watched(watch, function, first, targets)
+            finally:  # This also explains a failure.
+                for tensor in map(logits_of, outputs):
+                    if isinstance(tensor, torch.Tensor) and tensor.shape in watch.unequal:
+                        raise BroadcastError(tensor.shape, targets.shape)
 
     def _explained(self, error: Exception) -> Exception:
         if not isinstance(error, BroadcastError):
@@ -95,7 +91,7 @@ class Pairing:
         return ArrayError(
             "y",
             f"{self._name} compares {error}, so that an output would meet targets that are not "
-            "its own. Give y one value for each output. If one target is meant for several "
+            "its own. Give both the same shape. If one target is meant for several "
             "outputs, use targets.expand_as(outputs)",
         )
 
@@ -105,8 +101,10 @@ def _watched(watch: Watch, function: Callable[[Any, Any], Any], *arguments: Any)
         return Paired(function(*arguments), watch)
 
 
-def _forms(targets: torch.Tensor, outputs: Any) -> list[tuple[torch.Size, torch.dtype]]:
+def _forms(targets: Any, outputs: Any) -> list[_Form]:
     """The shapes and dtypes to try, the likeliest first."""
+    if not isinstance(targets, torch.Tensor):
+        return [None]
     given = targets.shape
     flat = torch.Size([*given[:1], *(size for size in given[1:] if size != 1)])
     if not isinstance(outputs, torch.Tensor):
@@ -124,13 +122,8 @@ def _forms(targets: torch.Tensor, outputs: Any) -> list[tuple[torch.Size, torch.
     return list(dict.fromkeys((shape, dtype) for shape in shapes for dtype in dtypes))
 
 
-def _in_form(targets: torch.Tensor, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+def _in_form(targets: Any, form: _Form) -> Any:
+    if form is None:
+        return targets
+    shape, dtype = form
     return (targets if shape == targets.shape else targets.reshape(shape)).to(dtype)
-
-
-def _shape(value: Any) -> torch.Size:
-    return value.shape if isinstance(value, torch.Tensor) else torch.Size()
-
-
-def _ones(shape: torch.Size) -> tuple[bool, ...]:
-    return tuple(size == 1 for size in shape)

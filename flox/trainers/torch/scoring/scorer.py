@@ -14,7 +14,7 @@ import torch
 from torch.nn import functional
 
 from flox.core.errors import DataError, SettingsError
-from flox.trainers.torch.batch import IGNORED, mapped
+from flox.trainers.torch.batch import IGNORED, field, logits_of, mapped
 from flox.trainers.torch.scoring.classes import Answers, Classes, aligned_classes, checked_classes
 from flox.trainers.torch.scoring.denominators import AS_CROSS_ENTROPY, Reading, counts_of
 from flox.trainers.torch.scoring.loss_calls import LossCall
@@ -149,11 +149,11 @@ class Scorer:
 
 def own_loss_in(outputs: Any) -> Any:
     is_number = isinstance(outputs, torch.Tensor) and outputs.ndim == 0
-    return outputs if is_number else _field(outputs, "loss")
+    return outputs if is_number else field(outputs, "loss")
 
 
 def logits_in(outputs: Any, rows: int = 0) -> Any:
-    logits = outputs if (found := _field(outputs, "logits")) is None else found
+    logits = logits_of(outputs)
     if not isinstance(logits, torch.Tensor):
         return logits
     # A model that ends in `squeeze()` loses the axis of a batch with one row.
@@ -201,10 +201,6 @@ def _predictions(
     labels = classes.labels
     is_void = (labels == _VOID) & (classes.scores.shape[1] <= _VOID)
     return classes.where((labels >= 0) & (labels != ignored) & ~is_void)
-
-
-def _field(outputs: Any, name: str) -> Any:
-    return outputs.get(name) if isinstance(outputs, Mapping) else getattr(outputs, name, None)
 
 
 def _require_tensors(logits: object, targets: object) -> None:

@@ -34,8 +34,11 @@ class BroadcastError(Exception):
 
 
 class _Origin(enum.Flag):
-    OUTPUTS = enum.auto()
+    """What a tensor was computed from."""
+
+    PARAMETERS = enum.auto()
     TARGETS = enum.auto()
+    OUTPUTS = PARAMETERS | TARGETS
 
 
 class Watch(TorchFunctionMode):  # type: ignore[misc]
@@ -51,11 +54,16 @@ class Watch(TorchFunctionMode):  # type: ignore[misc]
         self._origins: WeakIdKeyDictionary | None = None
         self._targets: torch.Tensor | None = None
 
-    def trace(self, outputs: Any, targets: torch.Tensor) -> None:
-        """Follow what is computed from each. A model's inputs may stand for its outputs."""
-        self._origins, self._targets = WeakIdKeyDictionary(), targets
-        self._origins[targets] = _Origin.TARGETS
-        self._mark(tensors_in(outputs), _Origin.OUTPUTS)
+    def trace(self, first: Any, targets: Any, model: torch.nn.Module | None) -> None:
+        """Follow what is computed from `targets`, and from outputs or a `model`'s batch.
+
+        Any tensor of a batch may be a target, until the model's parameters have touched it.
+        """
+        self._origins = WeakIdKeyDictionary()
+        self._targets = targets if isinstance(targets, torch.Tensor) else None
+        self._mark(tensors_in(targets), _Origin.TARGETS)
+        self._mark(tensors_in(first), _Origin.OUTPUTS if model is None else _Origin.TARGETS)
+        self._mark(() if model is None else model.parameters(), _Origin.PARAMETERS)
 
     def __torch_function__(
         self,
@@ -86,22 +94,24 @@ class Watch(TorchFunctionMode):  # type: ignore[misc]
 
     def _inspect(self, func: object, name: str, operands: list[torch.Tensor]) -> _Origin:
         """Raise if the call would broadcast by accident. Return the origin of its result."""
-        if self._origins is None or self._targets is None:
+        if self._origins is None:
             return _Origin(0)
         origins = [(tensor, self._origins.get(tensor, _Origin(0))) for tensor in operands]
         targets = [tensor for tensor, origin in origins if origin is _Origin.TARGETS]
-        outputs = [tensor for tensor, origin in origins if _Origin.OUTPUTS in origin]
+        outputs = [tensor for tensor, origin in origins if origin is _Origin.OUTPUTS]
         if func in ELEMENTWISE_LOSSES:  # Its third tensor would hold weights.
             pair = [origin for _, origin in origins[:2]]
-            if _Origin.TARGETS in pair and _core(operands[0].shape) != _core(operands[1].shape):
+            are_rows = _Origin.TARGETS in pair and operands[pair.index(_Origin.TARGETS)].ndim
+            if are_rows and _core(operands[0].shape) != _core(operands[1].shape):
                 raise BroadcastError(operands[0].shape, operands[1].shape)
         elif name in _ELEMENTWISE:
             for output, target in ((output, target) for output in outputs for target in targets):
                 if _crosses(output.shape, target.shape):
                     raise BroadcastError(output.shape, target.shape)
-                are_all = name in _DIFFERENCES or target is self._targets
-                if are_all and output.numel() != target.numel() == self._targets.numel():
-                    self.unequal |= {output.shape} if target.shape == self._targets.shape else set()
+                are_all = target.shape == getattr(self._targets, "shape", None)
+                is_compared = name in _DIFFERENCES or target is self._targets
+                if are_all and is_compared and output.numel() != target.numel():
+                    self.unequal.add(output.shape)
         elif targets and name not in _SHAPE_BLIND:
             self.shape_matters = True
         if name in ("to", "type_as", "view_as", "reshape_as", "expand_as"):
