@@ -60,12 +60,16 @@ class Broadcasts:
         self._ops = list(_meetings(traced.graph, inputs[:x_count], inputs[x_count:][:y_count]))
 
     def across_rows(self) -> list[str]:
-        """The operations that pair each row's target with the output of every other row."""
+        """The operations that pair each row's target with the output of every other row.
+
+        Code that means to do so gives both the same number of axes.
+        """
         return [
             op.name
             for op in self._ops
             if _sizes(op.outputs[0]).count(_ROWS) > 1
             and all(_sizes(tensor).count(_ROWS) == 1 for tensor in op.inputs)
+            and len({tensor.shape.rank for tensor in op.inputs}) > 1
         ]
 
     def across_outputs(self, shape: tuple[int | None, ...]) -> bool:

@@ -140,9 +140,24 @@ def test_labels_1_and_2_are_refused_for_one_output(last, loss):
 
 def test_a_rows_weight_goes_to_each_of_its_tokens():
     """With as many rows as tokens, Keras would weigh the tokens by their place."""
-    trainer, weights = sequential(lambda: layers.Dense(1), shape=(4, FEATURES), loss="mse")
+    trainer, weights = sequential(lambda: layers.Dense(2), shape=(4, FEATURES), loss="mse")
     x, given = blobs(16)[0].reshape(4, 4, -1), np.arange(4.0)
-    y = np.arange(16.0).reshape(4, 4)
-    errors = (outputs_of(trainer, weights, x)[..., 0] - y) ** 2
+    y = np.arange(32.0).reshape(4, 4, 2)
+    errors = (outputs_of(trainer, weights, x) - y) ** 2
     loss = trainer.evaluate(weights, (x, y, given), {}).metrics["loss"]
-    assert loss == pytest.approx(np.mean(errors * given[:, None]), 1e-5)
+    assert loss == pytest.approx(np.mean(errors * given[:, None, None]), 1e-5)
+
+
+def test_a_loss_may_compare_rows_on_purpose():
+    def contrastive(y, out):
+        column = ops.reshape(ops.cast(y, "float32"), (-1, 1))
+        same = ops.cast(ops.equal(column, ops.transpose(column)), "float32")
+        similarity = ops.matmul(out, ops.transpose(out))
+        return ops.mean((similarity - same) ** 2 + column * ops.sum(out, axis=1)[None])
+
+    trainer, weights = sequential(lambda: layers.Dense(4), loss=contrastive)
+    x, y = blobs(10)
+    out = outputs_of(trainer, weights, x)
+    expected = np.mean((out @ out.T - np.equal.outer(y, y)) ** 2 + np.outer(y, out.sum(axis=1)))
+    loss = trainer.evaluate(weights, (x, y), {"batch_size": 3}).metrics["loss"]
+    assert loss == pytest.approx(expected, 1e-5)

@@ -106,24 +106,29 @@ class Target:
 
     @cached_property
     def _treats_outputs_alike(self) -> bool:
-        """Whether the loss would fit every output to one target, unlike classes or quantiles."""
+        """Whether the loss would fit every output to one target, unlike labels or quantiles."""
         if self._loss_is_bypassed:
             return False
         shape = (4, *(size or 2 for size in self.shape[1:]))
         outputs = np.random.default_rng(0).uniform(0.1, 0.9, shape).astype(np.float32)
-        y = ops.convert_to_tensor(np.round(outputs[..., :1]))
-        loss = self.output.loss if callable(self.output.loss) else None
-        if not is_from_keras(self._model.compute_loss):
-            loss = lambda y, out: self._model.compute_loss(None, y, out, None)  # noqa: E731
+        y = np.round(outputs[..., :1])
         try:
-            usual, turned, changed = (
-                ops.convert_to_numpy(loss(y, ops.convert_to_tensor(each)))  # type: ignore[misc]
-                for each in (outputs, np.roll(outputs, 1, axis=-1), outputs / 2)
+            usual, repeated, turned, halved = (
+                self._loss_of(y, outputs),
+                self._loss_of(y.repeat(shape[-1], axis=-1), outputs),
+                self._loss_of(y, np.roll(outputs, 1, axis=-1)),
+                self._loss_of(y, outputs / 2),
             )
-        except Exception:  # Then it takes something other than a column of numbers.
+        except Exception:  # Then it takes a column as something else, such as labels.
             return False
-        same = np.isclose(usual.mean(), [turned.mean(), changed.mean()], rtol=1e-5, atol=0)
-        return bool(same[0] and not same[1])
+        same = np.isclose(usual, [repeated, turned, halved], rtol=1e-5, atol=0)
+        return bool(same[0] and same[1] and not same[2])
+
+    def _loss_of(self, y: Array, outputs: Array) -> float:
+        tensors = ops.convert_to_tensor(y), ops.convert_to_tensor(outputs)
+        if is_from_keras(self._model.compute_loss):
+            return float(ops.mean(self.output.loss(*tensors)))
+        return float(ops.mean(self._model.compute_loss(None, *tensors, None)))
 
     def _misfit(self, y: Array) -> ArrayError:
         name = f" {self.output.key!r}" if len(getattr(self._model, "outputs", ())) > 1 else ""
