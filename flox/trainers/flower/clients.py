@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from flox.client.client import data_seed
 from flox.core.config import Config
+from flox.core.disclosure import confidential
 from flox.core.errors import SettingsError
 from flox.trainers.flower.configs import with_flower_names
 from flox.trainers.flower.context import load_context, save_context
@@ -69,7 +70,8 @@ def _as_numpy_client(client: Any) -> Any:
     is_low_level = hasattr(client, "to_client") and not _is_numpy_client(client)
     if is_low_level or isinstance(client, type) or not callable(getattr(client, "fit", None)):
         hint = ". If that is from to_client(), leave the call out" if is_low_level else ""
-        raise SettingsError(f"client_fn must return a Flower NumPyClient, not {client!r:.80}{hint}")
+        found = type(client).__name__ + confidential(f" ({client!r:.80})")
+        raise SettingsError(f"client_fn must return a Flower NumPyClient, not {found}{hint}")
     return client
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
+from flox.core.disclosure import confidential
 from flox.core.errors import FloxError, WeightsError
 from flox.core.messages import plain_json
 from flox.core.trainer import Evaluation, Update
@@ -33,7 +34,8 @@ def as_evaluation(result: object) -> Evaluation:
     if rows == 0:
         raise FloxError("the client scored no examples. Does it have an evaluate method?")
     if not isinstance(loss := plain_json(loss), int | float):
-        raise FloxError(f"the client's evaluate must return a number as the loss, not {loss!r:.80}")
+        found = type(loss).__name__ + confidential(f" ({loss!r:.80})")
+        raise FloxError(f"the client's evaluate must return a number as the loss, not {found}")
     scores = {**_metrics(reported, "eval"), "loss": loss}
     numbers = {name: v for name, v in scores.items() if isinstance(v, int | float)}
     counts = {name: numbers.pop(name) for name in list(numbers) if _COUNT.fullmatch(name)}
