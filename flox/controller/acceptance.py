@@ -10,6 +10,7 @@ from flox.core.arguments import is_finite_number
 from flox.core.errors import WeightsError
 from flox.core.trainer import Evaluation, Update
 from flox.core.weights import Weights, check_finite, check_structure, size_in_bytes, split_extras
+from flox.strategies.overflow import BoundedUpdate
 
 #: No endpoint has more rows, or takes more steps.
 MAX_SAMPLES_COUNT = 10**12
@@ -25,16 +26,16 @@ def accepted_update(outcome: Outcome, model: Weights, sent_extras: Weights) -> U
         _weights(outcome, size_in_bytes(model) + size_in_bytes(sent_extras))
     )
     check_structure(weights, model)
-    check_finite(weights)
+    bound = check_finite(weights)
     try:
         if extras and sent_extras:
             check_structure(extras, sent_extras, model_name="strategy")
-        check_finite(extras)
+        bound = max(bound, check_finite(extras))
     except WeightsError as error:
         raise WeightsError(f"extras: {error}") from None
     steps, denominators = steps_in(result), _denominators(result)
     counts = _counts(result.get("update_counts"))
-    return Update(
+    return BoundedUpdate(
         weights,
         count,
         metrics,
@@ -42,6 +43,7 @@ def accepted_update(outcome: Outcome, model: Weights, sent_extras: Weights) -> U
         extras=extras,
         counts=counts,
         denominators=denominators,
+        bound=bound,
     )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from flox.controller.acceptance import MAX_SAMPLES_COUNT
 from flox.controller.schedule import Schedule
-from flox.core.errors import RoundError, WeightsError
+from flox.core.errors import RoundError, WeightsError, warn
 from flox.core.trainer import Update, overrides
 from flox.core.weights import (
     Weights,
@@ -63,32 +63,37 @@ class ServerStep:
         self._fold: GradualNova | ChangeFold | Fold
         self._overflow: OverflowCheck | None = None
         self._widens = False
+        #: The steps that each update reported, and its endpoint.
+        self._steps: list[tuple[int, str]] = []
 
     def begin(self, *, selected: int) -> None:
         strategy, schedule, aggregator = self._strategy, self._schedule, self._strategy.aggregator
         state, model = self._before.strategy_state, self._before.weights
         trained, per_step = self._trained.keys(), strategy.normalizes_steps
-        overflow: OverflowCheck | None = OverflowCheck(strategy, self._trained)
-        if schedule.balance and overrides(strategy, FedAvg, "step"):
-            # What GradualNova owes acts as momentum. With a server optimizer's too, it diverges.
-            self._fold = ChangeFold(aggregator, model, trained, per_step=True, harmonic=True)
-        elif schedule.balance:
-            self._fold = GradualNova(aggregator, model, trained, section(state, _BALANCE))
-            overflow = OverflowCheck(strategy, self._trained, MAX_SAMPLES_COUNT)
-        elif per_step:
-            self._fold = ChangeFold(aggregator, model, trained, per_step=True)
-            overflow = OverflowCheck(strategy, self._trained, MAX_SAMPLES_COUNT)
-        elif schedule.buffer_size:
-            self._fold = ChangeFold(aggregator, model, trained, per_step=False)
+        # What GradualNova owes acts as momentum. With a server optimizer's too, it diverges.
+        harmonic = schedule.balance and overrides(strategy, FedAvg, "step")
+        stretches = (per_step or schedule.balance) and not harmonic
+        check = OverflowCheck(strategy, self._trained, MAX_SAMPLES_COUNT if stretches else None)
+        self._overflow, has_room = check, check.has_room_for
+        if schedule.balance and not harmonic:
+            self._fold = GradualNova(aggregator, model, trained, has_room, section(state, _BALANCE))
+        elif harmonic or per_step or schedule.buffer_size:
+            self._fold = ChangeFold(
+                aggregator,
+                model,
+                trained,
+                has_room,
+                per_step=per_step or harmonic,
+                harmonic=harmonic,
+            )
         elif isinstance(aggregator, PrivateMean):
             self._fold = aggregator.begin(model, trained=trained, selected=selected)
-            overflow = None  # It clips every change.
+            self._overflow = None  # It clips every change.
         else:
             self._widens = not getattr(aggregator, "takes_short_floats", False)
             self._fold = aggregator.begin(widened(model) if self._widens else model)
             if not _may_overflow(strategy):
-                overflow = None
-        self._overflow = overflow
+                self._overflow = None
 
     def extras(self, endpoint_count: int) -> Weights:
         return as_weights(self._strategy.extras(self._trained, self._state, endpoint_count))
@@ -101,6 +106,7 @@ class ServerStep:
             self._overflow.check(endpoint, update, trained, self._state)
         if isinstance(self._fold, GradualNova | ChangeFold):
             self._fold.add(update, start, staleness)
+            self._steps.append((update.steps or 1, endpoint))
         elif self._widens:
             self._fold.add(replace(update, weights=widened(update.weights)))
         else:
@@ -126,7 +132,17 @@ class ServerStep:
                 f"round {done + 1} failed: {type(self._strategy).__name__} made a model or state "
                 f"that cannot be used: {error}. The model of round {done} is kept."
             ) from None
+        if isinstance(self._fold, GradualNova | ChangeFold) and self._fold.is_cut:
+            self._warn_of_steps()
         return weights, state
+
+    def _warn_of_steps(self) -> None:
+        (fewest, slowest), (most, fastest) = min(self._steps), max(self._steps)
+        warn(
+            f"round {self._before.round + 1}: endpoint {fastest!r} reported {most:,} steps and "
+            f"endpoint {slowest!r} {fewest:,}. Making up for that would overflow the model, so no "
+            "change was stretched in this round. Check the `steps` that these two report"
+        )
 
     def _stepped(self, aggregate: Unrounded) -> tuple[Unrounded, Weights]:
         strategy, trained = self._strategy, self._trained
@@ -135,14 +151,15 @@ class ServerStep:
         if isinstance(strategy, ServerOptimizer) and not overrides(
             strategy, ServerOptimizer, "step"
         ):
-            change = {name: aggregate.change(name, x) for name, x in trained.items()}
+            change = {name: aggregate.take_change(name, x) for name, x in trained.items()}
             steps, state = strategy.steps_for(trained, change, self._state)
             return aggregate | Unrounded(trained, as_weights(steps)), state
         averaged, remainders = self._rounded(aggregate, widened(trained), _AGGREGATE_REMAINDERS)
         stepped, state = strategy.step(trained, averaged, self._state)
         stepped = as_weights(stepped)
         check_structure(stepped, trained, any_dtype=True)  # It may calculate in wider ones.
-        return aggregate | Unrounded(stepped), as_weights(state) | remainders
+        # The strategy may have kept `averaged`, so the memory that it took is not spare.
+        return replace(aggregate | Unrounded(stepped), spare={}), as_weights(state) | remainders
 
     def _rounded(self, exact: Unrounded, like: Weights, title: str) -> tuple[Weights, Weights]:
         """The weights in the dtypes of `like`, and the state's section for their remainders."""

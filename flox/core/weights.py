@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -39,7 +39,9 @@ _EXTRAS = "flox_extras"
 _USUAL_DTYPES = frozenset(map(np.dtype, ["float32", "float64", "int64"]))
 
 # Arithmetic goes through a tensor in blocks that stay in the processor's cache.
-BLOCK_ELEMENTS = 1 << 16
+BLOCK_ELEMENTS = 1 << 17
+# A checkpoint's remainders are stored by bundle, so another size would be another format.
+_BUNDLE_ELEMENTS = 1 << 16
 
 
 @functools.lru_cache
@@ -83,8 +85,8 @@ def bundles(weights: Weights) -> list[list[str]]:
     for name, array in weights.items():
         if (dtype := array.dtype).kind in "biu":
             continue
-        sizes[dtype] = sizes.get(dtype, BLOCK_ELEMENTS + 1) + array.size
-        if sizes[dtype] > BLOCK_ELEMENTS:
+        sizes[dtype] = sizes.get(dtype, _BUNDLE_ELEMENTS + 1) + array.size
+        if sizes[dtype] > _BUNDLE_ELEMENTS:
             groups.append([])
             open_groups[dtype], sizes[dtype] = groups[-1], array.size
         open_groups[dtype].append(name)
@@ -105,6 +107,21 @@ def separated(flat: Array, names: Sequence[str], like: Weights) -> Weights:
         tensors[name] = flat[start : start + like[name].size].reshape(like[name].shape)
         start += like[name].size
     return tensors
+
+
+def new_tensors(like: Weights, dtype: Callable[[Array], np.dtype[Any]] | None = None) -> Weights:
+    """Empty tensors with the shapes of `like`, and its dtypes or those that `dtype` gives for them.
+
+    Call it on the round's own thread. There malloc hands out what the round before freed, while
+    another thread would get memory that the system has yet to map.
+    """
+    return {name: np.empty(a.shape, dtype(a) if dtype else a.dtype) for name, a in like.items()}
+
+
+def in_blocks(*tensors: Array) -> Iterator[Sequence[Array]]:
+    """Flat views of the same block of each of these C-ordered tensors."""
+    flats = [tensor.reshape(-1) for tensor in tensors]
+    return ([flat[block] for flat in flats] for block in blocks(flats[0].size))
 
 
 def widened(weights: Weights) -> Weights:
@@ -135,13 +152,26 @@ def largest_finite(dtype: np.dtype[Any]) -> float:
 
 def exceeds(tensor: Array, limit: float) -> bool:
     """Whether a float tensor holds NaN, or a value beyond `limit` on either side of zero."""
+    flat = tensor.reshape(-1)
+    return not (_bound(flat) <= limit / 2 or _peak(flat) <= limit)
+
+
+def _bound(flat: Array) -> float:
+    """About the largest size among the values, or more. NaN or infinity if one of them is."""
+    if flat.dtype != np.float32:
+        return _peak(flat)
+    # A sum of squares is the quickest way through. Unlike `dot`, `vdot` does not warn of overflow.
+    squares = sum(float(np.vdot(flat[block], flat[block])) for block in blocks(flat.size))
+    return math.sqrt(squares) if math.isfinite(squares) else _peak(flat)
+
+
+def _peak(flat: Array) -> float:
     # The bits of floats of one sign sort as their sizes do, and short floats are slow to compare.
-    flat, signed, unsigned = tensor.reshape(-1), f"i{tensor.itemsize}", f"u{tensor.itemsize}"
-    above, below = np.array([limit, -limit]).astype(tensor.dtype).view(unsigned).tolist()
-    return any(
-        int(flat[block].view(signed).max()) > above or int(flat[block].view(unsigned).max()) > below
-        for block in blocks(flat.size)
-    )
+    signed, unsigned = flat.view(f"i{flat.itemsize}"), flat.view(f"u{flat.itemsize}")
+    most, sign = 0, 1 << 8 * flat.itemsize - 1
+    for block in blocks(flat.size):
+        most = max(most, int(signed[block].max()), int(unsigned[block].max()) - sign)
+    return float(np.array([most], unsigned.dtype).view(flat.dtype)[0])
 
 
 def norm_of(tensor: Array) -> float:
@@ -248,22 +278,22 @@ def check_structure(
             )
 
 
-def check_finite(weights: Weights) -> None:
+def check_finite(weights: Weights) -> float:
+    """Return a bound on the size of the float values, which the check finds at no further cost."""
     suspects: set[str] = set()
+    bounds = [0.0]
 
     def check(names: list[str]) -> None:
-        if not _is_finite(joined(weights, names)):
+        bounds.append(bound := _bound(joined(weights, names)))
+        if not math.isfinite(bound):
             suspects.update(names)
 
     for_each(check, bundles(weights), size=size_in_bytes(weights))
     for name in weights if suspects else ():
-        if name in suspects and not _is_finite(weights[name].reshape(-1)):
-            kind = "NaN" if np.isnan(weights[name]).any() else "infinity"
+        if name in suspects and not math.isfinite(peak := _peak(weights[name].reshape(-1))):
+            kind = "NaN" if math.isnan(peak) else "infinity"
             raise WeightsError(f"tensor {name!r} is not finite: it holds {kind}")
-
-
-def _is_finite(flat: Array) -> bool:
-    return all(np.isfinite(flat[block]).all() for block in blocks(flat.size))
+    return max(bounds)
 
 
 def _listed(names: list[str], most: int = 5) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from flox.core.arguments import real_number
-from flox.core.weights import Array, Weights
+from flox.core.weights import Array, Weights, in_blocks, new_tensors
 from flox.strategies.fedavg import ServerOptimizer
 
 
@@ -26,16 +26,23 @@ class _Adaptive(ServerOptimizer):
         real_number("tau", self.tau, above=0)
 
     def steps_for(self, model: Weights, change: Weights, state: Weights) -> tuple[Weights, Weights]:
-        steps, moments = {}, {}
-        for name, d in change.items():
-            m = self.beta_1 * state.get(f"m/{name}", 0) + (1 - self.beta_1) * d
-            v = self._second_moment(state.get(f"v/{name}", np.array(self.tau**2, d.dtype)), d**2)
-            steps[name] = self.learning_rate * m / (np.sqrt(v) + self.tau)
-            moments[f"m/{name}"], moments[f"v/{name}"] = m, v
-        return steps, moments
+        moments = new_tensors({f"{k}/{name}": d for name, d in change.items() for k in "mv"})
+        for name, tensor in change.items():
+            starts = {f"m/{name}": 0, f"v/{name}": self.tau**2}
+            earlier = [state[k] if k in state else np.full_like(tensor, starts[k]) for k in starts]
+            for d, m, v, old_m, old_v in in_blocks(tensor, *(moments[k] for k in starts), *earlier):
+                np.multiply(old_m, self.beta_1, out=m)
+                m += np.multiply(d, 1 - self.beta_1, out=v)
+                self._second_moment(old_v, np.square(d, out=d), out=v)
+                np.sqrt(v, out=d)
+                d += self.tau
+                np.divide(m, d, out=d)
+                d *= self.learning_rate
+        return change, moments
 
     @abstractmethod
-    def _second_moment(self, v: Array, square: Array) -> Array: ...
+    def _second_moment(self, v: Array, square: Array, out: Array) -> None:
+        """It may overwrite `square`."""
 
 
 @dataclass(frozen=True)
@@ -44,8 +51,8 @@ class FedAdagrad(_Adaptive):
     beta_1: float = 0.9
     tau: float = 1e-3
 
-    def _second_moment(self, v: Array, square: Array) -> Array:
-        return np.asarray(v + square)
+    def _second_moment(self, v: Array, square: Array, out: Array) -> None:
+        np.add(v, square, out=out)
 
 
 @dataclass(frozen=True)
@@ -59,11 +66,13 @@ class FedAdam(_Adaptive):
         super().__post_init__()
         real_number("beta_2", self.beta_2, minimum=0, below=1)
 
-    def _second_moment(self, v: Array, square: Array) -> Array:
-        return np.asarray(self.beta_2 * v + (1 - self.beta_2) * square)
+    def _second_moment(self, v: Array, square: Array, out: Array) -> None:
+        np.multiply(v, self.beta_2, out=out)
+        square *= 1 - self.beta_2
+        out += square
 
 
 @dataclass(frozen=True)
 class FedYogi(FedAdam):
-    def _second_moment(self, v: Array, square: Array) -> Array:
-        return np.asarray(v - (1 - self.beta_2) * square * np.sign(v - square))
+    def _second_moment(self, v: Array, square: Array, out: Array) -> None:
+        np.subtract(v, (1 - self.beta_2) * square * np.sign(v - square), out=out)

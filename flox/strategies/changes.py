@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Set
+from collections.abc import Callable, Set
 from dataclasses import replace
 
 import numpy as np
@@ -12,11 +12,12 @@ from flox.core.errors import WeightsError
 from flox.core.trainer import Update
 from flox.core.weights import (
     Weights,
-    as_weights,
     change_from,
     check_finite,
+    in_blocks,
     is_integral,
     moved,
+    new_tensors,
     widened,
     working_dtype,
 )
@@ -35,6 +36,9 @@ class ChangeFold(PreciseFold):
     A change counts 1 / sqrt(1 + staleness), as in FedBuff (Nguyen et al., 2022). With `per_step`
     it is divided by its steps and the aggregate is multiplied by the mean steps, as in FedNova.
     The `harmonic` mean keeps the result among the endpoints' own models.
+
+    Which count of steps is false shows only once all are in. So where `has_room` refuses the
+    result, the fewest steps take the mean's place, which stretches no change, and `is_cut` is set.
     """
 
     def __init__(
@@ -42,15 +46,19 @@ class ChangeFold(PreciseFold):
         aggregator: Aggregator,
         model: Weights,
         trained: Set[str],
+        has_room: Callable[[Weights], bool],
         *,
         per_step: bool,
         harmonic: bool = False,
     ) -> None:
         super().__init__(model)
         self._trained = [name for name in model if name in trained]
+        self.is_cut = False
+        self._has_room = has_room
         self._per_step = per_step
         self._harmonic = harmonic
-        unchanged = {n: np.zeros(model[n].shape, working_dtype(model[n])) for n in self._trained}
+        self._changes = new_tensors({n: model[n] for n in self._trained}, working_dtype)
+        unchanged = {name: np.zeros(a.shape, a.dtype) for name, a in self._changes.items()}
         self._buffers = widened({name: a for name, a in model.items() if name not in trained})
         self._fold = aggregator.begin(model | self._buffers | unchanged)
         self._samples: list[int] = []
@@ -62,10 +70,7 @@ class ChangeFold(PreciseFold):
         if steps is None:
             raise WeightsError(NO_STEPS)
         with np.errstate(all="ignore"):
-            changes = {n: change_from(start[n], update.weights[n]) for n in self._trained}
-            if (divisor := steps * math.sqrt(1 + staleness)) != 1:
-                for change in changes.values():
-                    change /= divisor
+            changes = self._scaled_changes(start, update.weights, steps * math.sqrt(1 + staleness))
             buffers = self._damped_buffers(update.weights, staleness)
         if staleness:
             check_finite(buffers)
@@ -82,8 +87,26 @@ class ChangeFold(PreciseFold):
         factor = 1 / self._mean_steps(-1) if self._harmonic else self._mean_steps(1)
         aggregate = unrounded_result(self._fold, self._model)
         trained = {name: self._model[name] for name in self._trained}
-        changes = {n: factor * aggregate.rounded(n, working_dtype(x)) for n, x in trained.items()}
-        return aggregate | Unrounded(trained, as_weights(changes))
+        changes = {name: aggregate.rounded(name, working_dtype(x)) for name, x in trained.items()}
+        steps = self._changes
+        for name, change in changes.items():
+            np.multiply(change, factor, out=steps[name])
+        if min(self._steps) < max(self._steps) and not self._has_room(steps):
+            self.is_cut = True
+            for name, change in changes.items():
+                np.multiply(change, min(self._steps), out=steps[name])
+        return aggregate | Unrounded(trained, steps)
+
+    def _scaled_changes(self, start: Weights, end: Weights, divisor: float) -> Weights:
+        changes = self._changes
+        if not isinstance(self._fold, PreciseFold):  # A user's fold may keep what it is given.
+            changes = new_tensors(changes)
+        for name, tensor in changes.items():
+            for change, old, new in in_blocks(tensor, start[name], end[name]):
+                np.subtract(new, old, out=change, dtype=change.dtype)
+                if divisor != 1:
+                    change /= divisor
+        return changes
 
     def _damped_buffers(self, update: Weights, staleness: int) -> Weights:
         """Between the model's and the update's, so that old statistics do not replace new ones."""

@@ -59,7 +59,7 @@ class ServerOptimizer(FedAvg, ABC):
 
     @abstractmethod
     def steps_for(self, model: Weights, change: Weights, state: Weights) -> tuple[Weights, Weights]:
-        """New arrays to add to the model, given the aggregate's change, and the next state."""
+        """What to add to the model, and the next state. It may write the steps over `change`."""
 
     def step(self, model: Weights, aggregate: Weights, state: Weights) -> tuple[Weights, Weights]:
         change = {name: change_from(x, aggregate[name]) for name, x in model.items()}

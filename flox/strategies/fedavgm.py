@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from flox.core.arguments import real_number
-from flox.core.weights import Array, Weights
+from flox.core.weights import Array, Weights, in_blocks, new_tensors
 from flox.strategies.fedavg import ServerOptimizer
 
 
@@ -20,12 +22,15 @@ class FedAvgM(ServerOptimizer):
         real_number("momentum", self.momentum, minimum=0, below=1)
 
     def steps_for(self, model: Weights, change: Weights, state: Weights) -> tuple[Weights, Weights]:
-        steps, velocity = {}, {}
+        velocity = new_tensors({f"u/{name}": d for name, d in change.items()})
         for name, x in model.items():
-            u = self.momentum * state.get(f"u/{name}", 0) + change[name]
-            steps[name] = self._rate(name, x, state) * u
-            velocity[f"u/{name}"] = u
-        return steps, velocity
+            rate, key = self._rate(name, x, state), f"u/{name}"
+            earlier = state[key] if key in state else np.zeros_like(change[name])
+            for d, u, old in in_blocks(change[name], velocity[key], earlier):
+                np.multiply(old, self.momentum, out=u)
+                u += d
+                np.multiply(u, rate, out=d)
+        return change, velocity
 
     def _rate(self, name: str, x: Array, state: Weights) -> float:
         return self.learning_rate

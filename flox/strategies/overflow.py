@@ -8,14 +8,15 @@ free, and ordinary updates, which are never tried, have room beside it.
 from __future__ import annotations
 
 import copy
+import math
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from flox.core.errors import WeightsError
-from flox.core.trainer import Update
+from flox.core.trainer import Update, overrides
 from flox.core.weights import (
     Array,
     Weights,
@@ -33,6 +34,20 @@ from flox.strategies.fedavg import FedAvg
 
 #: The most momentum that is reckoned with.
 _MOST_MOMENTUM = 0.999
+#: A number of steps is refused if so small a change in each of them would overflow.
+_SMALL_CHANGE = 1e-3
+
+
+@dataclass
+class BoundedUpdate(Update):
+    """With what `check_finite` returned for its weights and extras, which saves a second pass."""
+
+    bound: float = math.inf
+
+
+def is_within(update: Update, limit: float) -> bool:
+    """Whether it is known, without a look, that no value of the update is beyond `limit`."""
+    return isinstance(update, BoundedUpdate) and update.bound <= limit / 2
 
 
 class OverflowCheck:
@@ -45,33 +60,46 @@ class OverflowCheck:
         self._strategy = strategy
         self._model = model
         self._bundles = bundles(model)
-        self._most_steps = most_steps and min(
-            [most_steps, *(largest_finite(model[names[0]].dtype) for names in self._bundles)]
-        )
+        firsts = [model[names[0]] for names in self._bundles]
+        self._least = min(map(_ordinary, firsts), default=math.inf)
+        self._largest = min((largest_finite(x.dtype) for x in firsts), default=math.inf)
+        self._most_steps = most_steps
 
     def check(self, endpoint: str, update: Update, start: Weights, state: Weights) -> None:
         """Raise `WeightsError` to reject the update. No argument is changed."""
         stretch, who = 1.0, type(self._strategy).__name__
         if self._most_steps and update.steps:
-            stretch = self._most_steps / update.steps
-            if stretch < 1:
+            stretch = max(1, min(self._most_steps, self._largest) / update.steps)
+            if update.steps > (limit := self._largest / _SMALL_CHANGE):
                 raise WeightsError(
                     f"steps is {update.steps:,}, which would overflow the model's dtype when the "
-                    f"changes are multiplied by it; the limit is {self._most_steps:,.0f}"
+                    f"changes are multiplied by it; the limit is {limit:,.0f}"
                 )
         with np.errstate(all="ignore"):
             cause = self._huge_part(update, start)
             if cause and not self._fits(endpoint, update, start, state, stretch):
                 raise WeightsError(f"{cause}, which would overflow {who}'s arithmetic")
 
+    def has_room_for(self, changes: Weights) -> bool:
+        """Whether the strategy can take these changes, which were stretched beyond any update's."""
+        for name, change in changes.items():
+            if exceeds(change, _ordinary(x := self._model[name])):
+                start = np.abs(x.astype(change.dtype))
+                fits = (np.abs(x + change) <= np.maximum(start, _half_range(x))).all()
+                if not fits or overrides(self._strategy, FedAvg, "step"):
+                    return False
+        return True
+
     def _huge_part(self, update: Update, start: Weights) -> str | None:
         is_start_huge = self._is_model_huge if start is self._model else self._is_huge(start)
-        if is_start_huge or self._is_huge(update.weights):
+        if is_start_huge or (not is_within(update, self._least) and self._is_huge(update.weights)):
             for name, x in start.items():
                 if (size := _peak(change_from(x, update.weights[name]))) > _ordinary(x):
                     return f"tensor {name!r} changes by {size:.3g}"
         for name, extra in (update.extras or {}).items():
-            if not is_integral(extra) and exceeds(extra, _ordinary(extra)):
+            if is_integral(extra) or is_within(update, _ordinary(extra)):
+                continue
+            if exceeds(extra, _ordinary(extra)):
                 return f"extras: tensor {name!r} holds {_peak(extra):.3g}"
         return None
 

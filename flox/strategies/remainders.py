@@ -1,16 +1,14 @@
 """Rounding to the model's dtypes, with what is left over carried to the next round.
 
 So steps under half a unit in the last place add up, as they do in the master weights of
-mixed-precision training. In float32 few values step so little, and only their remainders are kept.
-The state has two arrays for each dtype: `where`, a packed bit for each value of that dtype in the
-model's order, and the remainders of those `values` whose bit is set.
+mixed-precision training. The state has the remainders of each bundle, under its first tensor's
+name: `values`, and their `places` unless there is one for every value. In float32 few have any.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
-from dataclasses import dataclass, field
-from typing import TypeAlias
+import functools
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -22,6 +20,7 @@ from flox.core.weights import (
     bundles,
     joined,
     moved,
+    new_tensors,
     separated,
     size_in_bytes,
     working_dtype,
@@ -29,84 +28,123 @@ from flox.core.weights import (
 from flox.strategies.unrounded import Unrounded
 
 #: A value that moves by so many units in the last place has a remainder too small to keep.
-_LONG_STEP = 512
-#: Where most of a block's values have a remainder, it is quicker to keep one for all.
+_LONG_STEP = 128
 _ALL = slice(None)
-_Places: TypeAlias = "Array | slice"
-
-
-@dataclass
-class _Remainders:
-    """Those of some tensors. `where` is None if there are none."""
-
-    where: Array | None = None
-    values: list[Array] = field(default_factory=list)
 
 
 def round_and_carry(exact: Unrounded, model: Weights, state: Weights) -> tuple[Weights, Weights]:
     """The weights that follow `model`, in its dtypes, and the state for the next round."""
     weights = {name: exact.base[name] for name in model}
-    groups: dict[np.dtype[np.generic], list[_Bundle]] = defaultdict(list)
-    for names in bundles(model):
-        groups[model[names[0]].dtype].append(_Bundle(names, model))
-    for dtype, group in groups.items() if state else ():
-        _unpack(state, dtype.name, group)
-    every = [bundle for group in groups.values() for bundle in group]
-    for_each(lambda bundle: weights.update(bundle.round(exact)), every, size=size_in_bytes(model))
-    return weights, {n: a for dtype, group in groups.items() for n, a in _packed(dtype, group)}
+    inexact = [
+        names
+        for names in bundles({name: model[name] for name in sorted(model)})
+        if f"{names[0]}/values" in state
+        or any(n in exact.offsets or weights[n].dtype != model[n].dtype for n in names)
+    ]
+    spare = {name: a for name, a in exact.spare.items() if name in model}
+    spare = {name: a for name, a in spare.items() if a.dtype == model[name].dtype}
+    alone = [names[0] for names in inexact if len(names) == 1]
+    spare |= new_tensors({name: model[name] for name in alone if name not in spare})
+    left: Weights = {}
 
-
-class _Bundle:
-    def __init__(self, names: list[str], model: Weights) -> None:
-        self.size = sum(model[name].size for name in names)
-        self.carried, self.left = _Remainders(), _Remainders()
-        self._names = names
-        self._model = model
-
-    def round(self, exact: Unrounded) -> Weights:
-        names, like = self._names, self._model[self._names[0]]
-        if self.carried.where is None and not any(
-            name in exact.offsets or exact.base[name].dtype != like.dtype for name in names
-        ):
-            return {}
-        before, base = joined(self._model, names), joined(exact.base, names)
+    def round_bundle(names: list[str]) -> None:
+        old = joined(model, names)
+        result = joined(spare, names) if len(names) == 1 else np.empty_like(old)
         offsets = joined({name: _offset(exact, name) for name in names}, names)
-        dtype = np.result_type(*map(working_dtype, (like, base, offsets)))
-        result = offsets if offsets.dtype == like.dtype else np.empty(self.size, like.dtype)
-        where, used = np.zeros(self.size, bool), 0
+        carried = _Carried(*(state.get(f"{names[0]}/{part}") for part in ("places", "values")))
         with np.errstate(all="ignore"):
-            for block in blocks(self.size):
-                old = before[block]
-                start, offset = (a[block].astype(dtype, copy=False) for a in (base, offsets))
-                if self.carried.where is not None:
-                    marked = self.carried.where[block]
-                    carried = self.carried.values[0][used : used + np.count_nonzero(marked)]
-                    used += len(carried)
-                    places = _ALL if len(carried) == len(old) else np.flatnonzero(marked)
-                    _add_carried(carried, places, old, start, offset)
-                new = moved(start, offset).astype(like.dtype, copy=False)
-                places, rests = _left_over(old, new, start, offset)
-                where[block][places] = True
-                self.left.values.append(rests.astype(working_dtype(like), copy=False))
-                result[block] = new
-        if any(map(len, self.left.values)):
-            self.left.where = where
-        return separated(result, names, self._model)
+            remainders = _round(old, joined(exact.base, names), offsets, carried, result)
+        weights.update(separated(result, names, model))
+        left.update({f"{names[0]}/{part}": array for part, array in remainders.items()})
+
+    for_each(round_bundle, inexact, size=size_in_bytes(model))
+    # A view of a few of the offsets would keep the memory of them all.
+    are_few = 2 * size_in_bytes(left) < size_in_bytes(exact.offsets)
+    return weights, {name: left[name].copy() if are_few else left[name] for name in sorted(left)}
 
 
-def _left_over(old: Array, new: Array, start: Array, offset: Array) -> tuple[_Places, Array]:
-    """The remainders that are worth keeping, where `start + offset` was rounded to `new`."""
+class _Carried:
+    """A bundle's remainders from the round before."""
+
+    def __init__(self, places: Array | None, values: Array | None) -> None:
+        self._places = places
+        self._values = np.empty(0) if values is None else values
+
+    def by_block(self, size: int) -> Iterator[tuple[slice, Array | slice, Array]]:
+        """Each block, the places in it that have a remainder, and these remainders."""
+        if self._places is None:
+            yield from ((block, _ALL, self._values[block]) for block in blocks(size))
+            return
+        places = self._places.astype(np.intp)
+        ends = places.searchsorted([0, *(block.stop for block in blocks(size))]).tolist()
+        for block, own in zip(blocks(size), map(slice, ends, ends[1:]), strict=True):
+            yield block, places[own] - block.start, self._values[own]
+
+
+def _round(before: Array, base: Array, offsets: Array, carried: _Carried, result: Array) -> Weights:
+    """Fill `result`, which may be `base`, and return the remainders. `offsets` are overwritten."""
+    dtype = np.result_type(*map(working_dtype, (before, base, offsets)))
+    offsets = offsets.astype(dtype, copy=False)
+    keeps_all, all_places, all_rests = False, [], []
+    for block, marked, remainders in carried.by_block(before.size):
+        old, start, offset = before[block], base[block].astype(dtype, copy=False), offsets[block]
+        new = _rounded_sum(old, start, offset, marked, remainders)
+        if keeps_all:
+            offset += start - new.astype(dtype, copy=False)
+        else:
+            is_kept = _is_near(old, new, _LONG_STEP)
+            if 16 * np.count_nonzero(is_kept) < old.size:  # It is quicker to pick these out first.
+                places = is_kept.nonzero()[0]
+                rests = start[places] - new[places].astype(dtype, copy=False) + offset[places]
+            else:
+                offset += start - new.astype(dtype, copy=False)
+                places = (is_kept & (offset != 0)).nonzero()[0]
+                rests = offset[places]
+                # From here on a place for each would cost more than it saves.
+                keeps_all = block.start == 0 and 4 * places.size > old.size
+            all_places.append(places + block.start)
+            all_rests.append(rests)
+        result[block] = new
+    if keeps_all:
+        return {"values": offsets.astype(working_dtype(before), copy=False)}
+    values = np.concatenate([*all_rests, offsets[:0]]).astype(working_dtype(before), copy=False)
+    if not (is_left := values != 0).any():
+        return {}
+    places = np.concatenate(all_places)[is_left].astype(np.min_scalar_type(before.size))
+    return {"places": places, "values": values[is_left]}
+
+
+def _rounded_sum(
+    old: Array, start: Array, offset: Array, places: Array | slice, remainders: Array
+) -> Array:
+    """`start + offset` in the dtype of `old`, once the remainders are added to `offset`."""
+    if not remainders.size:
+        return moved(start, offset).astype(old.dtype, copy=False)
+    plain = offset[places].copy()
+    offset[places] += remainders
+    new = moved(start, offset).astype(old.dtype, copy=False)
+    # Beside a value that has more than halved, a remainder is no longer small. It would undo a
+    # pruned weight's zero, or turn a variance negative.
+    is_near = _is_near(old[places], new[places], _units_to_double(old.dtype))
+    if (far := (~is_near).nonzero()[0]).size:
+        undone = far if isinstance(places, slice) else places[far]
+        offset[undone] = plain[far]
+        new[undone] = moved(start[undone], plain[far])
+    return new
+
+
+def _is_near(old: Array, new: Array, units: int) -> Array:
+    """Within so many units in the last place. The bits of neighbouring floats differ by one."""
     bits = np.dtype(f"u{old.itemsize}")
-    distance = new.view(bits) - old.view(bits)  # The bits of neighbouring floats differ by one.
-    distance += bits.type(_LONG_STEP)
-    is_short = distance < 2 * _LONG_STEP
-    places = _ALL if 2 * np.count_nonzero(is_short) > len(old) else np.flatnonzero(is_short)
-    rests = start[places] - new[places].astype(start.dtype, copy=False) + offset[places]
-    is_left = rests != 0
-    if 2 * np.count_nonzero(is_left) > len(old):
-        return _ALL, rests
-    left = np.flatnonzero(is_left)
-    return left if isinstance(places, slice) else places[left], rests[left]
+    distance = new.view(bits) - old.view(bits)
+    distance += bits.type(units)
+    return np.asarray(distance <= bits.type(2 * units))
+
+
+@functools.lru_cache
+def _units_to_double(dtype: np.dtype[np.generic]) -> int:
+    one, two = np.array([1, 2], dtype).view(f"u{dtype.itemsize}").tolist()
+    return int(two - one)
 
 
 def _offset(exact: Unrounded, name: str) -> Array:
@@ -114,31 +152,3 @@ def _offset(exact: Unrounded, name: str) -> Array:
     return (
         exact.offsets[name] if name in exact.offsets else np.zeros(base.shape, working_dtype(base))
     )
-
-
-def _add_carried(carried: Array, places: _Places, old: Array, start: Array, offset: Array) -> None:
-    # Beside a value that has more than halved, a remainder is no longer small. It would undo a
-    # pruned weight's zero, or turn a variance negative.
-    size = np.abs(start[places] + offset[places])
-    offset[places] += carried * (2 * size >= np.abs(old[places].astype(size.dtype, copy=False)))
-
-
-def _unpack(state: Weights, title: str, group: list[_Bundle]) -> None:
-    if f"{title}/where" not in state:
-        return
-    where, values = np.unpackbits(state[f"{title}/where"]).view(bool), state[f"{title}/values"]
-    for bundle in group:
-        own, where = where[: bundle.size], where[bundle.size :]
-        if count := np.count_nonzero(own):
-            bundle.carried, values = _Remainders(own, [values[:count]]), values[count:]
-
-
-def _packed(dtype: np.dtype[np.generic], group: list[_Bundle]) -> list[tuple[str, Array]]:
-    if all(bundle.left.where is None for bundle in group):
-        return []
-    where = [np.zeros(b.size, bool) if b.left.where is None else b.left.where for b in group]
-    values = [block for bundle in group for block in bundle.left.values]
-    return [
-        (f"{dtype.name}/where", np.packbits(np.concatenate(where))),
-        (f"{dtype.name}/values", np.concatenate(values)),
-    ]

@@ -13,8 +13,19 @@ import numpy as np
 from flox.core.config import VARIATES_KEY, Config
 from flox.core.errors import WeightsError
 from flox.core.trainer import Update
-from flox.core.weights import Weights, blocks, exceeds, largest_finite, section, working_dtype
+from flox.core.weights import (
+    BLOCK_ELEMENTS,
+    Weights,
+    as_section,
+    exceeds,
+    in_blocks,
+    largest_finite,
+    new_tensors,
+    section,
+    working_dtype,
+)
 from flox.strategies.fedavg import FedAvg
+from flox.strategies.overflow import is_within
 
 
 @dataclass(frozen=True)
@@ -34,17 +45,18 @@ class Scaffold(FedAvg):
             return {name: np.zeros(x.shape, working_dtype(x)) for name, x in model.items()}
         counts = [float(count) for count in section(state, "samples").values()]
         total = sum(counts) * max(1, endpoint_count / len(counts))
-        return {
-            name: np.divide(sums[name], total, out=np.empty(x.shape, working_dtype(x)))
-            for name, x in model.items()
-        }
+        variates = new_tensors(model, working_dtype)
+        for name, variate in variates.items():
+            for mean, part in in_blocks(variate, sums[name]):
+                mean[:] = part / total
+        return variates
 
     def check_update(self, update: Update, start: Weights) -> None:
         # c goes into every endpoint's gradients, which have the model's dtype and may be squared.
         for name, change in (update.extras or {}).items():
             like = start.get(name, change)
             most = min(largest_finite(like.dtype), math.sqrt(largest_finite(working_dtype(like))))
-            if exceeds(change, most):
+            if not is_within(update, most) and exceeds(change, most):
                 raise WeightsError(
                     f"the control variate of tensor {name!r} changes by more than {most:.3g}, "
                     "which would overflow the other endpoints' training"
@@ -52,15 +64,20 @@ class Scaffold(FedAvg):
 
     def observe(self, endpoint: str, update: Update, start: Weights, state: Weights) -> None:
         count = float(state.setdefault(f"samples/{endpoint}", np.array(update.samples_count)))
-        for name, change in (update.extras or {}).items():
-            # In float64, since an error in this sum stays for the rest of the run. A checkpoint's
-            # sum is read-only, so the round's first update copies it.
-            key = f"sum/{name}"
-            total = state[key] if key in state else np.zeros(change.shape)
-            state[key] = np.require(total, np.float64, ["C", "W"])
-            sums, changes = state[key].reshape(-1), change.reshape(-1)
-            for block in blocks(sums.size):
-                sums[block] += np.multiply(changes[block], count, dtype=np.float64)
+        changes = as_section("sum", update.extras or {})
+        # In float64, since an error in these sums stays for the rest of the run. A checkpoint's
+        # sums are read-only, so the round's first update writes new ones.
+        fresh = {k: a for k, a in changes.items() if k not in state or not state[k].flags.writeable}
+        sums = new_tensors(fresh, lambda _: np.dtype("float64"))
+        buffer = np.empty(BLOCK_ELEMENTS)
+        for key, change in changes.items():
+            earlier = state[key] if key in state else np.zeros(change.shape)
+            state[key] = sums.get(key, earlier)
+            for total, old, part in in_blocks(state[key], earlier, change):
+                term = buffer[: part.size]
+                term[:] = part
+                term *= count
+                np.add(old, term, out=total)
 
     def restart_endpoints(self, state: Weights) -> Weights:
         return {n: a for n, a in state.items() if not n.startswith(("sum/", "samples/"))}

@@ -69,7 +69,7 @@ class _TrimmedFold(PreciseFold):
     def _trim(self, name: str, like: Array, aggregate: Unrounded) -> None:
         count = self._stack.count
         cut = self._cut_from(count)
-        base = aggregate.base[name] = np.empty(like.shape, like.dtype)
+        base = aggregate.base[name] = aggregate.spare[name] = np.empty(like.shape, like.dtype)
         if has_offsets := not is_integral(like) and count - 2 * cut > 1:
             aggregate.offsets[name] = np.empty(like.shape, working_dtype(like))
         for stretch, rows in self._stack.slices(name):
@@ -91,6 +91,7 @@ def _mean_of_integers(rows: Array) -> Array:
 def _mean_offset(rows: Array, middle: Array) -> Array:
     # Scaled by a power of two, which is exact, so that neither a difference nor the sum overflows.
     scale = 0.5 ** (len(rows).bit_length() + 1)
-    differences = np.multiply(rows, scale, dtype=np.float64)
-    differences -= np.multiply(middle, scale, dtype=np.float64)
+    differences = rows.astype(np.float64)
+    differences *= scale
+    differences -= middle.astype(np.float64) * scale
     return np.asarray(differences.sum(axis=0) / (len(rows) * scale))

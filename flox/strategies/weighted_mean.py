@@ -16,6 +16,7 @@ from flox.core.weights import (
     Weights,
     blocks,
     bundles,
+    in_blocks,
     is_integral,
     joined,
     moved,
@@ -47,70 +48,83 @@ class _MeanFold(PreciseFold):
         super().__init__(model)
         self._size = size_in_bytes(model)
         self._samples = 0
-        self._means: list[tuple[list[str], _FloatMean | _RoundedMean]] = [
-            ([name], _RoundedMean(array)) for name, array in model.items() if is_integral(array)
-        ]
+        self._integers = {name: _RoundedMean(a) for name, a in model.items() if is_integral(a)}
+        self._floats: list[_FloatMean] = []
         for names in bundles(model):
             dtype = working_dtype(model[names[0]]) if self._size > _SMALL_MODEL else np.dtype("f8")
-            self._means.append((names, _FloatMean(dtype)))
+            size = sum(model[name].size for name in names)
+            self._floats.append(_FloatMean(names, np.empty(size, dtype)))
 
     def add(self, update: Update) -> None:
-        self._samples += update.samples_count
-
-        def add_to(part: tuple[list[str], _FloatMean | _RoundedMean]) -> None:
-            names, mean = part
-            mean.add(joined(update.weights, names), update.samples_count, self._samples)
-
-        for_each(add_to, self._means, size=self._size)
+        weights, count = update.weights, update.samples_count
+        self._samples += count
+        for name, integers in self._integers.items():
+            integers.add(weights[name].reshape(-1), count)
+        if count == self._samples:
+            for_each(lambda mean: mean.start(weights), self._floats, size=self._size)
+            return
+        unanimous = [mean for mean in self._floats if mean.is_unanimous]
+        for_each(lambda mean: mean.compare(weights), unanimous, size=self._size)
+        _give_sums([mean for mean in unanimous if not mean.is_unanimous])
+        moving = [mean for mean in self._floats if not mean.is_unanimous]
+        for_each(lambda mean: mean.add(weights, count, self._samples), moving, size=self._size)
 
     def unrounded(self) -> Unrounded:
         aggregate = Unrounded(dict(self._model))
-        for names, mean in self._means:
-            base, offsets = mean.result(self._samples)
-            aggregate.base.update(separated(base, names, self._model))
+        for name, integers in self._integers.items():
+            aggregate.base[name] = integers.result(self._samples).reshape(self._model[name].shape)
+        for mean in self._floats:
+            anchor, offsets = mean.result(self._samples)
+            tensors = separated(anchor, mean.names, self._model)
+            aggregate.base.update(tensors)
+            aggregate.spare.update(tensors)
             if offsets is not None:
-                aggregate.offsets.update(separated(offsets, names, self._model))
+                aggregate.offsets.update(separated(offsets, mean.names, self._model))
         return aggregate
 
 
 class _FloatMean:
-    """An anchor near the mean, and the weighted sum of the updates' differences from it.
+    """An anchor near a bundle's mean, and the weighted sum of the updates' differences from it.
 
     The error is then relative to how far the updates lie apart, and not to their size. The first
     update is the first anchor. While all agree with it, as on a frozen layer, there is no sum.
     """
 
-    def __init__(self, dtype: np.dtype[np.generic]) -> None:
-        self._dtype = dtype
-        self._anchor: Array
-        self._sum: Array | None = None
+    def __init__(self, names: list[str], anchor: Array) -> None:
+        self.names = names
+        self.is_unanimous = True
+        self.anchor = anchor
+        self.sum = anchor[:0]
         #: The sample count that has a weight of 1. All together have less, so no sum overflows.
+        #: It is 0 before the first term.
         self._unit = 0.0
         self._terms = 0
 
-    def add(self, values: Array, count: int, total: int) -> None:
-        if count == total:
-            self._anchor = values.copy()
-            return
-        if self._sum is None and _have_same_bits(values, self._anchor):
-            return
-        earlier, takes_over = total - count, False
+    def start(self, weights: Weights) -> None:
+        self.anchor[:] = joined(weights, self.names)
+
+    def compare(self, weights: Weights) -> None:
+        dtype, bits = self.anchor.dtype, f"u{self.anchor.itemsize}"
+        self.is_unanimous = all(
+            (values.astype(dtype, copy=False).view(bits) == anchor.view(bits)).all()
+            for values, anchor in in_blocks(joined(weights, self.names), self.anchor)
+        )
+
+    def add(self, weights: Weights, count: int, total: int) -> None:
+        values, dtype = joined(weights, self.names), self.anchor.dtype
+        earlier, takes_over, is_first_term = total - count, False, not self._unit
         if total > self._unit or self._terms == _MOST_TERMS:
             self._move_anchor(earlier, unit=2.0 ** (math.frexp(total)[1] + 4))
-            takes_over = count > earlier  # An anchor of little weight may be far from the mean.
-        is_first_term = self._sum is None
-        if self._sum is None:
-            self._anchor = self._anchor.astype(self._dtype, copy=False)
-            self._sum = np.empty_like(self._anchor)
+            takes_over = count > 4 * earlier  # An anchor of little weight may be far off.
         self._terms += 1
         weight = earlier if takes_over else count
-        buffer = np.empty(min(values.size, BLOCK_ELEMENTS), self._dtype)
+        buffer = np.empty(min(values.size, BLOCK_ELEMENTS), dtype)
         with np.errstate(over="raise", under="ignore"):
             for block in blocks(values.size):
-                anchor, other = self._anchor[block], values[block].astype(self._dtype, copy=False)
+                anchor, other = self.anchor[block], values[block].astype(dtype, copy=False)
                 if takes_over:
                     other, anchor[:] = anchor.copy(), other
-                difference = self._sum[block] if is_first_term else buffer[: anchor.size]
+                difference = self.sum[block] if is_first_term else buffer[: anchor.size]
                 try:
                     np.subtract(other, anchor, out=difference)
                 except FloatingPointError:  # Huge values of opposite signs go into the anchor.
@@ -119,33 +133,36 @@ class _FloatMean:
                     difference[huge] = 0
                 difference *= weight / self._unit
                 if not is_first_term:
-                    self._sum[block] += difference
+                    self.sum[block] += difference
 
     def result(self, total: int) -> tuple[Array, Array | None]:
         """The anchor, and the mean's offsets from it."""
-        if self._sum is not None:
-            with np.errstate(under="ignore"):
-                self._sum /= total / self._unit
-            self._unit = total
-        return self._anchor, self._sum
+        if self.is_unanimous:
+            return self.anchor, None
+        with np.errstate(under="ignore"):
+            self.sum /= total / self._unit
+        return self.anchor, self.sum
 
     def _move_anchor(self, total: int, unit: float) -> None:
         """To the mean so far. What the anchor cannot hold of it stays in the sum."""
-        if self._sum is not None:
+        if self._unit:
             with np.errstate(under="ignore"):
-                for block in blocks(self._sum.size):
-                    anchor, offset = self._anchor[block], self._sum[block] / (total / self._unit)
+                for block in blocks(self.sum.size):
+                    anchor, offset = self.anchor[block], self.sum[block] / (total / self._unit)
                     mean = moved(anchor, offset)
-                    self._sum[block] = (anchor - mean + offset) * (total / unit)
+                    self.sum[block] = (anchor - mean + offset) * (total / unit)
                     anchor[:] = mean
         self._unit, self._terms = unit, 0
 
 
-def _have_same_bits(one: Array, other: Array) -> bool:
-    bits = f"u{one.itemsize}"
-    return one.dtype == other.dtype and all(
-        (one[block].view(bits) == other[block].view(bits)).all() for block in blocks(one.size)
-    )
+def _give_sums(means: list[_FloatMean]) -> None:
+    # Unlike the anchors, which become the model, sums go back to the system after each round.
+    # One allocation for all gets huge pages throughout, and so is mapped three times as fast.
+    for dtype in {mean.anchor.dtype for mean in means}:
+        alike = [mean for mean in means if mean.anchor.dtype == dtype]
+        free = np.empty(sum(mean.anchor.size for mean in alike), dtype)
+        for mean in alike:
+            mean.sum, free = free[: mean.anchor.size], free[mean.anchor.size :]
 
 
 class _RoundedMean:
@@ -156,15 +173,15 @@ class _RoundedMean:
         self._sum: Array = np.zeros(like.size, np.int64)
         self._bound = 0
 
-    def add(self, values: Array, count: int, total: int) -> None:
+    def add(self, values: Array, count: int) -> None:
         self._bound += count * max(int(values.max(initial=1)), -int(values.min(initial=0)))
         if self._bound >= 2**61:
             self._sum = self._sum.astype(object, copy=False)  # Python's integers have no limit.
         for block in blocks(values.size):
             self._sum[block] += values[block].astype(self._sum.dtype) * count
 
-    def result(self, total: int) -> tuple[Array, None]:
+    def result(self, total: int) -> Array:
         floor, twice_rest = self._sum // total, self._sum % total * 2
         round_up = (twice_rest > total) | ((twice_rest == total) & (floor % 2 == 1))
         mean: Array = floor + round_up.astype(floor.dtype)
-        return mean.astype(self._dtype), None
+        return mean.astype(self._dtype)

@@ -1,12 +1,13 @@
 import threading
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import flox
 from flox.core import parallel
 from flox.core.errors import WeightsError
-from flox.core.weights import check_finite
+from flox.core.weights import BLOCK_ELEMENTS, check_finite
 from flox.strategies import WeightedMean
 
 
@@ -52,3 +53,16 @@ def test_the_first_bad_tensor_is_named_whichever_thread_finds_it(always_shared):
     weights["4"][-1], weights["5"][0] = np.inf, np.nan
     with pytest.raises(WeightsError, match="'4' is not finite: it holds infinity"):
         check_finite(weights)
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f4", "f2", ml_dtypes.bfloat16])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_check_bounds_finite_values_and_tells_nan_from_infinity(dtype, sign):
+    tensor, info = np.zeros(BLOCK_ELEMENTS + 2, dtype), ml_dtypes.finfo(dtype)
+    for size in (3, float(info.max)):
+        tensor[-1] = sign * size
+        assert check_finite({"w": tensor}) == size
+    for value, kind in ((np.inf, "infinity"), (np.nan, "NaN")):
+        tensor[-1] = np.copysign(value, sign)
+        with pytest.raises(WeightsError, match=f"it holds {kind}"):
+            check_finite({"w": tensor})

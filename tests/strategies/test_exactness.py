@@ -217,7 +217,7 @@ def test_stale_changes_and_buffers_in_a_short_float_are_damped_and_not_lost():
 
 
 def test_each_value_keeps_its_own_remainder_across_blocks_tensors_and_dtypes():
-    sizes = {"a": (70_001, "f4"), "b": (5, "f2"), "c": (3, "f4"), "d": (66_000, "f2")}
+    sizes = {"a": (140_001, "f4"), "b": (5, "f2"), "c": (3, "f4"), "d": (132_000, "f2")}
     server = Server(FedAvg(), {name: np.ones(*size) for name, size in sizes.items()})
     rng = np.random.default_rng(0)
     units = {name: rng.integers(0, 4, size) for name, (size, _) in sizes.items()}

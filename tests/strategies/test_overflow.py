@@ -121,3 +121,53 @@ def test_trying_an_update_does_not_show_in_the_strategy():
     server = Server(strategy := Listing(), {"w": np.zeros(1, "f4")})
     server.play([server.shifted(1e30)])
     assert (strategy.seen, server.latest.strategy_state["count"]) == (["0"], 1)
+
+
+class NovaAdam(FedAdam):
+    normalizes_steps = True
+
+
+@pytest.mark.parametrize("place", [0, 1, 2])
+@pytest.mark.parametrize(
+    ("strategy", "schedule", "dtype", "honest", "false"),
+    [
+        (FedNova(), None, "f2", (8, 2), (0, 60_000)),
+        (FedNova(), None, "f2", (8, 2), (8, 10**7)),
+        (FedNova(), None, "f2", (1, 10_000), (200, 1)),
+        (FedNova(), ASYNCHRONOUS, "f2", (8, 2), (0, 60_000)),
+        (FedNova(aggregator=Median()), None, "f2", (8, 2), (0, 60_000)),
+        (FedAvg(), BALANCED, "f2", (8, 2), (0, 60_000)),
+        (NovaAdam(), None, "f4", (1e9, 1), (0, 10**12)),
+    ],
+)
+def test_a_false_count_of_steps_is_named_and_stretches_nothing(
+    strategy, schedule, dtype, honest, false, place
+):
+    server = Server(strategy, {"w": np.ones(2, dtype)}, schedule)
+    reports = [honest, honest]
+    reports.insert(place, false)
+    with pytest.warns(flox.FloxWarning, match=rf"endpoint '{place}' (reported )?{false[1]:,}\b"):
+        rejected = server.play([server.shifted(change, steps=steps) for change, steps in reports])
+    assert not rejected
+    assert 1 < float(server.model["w"][0]) <= 1 + max(honest[0], false[0])
+    for _ in range(30):  # Nothing of it is owed to later rounds.
+        server.play([server.shifted(0)] * 3)
+    assert float(server.model["w"][0]) < 2 + max(honest[0], false[0])
+
+
+def test_a_false_count_of_steps_cannot_stretch_the_median_under_a_balanced_optimizer():
+    server = Server(FedAvgM(aggregator=Median()), {"w": np.ones(1, "f2")}, BALANCED)
+    with pytest.warns(flox.FloxWarning, match="endpoint '2' reported 1,000,000,000 steps"):
+        server.play([server.shifted(8), server.shifted(8), server.shifted(0, 10**12, 10**9)])
+    assert server.model["w"] == 9
+
+
+@pytest.mark.parametrize(
+    ("dtype", "change", "steps"),
+    [("f2", 1, (100_000, 300_000)), ("f2", 200, (1, 9)), ("f4", 1e12, (1, 9))],
+)
+def test_many_steps_and_long_stretches_that_fit_follow_fednova(dtype, change, steps):
+    server = Server(FedNova(), {"w": np.zeros(1, dtype)})
+    assert not server.play([server.shifted(change, steps=count) for count in steps])
+    expected = np.mean(steps) * np.mean(change / np.array(steps))
+    assert float(server.model["w"][0]) == pytest.approx(expected, rel=1e-3)
