@@ -76,7 +76,7 @@ class ServerStep:
         check = OverflowCheck(strategy, self._trained, MAX_SAMPLES_COUNT if stretches else None)
         self._overflow, has_room = check, check.has_room_for
         if schedule.balance and not harmonic:
-            self._fold = GradualNova(aggregator, model, trained, has_room, section(state, _BALANCE))
+            self._fold = GradualNova(aggregator, model, trained, section(state, _BALANCE), has_room)
         elif harmonic or per_step or schedule.buffer_size:
             self._fold = ChangeFold(
                 aggregator,

@@ -30,8 +30,8 @@ class GradualNova(PreciseFold):
         aggregator: Aggregator,
         model: Weights,
         trained: Set[str],
-        has_room: Callable[[Weights], bool],
         state: Weights,
+        has_room: Callable[[Weights], bool] = lambda _: True,
     ) -> None:
         super().__init__(model)
         self.state = state
