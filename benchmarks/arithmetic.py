@@ -1,6 +1,6 @@
 """The CPU time and memory that the controller's arithmetic takes in a round.
 
-    python benchmarks/arithmetic.py [--megabytes 100] [--against OTHER_CHECKOUT] [CASE ...]
+    python benchmarks/arithmetic.py [--megabytes 40] [--against OTHER_CHECKOUT] [CASE ...]
 
 A case is strategy,dtype,endpoints,steps. A round checks each update, folds it in, and steps. With
 `--against`, the two checkouts take turns, so that a busy machine slows both alike.
@@ -93,7 +93,7 @@ def ask(side, line):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=CASES)
-    parser.add_argument("--megabytes", type=float, default=100)
+    parser.add_argument("--megabytes", type=float, default=40)
     parser.add_argument("--against", type=Path)
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -124,6 +124,23 @@ def in_blocks(*tensors: Array) -> Iterator[Sequence[Array]]:
     return ([flat[block] for flat in flats] for block in blocks(flats[0].size))
 
 
+def widened_block(block: Array, dtype: np.dtype[Any]) -> Array:
+    """`block.astype(dtype, copy=False)`, in half the time from a short float to float32."""
+    if block.itemsize != 2 or is_integral(block) or dtype != np.float32:
+        return block.astype(dtype, copy=False)
+    if block.dtype == np.float16:
+        return _every_float16().take(block.view(np.uint16), mode="wrap")
+    bits = block.view(np.uint16).astype(np.uint32)
+    bits <<= 16  # A bfloat16 is the upper half of a float32.
+    return bits.view(np.float32)
+
+
+@functools.lru_cache
+def _every_float16() -> Array:
+    with np.errstate(invalid="ignore"):
+        return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+
+
 def widened(weights: Weights) -> Weights:
     """With the floats in their working dtypes."""
     return {

@@ -23,6 +23,7 @@ from flox.core.weights import (
     new_tensors,
     separated,
     size_in_bytes,
+    widened_block,
     working_dtype,
 )
 from flox.strategies.unrounded import Unrounded
@@ -90,14 +91,14 @@ def _round(before: Array, base: Array, offsets: Array, carried: _Carried, result
         old, start, offset = before[block], base[block].astype(dtype, copy=False), offsets[block]
         new = _rounded_sum(old, start, offset, marked, remainders)
         if keeps_all:
-            offset += start - new.astype(dtype, copy=False)
+            offset += start - widened_block(new, dtype)
         else:
             is_kept = _is_near(old, new, _LONG_STEP)
             if 16 * np.count_nonzero(is_kept) < old.size:  # It is quicker to pick these out first.
                 places = is_kept.nonzero()[0]
                 rests = start[places] - new[places].astype(dtype, copy=False) + offset[places]
             else:
-                offset += start - new.astype(dtype, copy=False)
+                offset += start - widened_block(new, dtype)
                 places = (is_kept & (offset != 0)).nonzero()[0]
                 rests = offset[places]
                 # From here on a place for each would cost more than it saves.

@@ -22,6 +22,8 @@ from flox.strategies.protocols import Fold
 from flox.strategies.unrounded import PreciseFold, Unrounded
 from flox.strategies.weighted_mean import WeightedMean
 
+_FEW_ROWS, _MANY_COLUMNS = 10, 2048
+
 
 @dataclass(frozen=True)
 class Median:
@@ -74,11 +76,23 @@ class _TrimmedFold(PreciseFold):
             aggregate.offsets[name] = np.empty(like.shape, working_dtype(like))
         for stretch, rows in self._stack.slices(name):
             rows = rows if is_integral(rows) else rows.astype(working_dtype(rows), copy=False)
-            rows.sort(axis=0)
+            _sort_columns(rows)
             kept, middle = rows[cut : count - cut], rows[count // 2]
             base.reshape(-1)[stretch] = _mean_of_integers(kept) if is_integral(like) else middle
             if has_offsets:
                 aggregate.offsets[name].reshape(-1)[stretch] = _mean_offset(kept, middle)
+
+
+def _sort_columns(rows: Array) -> None:
+    if len(rows) > _FEW_ROWS or rows.shape[1] < _MANY_COLUMNS:
+        rows.sort(axis=0)
+        return
+    # An odd-even transposition sort works on whole rows, where NumPy starts anew on each column.
+    for turn in range(len(rows)):
+        for upper, lower in zip(rows[turn % 2 :: 2], rows[turn % 2 + 1 :: 2], strict=False):
+            least = np.minimum(upper, lower)
+            np.maximum(upper, lower, out=lower)
+            upper[:] = least
 
 
 def _mean_of_integers(rows: Array) -> Array:

@@ -22,6 +22,7 @@ from flox.core.weights import (
     moved,
     separated,
     size_in_bytes,
+    widened_block,
     working_dtype,
 )
 from flox.strategies.protocols import Fold
@@ -101,12 +102,13 @@ class _FloatMean:
         self._terms = 0
 
     def start(self, weights: Weights) -> None:
-        self.anchor[:] = joined(weights, self.names)
+        for values, anchor in in_blocks(joined(weights, self.names), self.anchor):
+            anchor[:] = widened_block(values, anchor.dtype)
 
     def compare(self, weights: Weights) -> None:
         dtype, bits = self.anchor.dtype, f"u{self.anchor.itemsize}"
         self.is_unanimous = all(
-            (values.astype(dtype, copy=False).view(bits) == anchor.view(bits)).all()
+            (widened_block(values, dtype).view(bits) == anchor.view(bits)).all()
             for values, anchor in in_blocks(joined(weights, self.names), self.anchor)
         )
 
@@ -121,7 +123,7 @@ class _FloatMean:
         buffer = np.empty(min(values.size, BLOCK_ELEMENTS), dtype)
         with np.errstate(over="raise", under="ignore"):
             for block in blocks(values.size):
-                anchor, other = self.anchor[block], values[block].astype(dtype, copy=False)
+                anchor, other = self.anchor[block], widened_block(values[block], dtype)
                 if takes_over:
                     other, anchor[:] = anchor.copy(), other
                 difference = self.sum[block] if is_first_term else buffer[: anchor.size]

@@ -76,3 +76,13 @@ def test_remainders_find_their_tensors_in_a_model_of_another_order():
         first = next(iter(server.model))
         server.model[first] = server.model.pop(first)
     assert (server.model["a"][0], server.model["b"][0]) == (1 + 2**-10, 1)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_every_finite_short_float_comes_through_with_its_bits(dtype):
+    every = np.arange(2**16, dtype="u2").view(dtype)
+    with np.errstate(invalid="ignore"):
+        model = {"w": np.tile(every[np.isfinite(every)], 3)}
+    server = Server(FedAvg(), model)
+    server.play([flox.Update(model, count) for count in (1, 2)])
+    assert (bits(server.model), server.latest.strategy_state) == (bits(model), {})

@@ -117,3 +117,12 @@ def test_krum_refuses_too_few_updates(federate):
 def test_half_cannot_be_cut_from_each_side():
     with pytest.raises(flox.FloxError, match=r"fraction must be .* below 0\.5"):
         TrimmedMean(0.5)
+
+
+@pytest.mark.parametrize("count", range(1, 13))
+def test_the_median_of_few_large_updates(count):
+    rows = np.random.default_rng(count).integers(-9, 9, (count, 5_000)).astype("f4")
+    fold = Median().begin({"w": rows[0]})
+    for row in rows:
+        fold.add(flox.Update({"w": row}, 1))
+    assert np.array_equal(fold.result()["w"], np.median(rows, axis=0))
