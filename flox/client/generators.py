@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import gc
 import random
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,8 +21,8 @@ T = TypeVar("T")
 #: Held by whoever seeds them, so that tasks in the threads of one process take turns.
 turn = threading.RLock()
 
-_FRAMEWORKS = frozenset({"torch", "tensorflow"})
-_entropy: ContextVar[random.Random | None] = ContextVar("flox_entropy", default=None)
+_FRAMEWORKS = frozenset({"torch", "keras", "tensorflow"})
+_entropy: ContextVar[Callable[[int], int] | None] = ContextVar("flox_entropy", default=None)
 
 
 @contextmanager
@@ -41,7 +42,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def repeatable(function: Callable[[], T], seed: int) -> T:
-    """Call `function` so that it draws the same numbers in every process."""
+    """Call `function` so that it draws the same numbers in every process, until it returns."""
     _let_numpy_be_seeded()
     while True:
         loaded = _FRAMEWORKS & sys.modules.keys()
@@ -54,11 +55,28 @@ def repeatable(function: Callable[[], T], seed: int) -> T:
 
 @contextmanager
 def _entropy_from(seed: int) -> Iterator[None]:
-    token = _entropy.set(random.Random(seed))
+    """Seed the NumPy generators that are made without a seed, for the length of the block."""
+    source, given = random.Random(seed), list[int]()
+
+    def draw(bits: int) -> int:
+        given.append(source.getrandbits(bits))
+        return given[-1]
+
+    token = _entropy.set(draw)
     try:
         yield
     finally:
         _entropy.reset(token)
+        # One that is kept, to augment rows or to add noise, must not repeat itself in each round.
+        sequences = _holding(given, np.random.SeedSequence)
+        for generator in _holding(sequences, np.random.BitGenerator):
+            generator.__init__()
+
+
+def _holding(values: list[Any], kind: type) -> list[Any]:
+    """The objects of `kind` that refer to one of `values`."""
+    found = gc.get_referrers(*values) if values else []
+    return [each for each in found if issubclass(type(each), kind)]
 
 
 @functools.cache
@@ -67,8 +85,8 @@ def _let_numpy_be_seeded() -> None:
 
     Anywhere else it must stay unpredictable, as for the noise of differential privacy.
     """
-    system = random.SystemRandom()
-    vars(np.random.bit_generator)["randbits"] = lambda n: (_entropy.get() or system).getrandbits(n)
+    system = random.SystemRandom().getrandbits
+    vars(np.random.bit_generator)["randbits"] = lambda bits: (_entropy.get() or system)(bits)
     with _entropy_from(0):
         drawn = np.random.SeedSequence().entropy
     if drawn != random.Random(0).getrandbits(128):

@@ -94,6 +94,21 @@ def test_generators_are_unpredictable_again_afterwards_and_in_other_threads():
     assert (random.getstate(), repr(np.random.get_state())) == before
 
 
+@pytest.mark.parametrize(
+    "make",
+    [np.random.default_rng, np.random.RandomState, lambda: np.random.Generator(np.random.Philox())],
+)
+def test_a_generator_that_is_kept_does_not_repeat_itself_afterwards(make):
+    def load():
+        kept = make()
+        return kept.random(), kept, np.random.default_rng(7)
+
+    (split, kept, own), (same, other, _) = (repeatable(load, 1) for _ in range(2))
+    assert split == same
+    assert kept.random() != other.random()
+    assert own.random() == np.random.default_rng(7).random()
+
+
 def test_a_framework_that_the_hook_itself_imports_is_seeded():
     program = """
 from flox.client.generators import repeatable

@@ -11,14 +11,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from flox.client.generators import turn
+from flox.client.generators import repeatable, turn
 from flox.core.config import Config
 from flox.trainers.flower.children import free_to_start_children
 from flox.trainers.settings import setting
 
 T = TypeVar("T")
-
-_FRAMEWORKS = frozenset({"torch", "keras", "tensorflow"})
 
 
 @contextmanager
@@ -37,16 +35,13 @@ def process_to_itself(config: Config) -> Iterator[Callable[[], None]]:
 
 
 def call_seeded(function: Callable[[], T], seed: int) -> T:
-    """Inside `process_to_itself`. It is called again if it imports a framework, unseeded.
+    """Inside `process_to_itself`: `repeatable`, also for Keras and a GPU."""
 
-    A `default_rng()` stays unpredictable, because a client may keep one to draw batches or noise.
-    """
-    while True:
-        loaded = _FRAMEWORKS & sys.modules.keys()
+    def prepared() -> T:
         _prepare(seed, None)
-        result = function()
-        if loaded == _FRAMEWORKS & sys.modules.keys():
-            return result
+        return function()
+
+    return repeatable(prepared, seed)
 
 
 def _prepare(seed: int, threads: int | None) -> None:

@@ -11,17 +11,20 @@ WEIGHTS = {"0": np.zeros(1)}
 
 
 class Splitting(NumPyClient):
-    """It splits its rows as it is built: once unseeded, and once by the config's seed."""
+    """It splits its rows as it is built: without a seed, and by the config's seed."""
 
     def __init__(self, context):
         rng = np.random.default_rng(context.run_config["seed"])
-        self.split = {"split": int(np.random.randint(2**30) + rng.integers(2**30))}
+        self.noise = np.random.default_rng()
+        drawn = np.random.randint(2**30), rng.integers(2**30), self.noise.integers(2**30)
+        self.split = {"split": int(sum(drawn))}
 
     def get_parameters(self, config):
         return [np.zeros(1)]
 
     def fit(self, parameters, config):
-        return parameters, 1, {**self.split, "batches": np.random.rand()}
+        noise = self.noise.random()
+        return parameters, 1, {**self.split, "batches": np.random.rand(), "noise": noise}
 
     def evaluate(self, parameters, config):
         return 0.0, 1, self.split
@@ -32,7 +35,8 @@ def test_a_random_split_is_the_same_in_every_task_of_an_endpoint(federate):
     tasks = controller.run(2, progress=False).tasks
     splits = {(t["endpoint"], t.get("train_split") or t["eval_split"]) for t in tasks}
     assert (len(tasks), len(splits), len({split for _, split in splits})) == (8, 2, 2)
-    assert len({task.get("train_batches") for task in tasks} - {None}) == 4
+    for column in ("train_batches", "train_noise"):
+        assert len({task.get(column) for task in tasks} - {None}) == 4
 
 
 class Reading(NumPyClient):
