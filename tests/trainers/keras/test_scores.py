@@ -233,6 +233,31 @@ def test_a_metric_that_cannot_be_pooled_is_exact_or_refused(make, name, exact):
     assert not trainer.fit(weights, data, {}).counts
 
 
+def specificity(y, out):
+    return ops.sum((1 - y) * ops.round(1 - out)) / (ops.sum(1 - y) + 1e-7)
+
+
+def dice_score(y, out):
+    return 2 * ops.sum(y * ops.round(out)) / (ops.sum(y + ops.round(out)) + 1e-7)
+
+
+def test_a_ratio_is_found_out_even_on_rows_where_it_looks_like_a_mean():
+    trainer, weights = sequential(
+        lambda: layers.Dense(1, "sigmoid", kernel_initializer="ones"),
+        shape=(1,),
+        loss="binary_crossentropy",
+        metrics=[specificity, dice_score, bias],
+    )
+    y = np.arange(40.0)[:, None] // 20
+    x = 2 * y - 1
+    x[3] = 1
+    alone = pooled(trainer, weights, (x, y), batch_size=7)
+    assert [alone["specificity"], alone["dice_score"]] == pytest.approx([19 / 20, 40 / 41])
+    for rows in (slice(None), slice(20), slice(20, None), slice(1)):
+        with pytest.raises(SettingsError, match="metric 'dice_score', 'specificity' is no mean"):
+            trainer.evaluate(weights, (x[rows], y[rows]), {"endpoint": "a", "endpoint_count": 2})
+
+
 class OwnTest(keras.Sequential):
     """It scales x itself, and logs its metrics under names of its own."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -17,9 +17,9 @@ from flox.trainers.keras.scoring.metrics import Logs, Metrics, as_logs, is_mean,
 from flox.trainers.keras.scoring.pooling import read_state, result_from, take_state
 from flox.trainers.keras.steps import Step, as_array
 
-_MOST_BYTES = 256 << 20
+_MOST_BYTES, _MOST_MADE_UP_BYTES = 256 << 20, 4 << 20
 # Few rows, because on many a ratio of sums comes close to a mean of ratios.
-_TRIED_ROWS = 8
+_TRIED_ROWS, _MADE_UP_ROWS = 8, 31
 # A loss may compare every row with every other.
 _MOST_ROWS_AT_ONCE = 4096
 
@@ -63,18 +63,23 @@ class Trial:
         def loss(batch: Any) -> Logs:
             return as_logs({"loss": self._model.compute_loss(*_each(ops.convert_to_tensor, batch))})
 
-        whole, *pieces = self._some_rows()
-        try:
+        def is_mean_on(whole: Any, *pieces: Any) -> bool:
             mean = np.average([loss(piece)["loss"] for piece in pieces], weights=_sizes(pieces))
-            return loss(self._joined()) if _differing(loss(whole), {"loss": mean}) else {}
+            return not _differing(loss(whole), {"loss": mean})
+
+        try:
+            return {} if all(is_mean_on(*rows) for rows in self._tried()) else loss(self._joined())
         except Exception:  # It needs what a layer left during the step's own pass.
             return {}
 
     def faults(self) -> tuple[set[str], set[str]]:
         """The names that depend on the batches, and those whose state cannot be summed."""
-        if self._rows < 2:
-            return set(), set()
-        whole, *pieces = self._some_rows()
+        found = [self._faults_on(*rows) for rows in self._tried()]
+        exact = {name for name, metric in self._metrics.named if not is_own(metric)}
+        by_batch, by_endpoint = (set().union(*(each[at] for each in found)) for at in (0, 1))
+        return by_batch - exact, by_endpoint - exact
+
+    def _faults_on(self, whole: Any, *pieces: Any) -> tuple[set[str], set[str]]:
         try:
             expected = self._results(whole)
         except Exception:  # The step hands its metrics something other than y and the outputs.
@@ -85,17 +90,17 @@ class Trial:
             return {name for name, metric in self._metrics.named if is_own(metric)}, set()
         return _differing(expected, in_turn), _differing(expected, summed)
 
-    def _some_rows(self) -> list[Any]:
-        """A few rows, and those in two pieces: one with the lowest targets, one with the rest."""
+    def _tried(self) -> Iterator[list[Any]]:
+        """Real rows, and made-up ones. Each time the whole, and then its two pieces."""
+        if not self._rows:
+            return
         joined = self._joined()
-        y = _arrays(joined[1])[0].reshape(self._rows, -1)
-        keys = y @ np.arange(1.0, y.shape[1] + 1) if is_numeric(y) else y[:, 0]
-        order = np.argsort(keys, kind="stable")
-        rows = order[np.linspace(0, self._rows - 1, min(self._rows, _TRIED_ROWS)).astype(int)]
-        cut = max(len(rows) // 3, 1)
-        return [_each(itemgetter(at), joined) for at in (rows, rows[:cut], rows[cut:])]
+        if self._rows > 1:
+            yield _cut(_spread(joined, min(self._rows, _TRIED_ROWS)))
+        count = np.clip(_MOST_MADE_UP_BYTES * self._rows // self._bytes, 3, _MADE_UP_ROWS)
+        yield _cut(_made_up(_spread(joined, int(count))))
 
-    def _in_pieces(self, pieces: list[Any]) -> tuple[Logs, Logs]:
+    def _in_pieces(self, pieces: Sequence[Any]) -> tuple[Logs, Logs]:
         named = self._metrics.named
         states: list[Any] = []
         for piece in pieces:
@@ -123,7 +128,7 @@ class Trial:
                 results |= result_of(name, metric)
         return results
 
-    def _update(self, batches: list[Any]) -> None:
+    def _update(self, batches: Sequence[Any]) -> None:
         self._metrics.reset()
         for batch in batches:
             self._model.compute_metrics(*_each(ops.convert_to_tensor, batch))
@@ -133,6 +138,47 @@ class Trial:
             return None if parts[0] is None else np.concatenate(parts)  # type: ignore[arg-type]
 
         return keras.tree.map_structure(join, *self._batches)
+
+
+def _spread(batch: Any, count: int) -> Any:
+    """`count` rows, from the lowest targets to the highest."""
+    (rows,) = _sizes([batch])
+    y = _arrays(batch[1])[0].reshape(rows, -1)
+    keys = y @ np.arange(1.0, y.shape[1] + 1) if is_numeric(y) else y[:, 0]
+    order = np.argsort(keys, kind="stable")
+    return _each(itemgetter(order[np.linspace(0, rows - 1, count).astype(int)]), batch)
+
+
+def _cut(batch: Any) -> list[Any]:
+    (rows,) = _sizes([batch])
+    whole, cut = _spread(batch, rows), max(rows // 3, 1)
+    return [whole, *(_each(itemgetter(at), whole) for at in (slice(cut), slice(cut, None)))]
+
+
+def _made_up(batch: Any) -> Any:
+    """With random outputs and yes-or-no labels, on which a mean over rows is still one.
+
+    A ratio such as F1 passes for a mean on rows that are all of one class, all right or all wrong.
+    """
+    rng = np.random.default_rng(0)
+
+    def labels(y: Array) -> Array:
+        if is_numeric(y) and np.isin(y, (0, 1)).all():
+            return rng.integers(0, 2, y.shape).astype(y.dtype)
+        # Of targets that do not vary, a correlation would be all rounding error.
+        is_constant = y.dtype.kind == "f" and (y == y[0]).all()
+        return (y * rng.uniform(1, 1.1, y.shape)).astype(y.dtype) if is_constant else y
+
+    def outputs(real: Array) -> Array:
+        if real.dtype.kind != "f" or not np.isfinite(real).all():
+            return real
+        top = np.abs(real).max(initial=1)
+        return rng.uniform(-top if real.min(initial=0) < 0 else 0, top, real.shape).astype(
+            real.dtype
+        )
+
+    x, y, predicted, weights = batch
+    return x, _each(labels, y), _each(outputs, predicted), weights
 
 
 def _differing(expected: Logs, found: Logs) -> set[str]:
@@ -152,7 +198,7 @@ def _arrays(parts: Any) -> list[Array]:
     return [part for part in keras.tree.flatten(parts) if part is not None]
 
 
-def _sizes(batches: list[Any]) -> list[int]:
+def _sizes(batches: Sequence[Any]) -> list[int]:
     return [len(_arrays(batch)[0]) for batch in batches]
 
 
