@@ -35,6 +35,8 @@ class Optimizers:
         # Under mixed precision, the inner one gets the true gradients.
         self._inner = list(map(_inner, self._outer))
         self._own_settings = _settings(self._inner)
+        self._is_scheduled = not isinstance(self._main.learning_rate, keras.Variable)
+        self._is_held_at_zero = False
         self._rates = [_rate_variable(optimizer) for optimizer in self._inner]
         self.corrector = Corrector(_inner(self._main), trainable, like) if like else None
         self._used: dict[int, Any] = {}
@@ -51,6 +53,7 @@ class Optimizers:
     def reset(self, learning_rate: float | None) -> None:
         for variable, value in self._at_first:
             fill(variable, value)
+        self._is_held_at_zero = self._is_scheduled and learning_rate is None
         if learning_rate is not None:
             for rate in self._rates:
                 rate.assign(learning_rate)
@@ -62,6 +65,11 @@ class Optimizers:
         """For `refuse_unused_keys`."""
         rates: dict[str, list[object]] = {"learning_rate": [learning_rate]}
         return self._own_settings | ({} if learning_rate is None else rates)
+
+    def note_rate(self) -> None:
+        """Call it before each step."""
+        if self._is_held_at_zero and float(ops.convert_to_numpy(self._main.learning_rate)):
+            self._is_held_at_zero = False
 
     def check_used(self, steps: int, config: Config) -> None:
         """Raise if `steps` steps went without what the config or the strategy asked for."""
@@ -77,6 +85,13 @@ class Optimizers:
                 f"the optimizer has gradient_accumulation_steps={needed}, but this task has only "
                 f"{steps} batches, so the model would never change. Raise epochs or local_steps, "
                 "or lower batch_size"
+            )
+        uses_main = id(_inner(self._main)) in self._used
+        if self._is_held_at_zero and uses_main and BALANCE_KEY not in config:
+            raise SettingsError(
+                f"the optimizer's schedule starts anew in each task, and its rate is 0 for all "
+                f"{steps} of this task's batches, so the model would never change. Raise epochs "
+                "or local_steps, or make config a function of the round that sets learning_rate"
             )
 
     def finish(self) -> None:

@@ -73,6 +73,7 @@ class KerasTrainer(Trainer):
 
             meter, scores = TrainingMeter(), Scores(kept, is_training=True)
             for batch in examples.for_training():
+                optimizers.note_rate()
                 scores.run(batch)
                 loss, denominator = scores.last_loss
                 meter.add_step(loss, batch.rows, denominators={"loss": denominator})

@@ -130,6 +130,17 @@ def test_a_schedule_accumulation_and_averaging_are_those_of_model_fit():
         trainer.fit(weights, blobs(), {"batch_size": 99})
 
 
+def test_a_task_that_ends_before_its_warm_up_leaves_zero_is_refused():
+    warm_up = keras.optimizers.schedules.CosineDecay(0.0, 6, warmup_target=0.1, warmup_steps=4)
+    trainer, weights = sequential(
+        lambda: layers.Dense(1), optimizer=lambda: keras.optimizers.SGD(warm_up), loss="mse"
+    )
+    assert bits(trainer.fit(weights, blobs(), {"local_steps": 2}).weights) != bits(weights)
+    with pytest.raises(SettingsError, match="rate is 0 for all 1 of"):
+        trainer.fit(weights, blobs(), {"local_steps": 1})
+    assert bits(trainer.fit(weights, blobs(), {"learning_rate": 0}).weights) == bits(weights)
+
+
 def test_a_loss_scale_settles_over_rounds_that_are_too_short_for_it():
     def optimizer():
         return keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), initial_scale=2.0**18)
