@@ -81,7 +81,11 @@ def test_a_best_round_whose_model_is_gone_gives_way_to_the_best_that_is_kept(con
 
 @pytest.mark.parametrize(
     ("metric", "best_round"),
-    [("MSE", 1), ("Loss", 1), ("binary_crossentropy", 1), ("f1/ERROR", 2), ("Accuracy", 2)],
+    [
+        *[(name, 1) for name in ("MSE", "Loss", "binary_crossentropy", "RootMeanSquaredError")],
+        *[(name, 1) for name in ("stay_MAE", "huber", "auc_loss", "loss_f1")],
+        *[(name, 2) for name in ("f1/ERROR", "Accuracy", "blood_loss_AUC", "recall_at_fpr")],
+    ],
 )
 def test_the_direction_follows_the_metrics_name(federate, metric, best_round):
     keeper = KeepBest(f"test_{metric}")

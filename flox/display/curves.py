@@ -16,8 +16,13 @@ _BOOKKEEPING = ("moving_loss", "statistical_utility", "participants", "samples_c
 _MOST_COLUMNS = 100
 _LOWER_IS_BETTER = re.compile(
     r"loss|error|cross_?entropy|perplexity|seconds|divergence|deviance|distance|hausdorff|brier"
-    r"|hinge|log_?cosh|poisson|false_(positive|negative)"
-    r"|(?<![a-z])(n?r?msl?e|mae|s?mape|err|nll|b?ce|kld?|ppl|[wc]er|ece|crps|f[pn]r|fid)(?![a-z])"
+    r"|hinge|huber|pinball|log_?cosh|poisson|false_?(positive|negative)"
+    r"|(?<![a-z])(n?r?msl?e|mas?e|s?mape|err|nll|b?ce|kld?|ppl|[wc]er|ece|crps|f[pnd]r|fid|hd95)"
+    r"(?![a-z])"
+)
+_HIGHER_IS_BETTER = re.compile(
+    r"(?<![a-z])(acc(uracy)?|auc|auroc|precision|recall|sensitivity|specificity|f1|r2)(?![a-z])",
+    re.IGNORECASE,
 )
 
 
@@ -32,9 +37,12 @@ def is_score(value: object) -> TypeGuard[float]:
 
 
 def lower_is_better(metric: str) -> bool:
-    # Capitals count only in a whole name. In a part they may be a class's, as in "f1/ERROR".
-    is_named_so = _LOWER_IS_BETTER.fullmatch(measure_of(metric).lower())
-    return bool(is_named_so or _LOWER_IS_BETTER.search(metric))
+    """By its name. Words for an output or a class, as in "blood_loss_auc", do not count."""
+    name = measure_of(metric)
+    if (gain := _HIGHER_IS_BETTER.search(name)) and not name.startswith("loss"):
+        after = re.split("/|_at_", name[gain.end() :])[0]
+        return bool(_LOWER_IS_BETTER.search(after))  # As in "auc_loss", but not "f1_ERROR".
+    return bool(_LOWER_IS_BETTER.search(name.lower()))
 
 
 def source_of(column: str) -> str:
