@@ -142,6 +142,25 @@ def test_a_language_model_is_scored_by_its_tokens_however_they_are_padded():
         assert update.metrics["accuracy"] == pytest.approx(accuracy, 1e-5)
 
 
+def test_a_table_with_an_embedded_category_has_no_perplexity():
+    def model_fn():
+        sex, labs = keras.Input((), dtype="int32"), keras.Input((FEATURES,))
+        joined = layers.Concatenate()([layers.Embedding(2, 2)(sex), labs])
+        model = keras.Model([sex, labs], layers.Dense(3, "softmax")(joined))
+        model.compile("sgd", "sparse_categorical_crossentropy")
+        return model
+
+    trainer = KerasTrainer(model_fn)
+    scores = pooled(trainer, trainer.initial_weights(0), ((SORTED, X), SORTED))
+    assert scores.keys() == {"loss", "accuracy", "precision", "recall", "f1"}
+
+
+def test_targets_that_scaling_has_rounded_past_one_are_scored():
+    trainer, weights = sequential(lambda: layers.Dense(2, "sigmoid"), loss="binary_crossentropy")
+    data = X, np.linspace(-1e-8, 1 + 2e-7, 2 * ROWS, dtype=np.float32).reshape(-1, 2)
+    assert pooled(trainer, weights, data) == pytest.approx(in_one_batch(trainer, weights, data))
+
+
 def test_a_summed_loss_is_reported_for_a_row():
     loss = losses.MeanSquaredError(reduction="sum")
     trainer, weights = sequential(lambda: layers.Dense(1, kernel_regularizer="l2"), loss=loss)

@@ -67,4 +67,5 @@ def classes_of(output: Output, shape: tuple[int | None, ...]) -> Classes | None:
 
 
 def in_unit_range(y: Array) -> bool:
-    return bool(y.min() >= 0 and y.max() <= 1)
+    """Give or take the rounding that scaling or resizing leaves."""
+    return bool(y.min() >= -1e-5 and y.max() <= 1 + 1e-5)

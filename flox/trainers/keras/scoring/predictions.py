@@ -83,7 +83,9 @@ class Predictions:
 
     def _predicts_tokens(self, target: Target, batch: Batch) -> bool:
         """Whether it picks from the vocabulary that it reads, embedded or one-hot."""
-        width, x = target.shape[-1] or 0, keras.tree.flatten(batch.x)[0]
+        width, (x, *others) = target.shape[-1] or 0, keras.tree.flatten(batch.x)
+        if others and len(target.shape) == 2:  # A table, whose categories may be embedded.
+            return False
         embeds = any(abs(size - width) <= 1 for size in self._compiled.embedding_sizes)
         return width > 2 and (embeds or (x.ndim == 3 and x.shape[-1] == width and _is_one_hot(x)))
 
