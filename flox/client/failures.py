@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 
-from flox.core.disclosure import is_withholding, library_message
+from flox.core.disclosure import is_withholding, library_message, raising_code
 from flox.core.errors import FloxError, PolicyError
 from flox.core.messages import Reply
 from flox.transfer.code.origins import find_origin, in_install_folder
@@ -71,11 +71,11 @@ def _chain(error: BaseException | None, *, hidden_too: bool) -> Iterator[BaseExc
 
 
 def _may_quote_data(error: BaseException) -> bool:
-    """Flox words its own errors with care, and the user answers for those of the user's code."""
+    """Flox words its own errors with care, and the user answers for those that the user raises."""
     if isinstance(error, (FloxError, *_WITHOUT_DATA)):
         return False
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return not frames or not _is_users(frames[-1])
+    return not (raising_code(error) and _is_users(frames[-1]))
 
 
 def _is_users(frame: FrameType) -> bool:

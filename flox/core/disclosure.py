@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import opcode
 import os
 import re
 import sys
@@ -9,10 +10,13 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from types import CodeType
 
 # A variable, so that the threads and processes that a task starts withhold too.
 _VARIABLE = "FLOX_WITHHOLDING"
-# Libraries quote a value after a colon, in quotes or brackets, or as a number.
+_CUT = "[...]"
+_PLACEHOLDER = re.compile(r"\{[^{}]*\}|%(?:\(\w+\))?[-+#.\d]*[a-z]")
+# Python and compiled code give a value after a colon, in quotes or brackets, or as a number.
 _PLAIN_WORDS = re.compile(r"(?:[A-Za-z][\w-]*(?:\.\w+)*[.,]?(?: |$|(?=[:\n])))*")
 _WRONG_CALL = re.compile(r"[\w.<>]+\(\) (missing \d+ required|takes|got an unexpected) [\w ',:-]+")
 
@@ -33,18 +37,55 @@ def confidential(text: str) -> str:
 
 
 def library_message(error: BaseException) -> str:
-    """What a library's error says. Another party gets only the words before its first value."""
+    """What Python or a library says in an error. Another party gets it without the values."""
     text = str(error)
-    if not is_withholding() or _WRONG_CALL.fullmatch(text):
-        return text
-    if isinstance(error, OSError) and error.errno:
-        opening = os.strerror(error.errno)
-    else:
-        opening = words.group().strip() if (words := _PLAIN_WORDS.match(text)) else ""
-    if opening == text.strip():
+    if not is_withholding() or (sent := _without_values(error)) == text:
         return text
     confidential(text)
-    return f"{opening} [...]".lstrip()
+    return sent
+
+
+def raising_code(error: BaseException) -> CodeType | None:
+    """The function whose `raise` or `assert` made the error. None if an operation failed."""
+    code, operation = _failed_instruction(error)
+    return code if operation in ("RAISE_VARARGS", None) else None
+
+
+def _failed_instruction(error: BaseException) -> tuple[CodeType | None, str | None]:
+    if (entry := error.__traceback__) is None:
+        return None, None
+    while entry.tb_next is not None:
+        entry = entry.tb_next
+    code = entry.tb_frame.f_code
+    if not code.co_filename.endswith((".pyx", ".pxi", ".pxd", ".c", ".cpp")):
+        return code, opcode.opname[code.co_code[entry.tb_lasti]]
+    return code, None  # Cython's frames have no instructions, and no literals.
+
+
+def _without_values(error: BaseException) -> str:
+    text = str(error)
+    if _WRONG_CALL.fullmatch(text):
+        return text
+    if isinstance(error, OSError) and error.errno:
+        return f"{os.strerror(error.errno)} {_CUT}"
+    if code := raising_code(error):
+        return _literal_parts(text, code)
+    code, _ = _failed_instruction(error)
+    if isinstance(error, KeyError) and code and text in map(repr, code.co_consts):
+        return text
+    opening = words.group().strip() if (words := _PLAIN_WORDS.match(text)) else ""
+    return text if opening == text.strip() else f"{opening} {_CUT}".lstrip()
+
+
+def _literal_parts(text: str, code: CodeType) -> str:
+    """The phrases of `text` that are written in the code. A single word could also be a label."""
+    literals = [constant for constant in code.co_consts if isinstance(constant, str)]
+    parts = (part for literal in literals for part in _PLACEHOLDER.split(literal))
+    phrases = [part for part in parts if " " in part and re.search(r"\w", part)]
+    pattern = "|".join(map(re.escape, sorted(phrases, key=len, reverse=True))) or "(?!)"
+    pieces = re.split(f"({pattern})", text)
+    pieces[::2] = [_CUT if piece.strip() else piece for piece in pieces[::2]]
+    return "".join(pieces)
 
 
 def is_withholding() -> bool:

@@ -121,34 +121,67 @@ def test_a_librarys_error_is_cut_also_where_it_is_chained_or_repeated(folder, ca
     assert "np.loadtxt([SECRET]" in Reply.decode(sent).traceback
 
 
-def test_an_error_of_the_users_own_code_is_sent_whole(folder):
-    sent = probe(folder, Loading(lambda: {}["column 3"]), through_globus=True)
-    assert Reply.decode(sent).error == "KeyError: 'column 3'"
+def complain():
+    raise ValueError(f"the table has {len(X)} rows")
 
 
 @pytest.mark.parametrize(
-    ("error", "sent"),
+    ("load", "sent"),
     [
-        (KeyError(SECRET), "[...]"),
-        (IndexError("Target 7 is out of bounds."), "Target [...]"),
-        (
-            ValueError("Found unknown categories ['died'] in column 0"),
-            "Found unknown categories [...]",
-        ),
-        (ValueError("pos_label=died is not a valid label"), "[...]"),
-        (ValueError(f"Bad values\n{SECRET}"), "Bad values [...]"),
-        (
-            FileNotFoundError(2, "No such file or directory", SECRET),
-            "No such file or directory [...]",
-        ),
-        (TypeError("f() takes 1 positional argument"), "f() takes 1 positional argument"),
-        (ValueError("Input X contains NaN."), "Input X contains NaN."),
+        (complain, "ValueError: the table has 4 rows"),
+        (lambda: {}["column 3"], "KeyError: 'column 3'"),
+        (lambda: len(X) // 0, "ZeroDivisionError: integer division or modulo by zero"),
     ],
 )
-def test_a_librarys_message_stops_before_its_first_value(error, sent):
-    assert library_message(error) == str(error)
+def test_what_the_user_wrote_is_sent_whole(folder, load, sent):
+    assert Reply.decode(probe(folder, Loading(load), through_globus=True)).error == sent
+
+
+@pytest.mark.parametrize(
+    ("load", "opening"),
+    [
+        (lambda: float(SECRET), "ValueError: could not convert string to float [...]"),
+        (lambda: {"alive": 0}[SECRET], "KeyError: [...]"),
+        (lambda: ["alive"].index(SECRET), "ValueError: [...]"),
+        (lambda: open(SECRET).close(), "FileNotFoundError: No such file or directory [...]"),
+        (lambda: np.array([SECRET]).astype(float), "ValueError: could not convert string"),
+    ],
+)
+def test_an_operation_that_fails_in_the_users_line_sends_no_cell(folder, capsys, load, opening):
+    sent = probe(folder, Loading(load), through_globus=True)
+    assert SECRET not in sent and SECRET in capsys.readouterr().err
+    assert Reply.decode(sent).error.startswith(opening)
+
+
+def unknown(label):
+    raise ValueError(f"The label {label} is not among the classes")
+
+
+def unknown_in_a_template(label):
+    raise ValueError("Could not convert %s to {kind}".format(kind="numbers") % label)
+
+
+def fixed():
+    raise ValueError("Expected a 2D array: reshape it")
+
+
+@pytest.mark.parametrize(
+    ("fail", "sent"),
+    [
+        (lambda: unknown("died"), "The label [...] is not among the classes"),
+        (lambda: unknown_in_a_template("died"), "Could not convert [...] to [...]"),
+        (fixed, "Expected a 2D array: reshape it"),
+        (lambda: np.zeros(2)[70707], "index [...]"),
+        (lambda: np.random.default_rng(0).choice("died"), "[...]"),
+        (lambda: unknown(), "unknown() missing 1 required positional argument: 'label'"),
+    ],
+)
+def test_a_librarys_message_keeps_its_wording_and_loses_its_values(fail, sent):
+    with pytest.raises((ValueError, IndexError, TypeError)) as caught:
+        fail()
+    assert library_message(caught.value) == str(caught.value)
     with withholding():
-        assert library_message(error) == sent
+        assert library_message(caught.value) == sent
 
 
 def test_a_thread_that_a_task_starts_withholds_too(capsys):
