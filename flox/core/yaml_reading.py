@@ -28,6 +28,8 @@ _INTEGER = re.compile(rf"[-+]?{_DIGITS}")
 _FLOAT = re.compile(rf"[-+]?(?:{_DIGITS}\.?(?:{_DIGITS})?|\.{_DIGITS})(?:[eE][-+]?[0-9]+)?")
 # `0,01` and `1,000`. Unlike `0,1` or `64,128`, these cannot be meant as several numbers.
 _NUMBER_WITH_COMMA = re.compile(r"[-+]?(?:0|[1-9][0-9.]*)(?:,[0-9]{3})*,0[0-9][-+0-9.,eE]*")
+# `num_samples: 1.000`, where the point may group thousands.
+_COUNT_WITH_POINT = re.compile(r".*(samples|steps|rounds|count|size): [1-9][0-9]{0,2}\.000")
 _SWITCHES = ("yes", "no", "on", "off")
 _WORDS: dict[str, Any] = {
     **dict.fromkeys(["", "~", "null"]),
@@ -90,7 +92,7 @@ class _Reader:
             entry.value = entry.typed = node.text
         else:
             entry.value, entry.typed = _scalar(node.text), node.text
-            entry.doubt = _doubt(entry.value, node.text)
+            entry.doubt = _doubt(entry.value, node.text, key.text if key else "")
         return entry
 
     def _mapping(self, node: Node, parent: Entry) -> dict[str, Entry]:
@@ -176,7 +178,9 @@ def _is_decimal_comma(text: str) -> bool:
     return bool(text) and "." not in text
 
 
-def _doubt(value: Any, typed: str) -> str:
+def _doubt(value: Any, typed: str, key: str) -> str:
+    if isinstance(value, float) and _COUNT_WITH_POINT.fullmatch(f"{key}: {typed}"):
+        return f"{typed} could mean {value:g} or {value:g}000. Write it without the point"
     if isinstance(value, str) and len(typed) < 100 and _NUMBER_WITH_COMMA.fullmatch(typed):
         return f"{typed} has a comma. Write a number as 1000 or 0.01, and put text in quotes"
     if isinstance(value, float) and re.search("[1-9].*[eE]", typed) and abs(value) in (0, math.inf):
