@@ -23,6 +23,7 @@ from flox.client.entry import execute
 from flox.client.failures import failure
 from flox.client.folders import cache_dir, plain_name
 from flox.client.guard import Guard, new_guard
+from flox.client.policy.globus import refuse_if_policy_is_lost
 from flox.core.atomic import Bytes
 from flox.core.disclosure import withholding
 from flox.core.encoding import checksum, decode, length_of
@@ -46,6 +47,7 @@ def answer(message: Message) -> Message:
 def _guarded(message: Message) -> Message:
     guard = Guard()
     try:
+        refuse_if_policy_is_lost()
         guard = new_guard()
         for part in ("model", "update", "store_trial"):
             if "store" in (place := message.get(part) or {}):

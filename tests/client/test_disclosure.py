@@ -1,5 +1,6 @@
 """What an error tells another party, and what the site's log keeps."""
 
+import io
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -143,7 +144,7 @@ def test_what_the_user_wrote_is_sent_whole(folder, load, sent):
         (lambda: float(SECRET), "ValueError: could not convert string to float [...]"),
         (lambda: {"alive": 0}[SECRET], "KeyError: [...]"),
         (lambda: ["alive"].index(SECRET), "ValueError: [...]"),
-        (lambda: open(SECRET).close(), "FileNotFoundError: No such file or directory [...]"),
+        (lambda: io.FileIO(SECRET), "FileNotFoundError: No such file or directory [...]"),
         (lambda: np.array([SECRET]).astype(float), "ValueError: could not convert string"),
     ],
 )

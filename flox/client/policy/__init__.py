@@ -1,1 +1,1 @@
-"""What a site allows its endpoint to do. Nothing here is loaded where there is no policy."""
+"""What a site allows its endpoint to do. Without a policy, only `globus` is loaded."""

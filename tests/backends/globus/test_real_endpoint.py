@@ -63,9 +63,15 @@ def test_the_locked_down_configuration_trains_what_is_listed_and_nothing_else(
         for number, broken in enumerate([stray_space, "", None], start=1):
             variables.unlink() if broken is None else variables.write_text(broken)
             # Globus drops a request to start workers while those that just failed are ending.
-            options = {"user_endpoint_config": {"workers": number}}
+            options = {"user_endpoint_config": {"workers": number + 2}}
             with pytest.raises(flox.FloxError, match="a_valid_user_environment_yaml"):
                 train(MLPTrainer([64, 10]), outside, **options)
+        # With a template that lets them start, the workers themselves refuse.
+        template = folder / "user_config_template.yaml.j2"
+        edit(template, "{{ a_valid_user_environment_yaml_with_FLOX_SITE_POLICY }}", "")
+        variables.write_text(stray_space)
+        with pytest.raises(flox.FloxError, match="workers were started without it"):
+            train(Shipped([64, 10]), outside, user_endpoint_config={"workers": 1})
         variables.write_text(written)
 
         mlp = MLPTrainer([64, 10])

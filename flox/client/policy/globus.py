@@ -1,0 +1,49 @@
+"""Noticing a Globus endpoint that was meant to have a policy, and whose workers lack it.
+
+Globus starts workers even if it cannot read `user_environment.yaml`. The locked-down template
+prevents that, but a site may have another template.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from flox.client.folders import POLICY_VARIABLE
+from flox.core.errors import PolicyError
+
+_NAMES_A_POLICY = re.compile(rf"^[^#\n]*{POLICY_VARIABLE}".encode(), re.MULTILINE)
+
+
+def refuse_if_policy_is_lost() -> None:
+    if POLICY_VARIABLE in os.environ or (folder := _endpoint_folder()) is None:
+        return
+    variables = b""
+    with suppress(OSError):
+        variables = (folder / "user_environment.yaml").read_bytes()
+    if (folder / "site_policy.yaml").exists() or _NAMES_A_POLICY.search(variables):
+        raise PolicyError(
+            POLICY_VARIABLE,
+            f"the endpoint in {folder} has a policy, but its workers were started without it. "
+            "Mend user_environment.yaml there, and restart the endpoint. To run without a policy, "
+            "remove both site_policy.yaml and the variable's line",
+        )
+
+
+@functools.cache
+def _endpoint_folder() -> Path | None:
+    """The worker's user endpoint has a folder of its own. This is that of its parent process."""
+    if not (own_folder := os.environ.get("GLOBUS_COMPUTE_ENDPOINT_DIR")):
+        return None
+    import psutil
+
+    with suppress(OSError, ValueError, psutil.Error):
+        parent = psutil.Process(int(Path(own_folder, "daemon.pid").read_text())).ppid()
+        for file in Path(own_folder).parent.glob("*/daemon.pid"):
+            with suppress(OSError, ValueError):
+                if int(file.read_text()) == parent:
+                    return file.parent
+    return None
