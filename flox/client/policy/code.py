@@ -45,6 +45,13 @@ def refuse_shipped_code(package: Package, allowed_code: tuple[str, ...]) -> None
             "the client or trainer has code from a script or a notebook. This site runs only "
             f"{', '.join(allowed_code) or 'nothing'}",
         )
+    for name, module in package.modules.items():
+        if variable := module.get("assignments", "").partition(" ")[0]:
+            raise PolicyError(
+                "allow_shipped_code",
+                f"the controller has changed {name:.200}.{variable:.200}, and this site runs the "
+                "module as it is written. Give the value as an argument, or in the config",
+            )
 
 
 def build_allowed(

@@ -29,8 +29,10 @@ from flox.controller.changes.contents import (
     is_written,
 )
 from flox.controller.changes.nodes import Node, branch, leaf
+from flox.transfer.code.assignments import with_assignments
 from flox.transfer.code.bytecode import closure_values, global_reads, imported_names, nested_code
 from flox.transfer.code.dependencies import Dependencies, running_scripts
+from flox.transfer.code.importing import text_to_run
 
 #: The key of the setting's own node, beside those of the definitions and variables.
 ITSELF = "itself"
@@ -242,10 +244,10 @@ class Walk:
             self._queue.append((key, partial(read, value)))
 
     def _modules(self) -> dict[str, Node]:
-        """The user's modules as they are on disk, which is how endpoints get them."""
+        """The user's modules as endpoints get them: their files, and what was assigned since."""
         digests = {
-            f"module {name}": source_digest(module["source"])
-            for name, module in self._dependencies.modules.items()
+            f"module {name}": source_digest(text_to_run(module))
+            for name, module in with_assignments(self._dependencies.modules).items()
         }
         for name in set(self._dependencies.distributions.values()):
             self.libraries[name], digest = installed_release(name)

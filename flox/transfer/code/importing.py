@@ -22,11 +22,16 @@ from flox.transfer.leftovers import DAY, remove_stale_folders
 UNUSED_AGE = 7 * DAY
 
 
-class ShippedModule(TypedDict):
+class _ModuleFile(TypedDict):
     source: str
     #: Where the controller read it. None for a package that has no `__init__.py`.
     path: str | None
     is_package: bool
+
+
+class ShippedModule(_ModuleFile, total=False):
+    #: Statements that run after the file, and give its variables the controller's values.
+    assignments: str
 
 
 class ModuleSet:
@@ -83,7 +88,7 @@ class ModuleSet:
         return spec_from_file_location(
             name,
             file,
-            loader=TextLoader(name, str(file), module["source"]),
+            loader=TextLoader(name, str(file), text_to_run(module)),
             submodule_search_locations=[str(file.parent)] if module["is_package"] else None,
         )
 
@@ -128,6 +133,11 @@ class ModuleSet:
             self._folders.insert(0, str(tree))
             self._copies = copies
         self._folders = list(dict.fromkeys(self._folders))
+
+
+def text_to_run(module: ShippedModule) -> str:
+    assignments = module.get("assignments")
+    return f"{module['source']}\n{assignments}" if assignments else module["source"]
 
 
 class TextLoader(SourceFileLoader):

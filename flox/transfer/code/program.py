@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from flox.core.errors import CodeError
+from flox.transfer.code.assignments import with_assignments
 from flox.transfer.code.culprits import blame
 from flox.transfer.code.dependencies import Dependencies, running_scripts
 from flox.transfer.code.encoding import Encoder, Unsendable
@@ -130,7 +131,7 @@ class Program:
 def _package(dependencies: Dependencies, **content: Any) -> Package:
     return Package.create(
         **{"objects": None, "definitions": [], "pickle": None, **content},
-        modules=dependencies.modules,
+        modules=with_assignments(dependencies.modules),
         distributions=dependencies.distributions,
     )
 

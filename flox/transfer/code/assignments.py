@@ -1,0 +1,166 @@
+"""Values that a script has given to the variables of its modules, as in `settings.RATE = 0.5`.
+
+A module travels as its file, which knows nothing of them. Only variables that the file sets to a
+literal are looked at, and only if no module writes to them: others may be caches, or be meant to
+differ from one machine to the next.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import math
+import re
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import psutil
+
+from flox.transfer.code.importing import ShippedModule
+
+_MUTATORS = {
+    *("add", "append", "clear", "discard", "extend", "insert", "pop", "popitem"),
+    *("remove", "reverse", "setdefault", "sort", "update"),
+}
+_SETS_ANY_NAME = re.compile(r"import \*|\b(globals|setattr|exec)\(")
+#: Each module's spec, which a reload replaces, and its text when that spec was first met.
+_first_met: dict[str, tuple[object, str]] = {}
+
+
+def with_assignments(modules: Mapping[str, ShippedModule]) -> dict[str, ShippedModule]:
+    """The modules, each with the statements that give its variables their present values."""
+    loaded = {
+        name: module["source"]
+        for name, module in modules.items()
+        if name in sys.modules and _is_as_imported(name, module)
+    }
+    changed = [
+        (name, path)
+        for name, source in loaded.items()
+        for path, literal in _literals(source).items()
+        if _value(sys.modules[name], path) not in (None, literal)
+    ]
+    if changed:
+        written = set().union(*(_written(module["source"]) for module in modules.values()))
+        changed = [(name, path) for name, path in changed if path[-1] not in written]
+    if names := {path[0] for _, path in changed if len(path) == 1}:
+        # `from settings import RATE` took the value of its moment, and so must at the endpoint.
+        changed += [(name, (n,)) for name, text in loaded.items() for n in _copies(text, names)]
+    result = dict(modules)
+    for name, path in changed:
+        if value := _value(sys.modules[name], path):
+            earlier = result[name].get("assignments", "")
+            result[name] = {**result[name], "assignments": f"{earlier}{'.'.join(path)} = {value}\n"}
+    return result
+
+
+def _is_as_imported(name: str, module: ShippedModule) -> bool:
+    """After an edit, the file counts, and the values in memory are merely old."""
+    spec = getattr(sys.modules[name], "__spec__", None)
+    if name not in _first_met or _first_met[name][0] is not spec:
+        _first_met[name] = spec, module["source"]
+    if module["path"] is None or _first_met[name][1] != module["source"]:
+        return False
+    with suppress(OSError):
+        edited = Path(module["path"]).stat().st_ctime
+        if edited < psutil.Process().create_time() + 1:  # The system rounds that down.
+            return True
+        return bool(spec and spec.cached and edited <= Path(spec.cached).stat().st_mtime)
+    return False
+
+
+def _value(module: ModuleType, path: tuple[str, ...]) -> str | None:
+    with suppress(KeyError, TypeError, RecursionError):
+        return _as_source(functools.reduce(lambda owner, name: vars(owner)[name], path, module))
+    return None
+
+
+def _as_source(value: Any) -> str:
+    if isinstance(value, np.number | np.bool_ | np.str_):
+        value = value.item()
+    if type(value) is float and not math.isfinite(value):
+        return f"float('{value}')"
+    if value is None or type(value) in (bool, int, float, str, bytes):
+        return repr(value)
+    if type(value) is dict:
+        pairs = (f"{_as_source(key)}: {_as_source(item)}" for key, item in value.items())
+        return f"{{{', '.join(pairs)}}}"
+    if type(value) in (list, tuple):
+        items = "".join(f"{_as_source(item)}, " for item in value)
+        return f"[{items}]" if type(value) is list else f"({items})"
+    raise TypeError
+
+
+@functools.lru_cache(maxsize=1024)
+def _literals(source: str) -> dict[tuple[str, ...], str]:
+    """The variables of a module and of its classes that one statement sets to a literal."""
+    if _SETS_ANY_NAME.search(source):
+        return {}
+    literals = {}
+    for prefix, body in _scopes(_parsed(source)):
+        bound = Counter(name for statement in body for name in _bound(statement))
+        for statement in body:
+            match statement:
+                case (
+                    ast.Assign(targets=[ast.Name(id=name)], value=value)
+                    | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value)
+                ) if bound[name] == 1 and not name.startswith("__"):
+                    with suppress(ValueError, TypeError):
+                        literals[(*prefix, name)] = _as_source(ast.literal_eval(value))
+    return literals
+
+
+def _scopes(tree: ast.Module) -> Iterator[tuple[tuple[str, ...], list[ast.stmt]]]:
+    yield (), tree.body
+    yield from (((node.name,), node.body) for node in tree.body if isinstance(node, ast.ClassDef))
+
+
+def _bound(node: ast.AST) -> Iterator[str]:
+    match node:
+        case ast.Name(id=name, ctx=ast.Store()) | ast.ClassDef(name=name) | ast.FunctionDef(name):
+            yield name
+        case ast.alias(name=name, asname=alias):
+            yield alias or name
+        case _:
+            yield from (name for child in ast.iter_child_nodes(node) for name in _bound(child))
+
+
+def _written(source: str) -> Iterator[str]:
+    """The names of the globals and attributes that a module's code may change."""
+    for node in ast.walk(_parsed(source)):
+        match node:
+            case ast.Global(names=names):
+                yield from names
+            case ast.Attribute(value=ast.Name(id="self"), ctx=ast.Store()):
+                pass
+            case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store() | ast.Del()):
+                yield from _variable(node)
+            case ast.Attribute(value=owner, attr=method) if method in _MUTATORS:
+                yield from _variable(owner)
+
+
+def _variable(node: ast.expr) -> Iterator[str]:
+    match node:
+        case ast.Subscript(value=owner):
+            yield from _variable(owner)
+        case ast.Name(id=name) | ast.Attribute(attr=name):
+            yield name
+
+
+def _copies(source: str, names: set[str]) -> Iterator[str]:
+    for node in _parsed(source).body:
+        if isinstance(node, ast.ImportFrom):
+            yield from (alias.asname or alias.name for alias in node.names if alias.name in names)
+
+
+def _parsed(source: str) -> ast.Module:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Importing the module has shown them already.
+        return ast.parse(source)
