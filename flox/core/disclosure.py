@@ -57,9 +57,11 @@ def _failed_instruction(error: BaseException) -> tuple[CodeType | None, str | No
     while entry.tb_next is not None:
         entry = entry.tb_next
     code = entry.tb_frame.f_code
-    if not code.co_filename.endswith((".pyx", ".pxi", ".pxd", ".c", ".cpp")):
-        return code, opcode.opname[code.co_code[entry.tb_lasti]]
-    return code, None  # Cython's frames have no instructions, and no literals.
+    # Cython's frames have no true instructions, and no literals.
+    is_compiled = code.co_filename.endswith((".pyx", ".pxi", ".pxd"))
+    if is_compiled or not 0 <= entry.tb_lasti < len(code.co_code):
+        return code, None
+    return code, opcode.opname[code.co_code[entry.tb_lasti]]
 
 
 def _without_values(error: BaseException) -> str:
