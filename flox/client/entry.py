@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from flox.client.context import AbortFile, Flag, TaskContext, running
 from flox.client.correction import correction_for
-from flox.client.data_files import watching_data
+from flox.client.data_files import loads_with_own_code, watching_data
 from flox.client.failures import failure as failure
 from flox.client.guard import Guard, answers_to_another_party, new_guard
 from flox.client.hardware import gpu_is_lost, machine_facts
@@ -127,6 +127,7 @@ def _run(
         config["weights"], extras = split_extras(load_model())
     correction = correction_for(config, extras, state)
     job = Job(objects["client"], objects["trainer"], config, state, correction)
+    own_code = loads_with_own_code(job.client, job.trainer)
 
     with process_kept() if in_worker else nullcontext(), thread_limit.of(threads):
         on_start()
@@ -137,7 +138,7 @@ def _run(
         with running(task):
             try:
                 with (
-                    watching_data(request, job.client) as data_facts,
+                    watching_data(request, own_code=own_code, in_worker=in_worker) as data_facts,
                     profiled() if config.get(PROFILE_KEY) else nullcontext() as profile,
                 ):
                     result, weights = guard.run(request.kind, job)

@@ -55,10 +55,8 @@ def cross_evaluate(
 
 def _refuse_another_trainer(federation: Federation, run: RunDirectory, last: Checkpoint) -> None:
     """Its model may take the run's weights and mean something else by them."""
-    past, fingerprints = (
-        history.as_of(run.read_record() or {}, last.round),
-        Fingerprints(federation),
-    )
+    past = history.as_of(run.read_record() or {}, last.round, run.path)
+    fingerprints = Fingerprints(federation)
     settings = settings_of(replace(federation, initial_weights=None), {})
     found = history.compare(past, federation, settings, fingerprints, None)
     if changed := {n: v for n, v in found.changed.items() if n.split(".")[0] == "trainer"}:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any
 
@@ -13,7 +12,8 @@ from flox.client.data_files import manifest
 from flox.controller.changes import history
 from flox.controller.changes.data import compare_data, data_changes
 from flox.controller.changes.fingerprints import Comparison, Fingerprints
-from flox.controller.changes.settings import differences, settings_of, without_secrets
+from flox.controller.changes.settings import differences, settings_of
+from flox.controller.changes.unopened import UnopenedFiles
 from flox.controller.errands import Errands
 from flox.controller.event import Plan
 from flox.controller.federation import Federation
@@ -22,6 +22,7 @@ from flox.controller.tasks import TaskMaker
 from flox.core.atomic import remove_abandoned_drafts
 from flox.core.clock import utc_now
 from flox.core.errors import RunDirectoryError, WeightsError, warn
+from flox.core.secrets import without_secrets
 from flox.core.trainer import Trainer
 from flox.core.weights import Weights, structure_of
 from flox.display.progress import errand_watcher
@@ -105,7 +106,7 @@ def _go_on(
     model: Weights,
 ) -> Opening:
     last = _latest(directory, federation.trainer, model)
-    past = history.as_of(record, last.round)
+    past = history.as_of(record, last.round, directory.path)
     found = history.compare(past, federation, settings, fingerprints, model)
     _refuse_fixed(found, directory)
     rows = directory.rounds_until(last.round)
@@ -113,10 +114,13 @@ def _go_on(
     upgrades = (
         fingerprints.library_changes(past["fingerprints"][-1]) if past["fingerprints"] else {}
     )
+    unopened = UnopenedFiles(federation, directory.path, last.round)
+    found.unknown += unopened.changed_since(record.get("unopened_files", {}))
+    config = federation.config_in(max(last.round, 1))  # The checkpoint's lacks its credentials.
     if finished:
-        then, now = map(without_secrets, (last.config, federation.config_in(last.round)))
+        then, now = without_secrets(last.config), without_secrets(config)
         found.changed = differences(then, now, "config") | found.changed
-        compare_data(federation, directory.path, last.round, last.config, found)
+        compare_data(federation, directory.path, last.round, config, found)
         _refuse_old_result(found, directory, last.round)
         found.unknown += [f"what its libraries do ({history.listed(upgrades)})"] if upgrades else []
         if last.round > plan.rounds:
@@ -135,7 +139,7 @@ def _go_on(
     history.warn_of_unknown(found, directory.path)
     directory.rewind(last.round)
     row = next((row for row in rows[-1:] if row["round"] == last.round), None)
-    return Opening(record["run_id"], last, fingerprints, row, finished)
+    return Opening(record["run_id"], replace(last, config=config), fingerprints, row, finished)
 
 
 def _latest(directory: RunDirectory, trainer: Trainer, model: Weights) -> Checkpoint:
@@ -175,21 +179,27 @@ def _refuse_old_result(found: Comparison, directory: RunDirectory, rounds: int) 
 
 
 def close_run(
-    at_start: Fingerprints | None, directory: RunDirectory, last_round: int, *, in_background: bool
+    federation: Federation,
+    at_start: Fingerprints | None,
+    directory: RunDirectory,
+    last_round: int,
+    *,
+    in_background: bool,
 ) -> None:
     """Record what has changed while the run went on. A finished run has no `at_start`."""
     remove_abandoned_drafts(directory.path / manifest.FOLDER)
-    record = directory.read_record() or {}
-    before = copy.deepcopy(record)
+    record, before = directory.read_record() or {}, directory.read_record() or {}
     if at_start is not None:
         # Endpoints have these as they were at the start, while later cells may set them anew.
         shipped = ("trainer", "client") if in_background else ()
         at_start.allow_for_the_run(record["fingerprints"][-1], except_for=shipped)
-    of_data = data_changes(directory.path, last_round)
+        record["unopened_files"] = UnopenedFiles(federation, directory.path, last_round).digests
     of_settings = [change for change in record["changes"] if not change.get("of_data")]
+    of_data = data_changes(directory.path, last_round, of_settings)
     record["changes"] = sorted(of_settings + of_data, key=itemgetter("from_round"))
     if record != before:
         directory.write_record(record, history.hparams(record))
-    if news := [change for change in of_data if change not in before["changes"]]:
+    known = {(c["from_round"], c.get("time")) for c in before["changes"] if c.get("of_data")}
+    if news := [c for c in of_data if (c["from_round"], c["time"]) not in known]:
         told = [f"in round {c['from_round']}, {history.listed(c['changed'])}" for c in news]
         warn(f"not all rounds saw the same data: {some_of(told, separator='; ')}")

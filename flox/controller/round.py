@@ -17,12 +17,15 @@ from flox.controller.stepping import ServerStep
 from flox.controller.tally import Tally
 from flox.controller.tasks import TaskMaker
 from flox.core.config import Config
-from flox.core.errors import RunDirectoryError, WeightsError
+from flox.core.errors import RunDirectoryError, SettingsError, WeightsError
 from flox.core.profiles import PROFILE_KEY
 from flox.core.trainer import Update
+from flox.datasets.rows import TOO_MANY_SHARES
 from flox.runs.checkpoints import Checkpoint
 from flox.runs.directory import RunDirectory
 from flox.strategies.weighted_mean import WeightedMean
+
+_MOST_EMPTY_SHARES = 100
 
 
 class Round:
@@ -102,6 +105,7 @@ class Round:
         self.tally.add(attempt, update)
         if update is None:
             _stop_if_our_disk_is_full(attempt)
+            _stop_if_many_shares_are_empty(attempt)
             self._complaints.log(self.number, attempt)
 
     def finish(self) -> Checkpoint:
@@ -128,6 +132,13 @@ class Round:
         update.samples_count = self._federation.capped(attempt.member, update.samples_count)
         self._step.add(attempt.member.label, update, handout.weights, self.number - handout.round)
         return update
+
+
+def _stop_if_many_shares_are_empty(attempt: Attempt) -> None:
+    """If this share has no rows, nor have the later ones, and each would fail in every round."""
+    member, error = attempt.member, attempt.reply.error
+    if member.shares - member.share > _MOST_EMPTY_SHARES and TOO_MANY_SHARES in error:
+        raise SettingsError(f"endpoint {member.name!r}: {error}. Ask for fewer tasks")
 
 
 def _stop_if_our_disk_is_full(attempt: Attempt) -> None:

@@ -37,7 +37,7 @@ class Session:
     ) -> None:
         opening = open_run(federation, plan, directory, progress=progress, in_background=watched)
         at_start = None if opening.finished else opening.fingerprints
-        self._close = partial(close_run, at_start, directory, in_background=watched)
+        self._close = partial(close_run, federation, at_start, directory, in_background=watched)
         done, watched = opening.latest.round, watched or progress
         self.path = directory.path
         self.in_notebook = progress and notebook_shell() is not None

@@ -23,6 +23,10 @@ def row_chunks(rows: int, values_per_row: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
+#: How the error of a share without rows begins.
+TOO_MANY_SHARES = "tasks_per_endpoint is"
+
+
 def row_count(data: Any) -> int:
     """The rows in `(x, y, ...)`, in a dict of arrays, or in anything with a length."""
     return _length(data[0] if _is_parts(data) else data)
@@ -42,7 +46,7 @@ def share_of(data: Any, share: int, shares: int) -> Any:
     """Every `shares`th row from row `share` on: a fair sample of a sorted file, and no copy."""
     total = row_count(data)
     if share >= total:
-        raise DataError(f"tasks_per_endpoint is {shares}, but the data has only {total} rows")
+        raise DataError(f"{TOO_MANY_SHARES} {shares}, but the data has only {total} rows")
     return _rows_of(data, slice(share, None, shares), total)
 
 

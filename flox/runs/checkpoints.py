@@ -17,6 +17,7 @@ from flox.core.arguments import boolean, whole_number
 from flox.core.atomic import draft_of, remove_draft, sync_path, write_file
 from flox.core.encoding import encode
 from flox.core.errors import RunDirectoryError, WeightsError
+from flox.core.secrets import without_secrets
 from flox.core.sources import MODEL
 from flox.core.weights import (
     Structure,
@@ -224,7 +225,7 @@ def _write(folder: Path, checkpoint: Checkpoint, structure: Structure) -> None:
         "selector_state": checkpoint.selector_state,
         "schedule_state": checkpoint.schedule_state,
         "endpoint_states": checkpoint.endpoint_states,
-        "config": checkpoint.config,
+        "config": without_secrets(checkpoint.config),
     }
     write_file(folder / MANIFEST, [encode_manifest(manifest)], durable=True)
     sync_path(folder)

@@ -42,6 +42,7 @@ REPORT = "report.html"
 PROFILES = "profiles"
 TENSORBOARD = "tensorboard"
 _RECORD_FIELDS = {"run_id": str, "versions": dict, "settings": dict, "changes": list}
+_MOST_LEVELS = 200
 
 
 def new_run_folder(parent: Path) -> Path:
@@ -61,12 +62,26 @@ def new_run_folder(parent: Path) -> Path:
 
 def read_record(folder: Path) -> dict[str, Any]:
     record = read_stamped(folder / RECORD, RUN_FORMAT, _RECORD_FIELDS)
+    if fault := _fault_in(record):
+        raise DamagedError(f"{folder / RECORD} is damaged: {fault}")
+    return record
+
+
+def _fault_in(record: dict[str, Any]) -> str | None:
+    level: list[Any] = [record]
+    for _ in range(_MOST_LEVELS):
+        parts = (part.values() if isinstance(part, dict) else part for part in level)
+        level = [v for v in itertools.chain.from_iterable(parts) if isinstance(v, dict | list)]
+    if level:
+        return "it is nested too deeply"
     for change in record["changes"]:
         match change:
-            case {"from_round": int(), "changed": dict()}:
+            case {"from_round": int(), "changed": dict(changed)} if all(
+                isinstance(v, dict) and "from" in v and "to" in v for v in changed.values()
+            ):
                 continue
-        raise DamagedError(f"{folder / RECORD} is damaged: a change lacks its round or its values")
-    return record
+        return "a change lacks its round or its values"
+    return None
 
 
 class RunDirectory:

@@ -71,6 +71,11 @@ def test_a_share_that_fails_costs_only_its_rows(federate, sites):
     ]
 
 
+def test_far_more_shares_than_rows_are_refused(federate, sites):
+    with pytest.raises(flox.FloxError, match=r"'large': .* is 500, but the data has only 10 rows"):
+        federate(Reporter(), sites(tasks_per_endpoint=500)).run(1)
+
+
 def test_shares_train_at_the_same_time(federate, tmp_path):
     class Meeting(flox.trainers.DeltaTrainer):
         def fit(self, weights, data, config):

@@ -118,6 +118,12 @@ def claim_a_huge_tensor(path):
 
 
 LAST = "checkpoints/round-000002"
+
+
+def with_keys(**values):
+    return lambda path: path.write_text(json.dumps(json.loads(path.read_text()) | values))
+
+
 WIDE = b"round," + b",".join(b"c%d" % number for number in range(4000)) + b"\n"
 #: The file, its damage, and what running again says. With no error, the run ends whole.
 DAMAGES = [
@@ -126,6 +132,8 @@ DAMAGES = [
     ("run.json", writing(lambda: b"[" + b"{}," * 6_000_000), "5,000,000 JSON values"),
     ("run.json", writing(b'{"format_version": 1, "flox_version": 0}'), "'run_id' is missing"),
     ("run.json", add_a_bare_change, "a change lacks its round"),
+    ("run.json", with_keys(more=json.loads("[" * 300 + "]" * 300)), "nested too deeply"),
+    ("run.json", with_keys(fingerprints=[{}]), "fingerprints are not whole"),
     ("run.json", make_pipe, "Not a regular file"),
     ("rounds.csv", extend, None),
     ("rounds.csv", writing(WIDE + b"1\n" * 100_000), "far shorter than its header"),

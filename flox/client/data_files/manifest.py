@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from flox.client.data_files.digests import Digester, Version, version_of
+from flox.client.data_files.tree import files_under, listing
 from flox.core.atomic import write_atomically
 from flox.core.bounded import read_json
 
 FOLDER = "data_files"
 _FORMAT = 1
-CODE_SUFFIXES = (".py", ".pyc", ".ipynb", ".so")
 
 
 class Source(NamedTuple):
@@ -36,40 +35,37 @@ class Source(NamedTuple):
             version = version or version_of(self.path)
             return version and digester.of_file(self.name, self.path, version)
         try:
-            with os.scandir(self.path) as listing:
-                entries = sorted(listing, key=lambda entry: entry.name)
-            found = list(filter(None, (self._of(entry, digester) for entry in entries)))
-            return digester.of(self.name, found) if found or not self.with_subfolders else None
+            entries = listing(self.path)
+            folders = [e.name for e in entries if self.with_subfolder_names and Path(e).is_dir()]
+            found = [file.digest(digester) for file in self.files()]
         except OSError:
             return None
+        return digester.of(self.name, folders, list(filter(None, found)))
 
-    def _of(self, entry: os.DirEntry[str], digester: Digester) -> str | None:
-        if entry.name.startswith((".", "__")) or entry.name.endswith(CODE_SUFFIXES):
-            return None
-        if self.with_subfolders and entry.is_dir(follow_symlinks=False):
-            is_a_run = Path(entry.path, "run.json").exists()
-            return (
-                None
-                if is_a_run
-                else self._replace(name=entry.name, path=entry.path).digest(digester)
-            )
-        if entry.is_dir():
-            return entry.name if self.with_subfolder_names else None
-        if self.suffixes and not entry.name.lower().endswith(self.suffixes):
-            return None
-        return Source(entry.name, entry.path).digest(digester)
+    def files(self) -> list[Source]:
+        """Those that it stands for."""
+        if not self.is_folder:
+            return [self]
+        names = files_under(self.path, most_folders=None if self.with_subfolders else 1)
+        wanted = (name for name in names if name.lower().endswith(self.suffixes or ""))
+        return [Source(name, f"{self.path}/{name}") for name in wanted]
 
 
 class Manifest(NamedTuple):
     key_folder: Path
     fingerprint: str
     digests: dict[Source, str | None]
+    #: The paths that the task wrote to.
+    written: list[str]
 
     @classmethod
-    def take(cls, sources: Iterable[tuple[Source, Version | None]], key_folder: Path) -> Manifest:
+    def take(
+        cls, sources: Iterable[tuple[Source, Version | None]], written: list[str], key_folder: Path
+    ) -> Manifest:
         digester = Digester(key_folder)
         digests = {source: source.digest(digester, version) for source, version in sources}
-        return cls(key_folder, f"k{digester.key_id}-{digester.of(*digests.values())}", digests)
+        fingerprint = f"k{digester.key_id}-{digester.of(*digests.values())}"
+        return cls(key_folder, fingerprint, digests, written)
 
     def save(self, run_dir: Path) -> None:
         """Where the run is out of sight, its controller says that it cannot compare the data."""
@@ -82,7 +78,7 @@ class Manifest(NamedTuple):
     def _encoded(self) -> bytes:
         sources = [{**source._asdict(), "digest": d} for source, d in self.digests.items()]
         stored = {"format_version": _FORMAT, "key_folder": str(self.key_folder), "sources": sources}
-        return json.dumps(stored).encode()
+        return json.dumps(stored | {"written": self.written}).encode()
 
     @classmethod
     def load(cls, run_dir: Path, fingerprint: str) -> Manifest | None:
@@ -92,10 +88,18 @@ class Manifest(NamedTuple):
             for entry in stored["sources"]:
                 digest = entry.pop("digest")
                 digests[Source(**entry | {"suffixes": tuple(entry["suffixes"])})] = digest
-            known = stored["format_version"] == _FORMAT
-            return cls(Path(stored["key_folder"]), fingerprint, digests) if known else None
+            if stored["format_version"] != _FORMAT:
+                return None
+            return cls(Path(stored["key_folder"]), fingerprint, digests, list(stored["written"]))
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return None
+
+    def follows_from(self, earlier: Manifest) -> bool:
+        """Whether all that is new in it is what the earlier task wrote, such as a cache."""
+        new = [s for s, digest in self.digests.items() if earlier.digests.get(s) != digest]
+        written = set(map(Path, earlier.written))
+        written |= {folder for path in written for folder in path.parents}
+        return bool(new) and all(s not in earlier.digests and Path(s.path) in written for s in new)
 
     def changed_now(self) -> list[str] | None:
         """The names of the sources that have changed. None if that cannot be told from here."""

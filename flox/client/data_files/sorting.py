@@ -11,18 +11,23 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from flox.client.data_files.digests import Version
-from flox.client.data_files.manifest import CODE_SUFFIXES, Source
+from flox.client.data_files.manifest import Source
+from flox.client.data_files.tree import CODE_SUFFIXES, files_under
 from flox.client.folders import state_root
 from flox.core.messages import Request
 
-#: Compiled libraries open these where no hook sees it, so those in `path_dir` always count.
+#: Compiled libraries open these where no hook sees it, so they count if they lie with the data.
 _UNSEEN_SUFFIXES = (
     *(".h5", ".hdf5", ".hdf", ".nc", ".parquet", ".arrow", ".feather", ".orc"),
     *(".tfrecord", ".tfrecords", ".safetensors", ".mdb", ".duckdb"),
+    *(".he5", ".nc4", ".pq", ".ipc"),
 )
 _SYSTEM_FOLDERS = ("/proc", "/sys", "/etc", "/usr/share", "/usr/lib")
 #: So many files of one kind are rows, of which the next task may draw others.
 _MANY = 8
+#: Every task looks for such files, so it may not go through a whole tree of images.
+_MOST_FOLDERS_SEARCHED = 50
+_MOST_SEARCHED_IN_EACH = 100
 
 Sources: TypeAlias = list[tuple[Source, Version | None]]
 
@@ -76,10 +81,19 @@ class _Sorter:
             }
         if len(files) >= _MANY:
             files = {file: version for file, version in files.items() if file.parent not in listed}
-        if search_path_dir and self._path_dir and _holds_unseen_files(self._path_dir):
-            folders.append(_folder(self._path_dir, _UNSEEN_SUFFIXES))
+        if search_path_dir:
+            folders += self._unseen({file.parent for file in files if file not in inside})
         found = [*((_file(f), v) for f, v in files.items()), *((f, None) for f in folders)]
         return sorted(found, key=lambda pair: pair[0])
+
+    def _unseen(self, others: set[Path]) -> Iterator[Source]:
+        """Those under `path_dir`, and those in the `others` in which files were opened."""
+        if self._path_dir and _holds_unseen_files(self._path_dir, _MOST_FOLDERS_SEARCHED):
+            yield _folder(self._path_dir, _UNSEEN_SUFFIXES, with_subfolders=True)
+        for folder in others:
+            # The working folder is where a script saves its models and results.
+            if folder.absolute() != Path.cwd() and _holds_unseen_files(folder, 1):
+                yield _folder(folder, _UNSEEN_SUFFIXES)
 
     def _listed(self, listed: set[Path], files: dict[Path, Version]) -> Iterator[Source]:
         """In a folder that was searched, the files count that are like those that were opened."""
@@ -129,8 +143,6 @@ def _folder(named: Path, suffixes: tuple[str, ...], **options: bool) -> Source:
     return Source(str(named), str(named.absolute()), True, suffixes, **options)
 
 
-def _holds_unseen_files(folder: Path) -> bool:
-    try:
-        return any(file.name.lower().endswith(_UNSEEN_SUFFIXES) for file in folder.iterdir())
-    except OSError:
-        return False
+def _holds_unseen_files(folder: Path, most_folders: int) -> bool:
+    names = files_under(str(folder), most_folders=most_folders, most_in_each=_MOST_SEARCHED_IN_EACH)
+    return any(name.lower().endswith(_UNSEEN_SUFFIXES) for name in names)

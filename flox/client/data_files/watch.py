@@ -16,21 +16,24 @@ from pathlib import Path
 from typing import Any
 
 from flox.client.data_files.digests import version_of
-from flox.client.data_files.manifest import CODE_SUFFIXES, Manifest
+from flox.client.data_files.manifest import Manifest
 from flox.client.data_files.sorting import Seen, sources_of
+from flox.client.data_files.tree import CODE_SUFFIXES
 from flox.client.folders import state_root
 from flox.core.disclosure import is_withholding
 from flox.core.messages import Request
+from flox.core.trainer import Trainer
 
 #: The key in a task's result, and so the column of tasks.csv.
 DATA_FINGERPRINT = "data_fingerprint"
 
 _MOST_READ_LATER = 100
-_EVENTS = frozenset({"open", "sqlite3.connect", "os.listdir", "os.scandir"})
+_EVENTS = frozenset({"open", "sqlite3.connect", "os.rename", "os.listdir", "os.scandir"})
 
 
 class _Watch:
-    def __init__(self) -> None:
+    def __init__(self, path_dir: object) -> None:
+        self.path_dir = path_dir if isinstance(path_dir, str) else None
         self.seen = Seen({}, set(), set(), set())
         self.is_loading = True
 
@@ -39,43 +42,62 @@ class _Watch:
         return self.is_loading or len(self.seen.read_later) < _MOST_READ_LATER
 
     def see(self, event: str, path: str, flags: int) -> None:
-        if event.startswith("os."):
+        if event in ("os.listdir", "os.scandir"):
             if self.is_loading:
                 self.seen.listed.add(path)
-        elif flags & (os.O_WRONLY | os.O_CREAT):
+        elif event == "os.rename" or flags & (os.O_WRONLY | os.O_CREAT):
             self.seen.written.add(path)
         elif not self.is_loading:
             self.seen.read_later.add(path)
         elif not path.endswith(CODE_SUFFIXES) and (version := version_of(path)):
             self.seen.read.setdefault(path, version)
 
+    def is_in_path_dir(self, path: str) -> bool:
+        with suppress(OSError, RuntimeError):
+            if self.path_dir:
+                return (
+                    Path(path)
+                    .absolute()
+                    .is_relative_to(Path(self.path_dir).expanduser().absolute())
+                )
+        return False
+
 
 _current: ContextVar[_Watch | None] = ContextVar("flox_data_watch", default=None)
+#: A thread that a task starts has no context. In a worker, what it reads in `path_dir` counts.
+_in_worker: set[_Watch] = set()
+
+
+def loads_with_own_code(client: object, trainer: Trainer) -> bool:
+    return not (type(client).__module__.startswith("flox.") and trainer.needs_data)
 
 
 @contextmanager
-def watching_data(request: Request, client: object) -> Iterator[dict[str, str]]:
+def watching_data(request: Request, *, own_code: bool, in_worker: bool) -> Iterator[dict[str, str]]:
     """Once the block has ended well, the dict holds the fingerprint, if files were read."""
     facts: dict[str, str] = {}
     if not request.comes_with_model or request.config.get("data_source") == "framework":
         yield facts
         return
     _listen()
-    token = _current.set(watch := _Watch())
+    token = _current.set(watch := _Watch(request.config.get("path_dir")))
+    if in_worker:
+        _in_worker.add(watch)
     try:
         yield facts
     finally:
+        _in_worker.discard(watch)
         _current.reset(token)
-    has_hooks = not type(client).__module__.startswith("flox.")
-    if watch.seen.read or watch.seen.listed or (has_hooks and request.config.get("path_dir")):
+    if watch.seen.read or watch.seen.listed or (own_code and watch.path_dir):
         with suppress(OSError, RuntimeError):  # The working folder is gone, or there is no home.
-            facts |= _fingerprint(request, watch.seen, has_hooks)
+            facts |= _fingerprint(request, watch.seen, own_code)
 
 
-def _fingerprint(request: Request, seen: Seen, has_hooks: bool) -> dict[str, str]:
-    if not (sources := sources_of(request, seen, search_path_dir=has_hooks)):
+def _fingerprint(request: Request, seen: Seen, own_code: bool) -> dict[str, str]:
+    if not (sources := sources_of(request, seen, search_path_dir=own_code)):
         return {}
-    manifest = Manifest.take(sources, state_root(request.state_dir).absolute())
+    written = [str(Path(path).absolute()) for path in seen.written]
+    manifest = Manifest.take(sources, written, state_root(request.state_dir).absolute())
     # It names the files, so it is only for a controller that could look at them anyway.
     if request.run_dir and not is_withholding():
         manifest.save(Path(request.run_dir))
@@ -94,11 +116,16 @@ def _listen() -> None:
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in _EVENTS or (watch := _current.get()) is None or not watch.is_on:
+    if event not in _EVENTS:
         return
-    path = "." if arguments[0] is None else arguments[0]
-    if isinstance(path, str | bytes | os.PathLike) and not _is_importing():
-        watch.see(event, os.fsdecode(path), arguments[2] if event == "open" else 0)
+    own = _current.get()
+    watches = [watch for watch in ([own] if own else list(_in_worker)) if watch.is_on]
+    given = arguments[1 if event == "os.rename" else 0]
+    if watches and isinstance(given, str | bytes | os.PathLike | None) and not _is_importing():
+        path = "." if given is None else os.fsdecode(given)
+        for watch in watches:
+            if own or watch.is_in_path_dir(path):
+                watch.see(event, path, arguments[2] if event == "open" else 0)
 
 
 def _is_importing() -> bool:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import csv
 import re
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from flox.client.data_files import DATA_FINGERPRINT
 from flox.client.data_files.manifest import Manifest, key_of
@@ -22,6 +23,8 @@ from flox.runs.lines import altered, read_lines
 _WELL_FORMED = re.compile(r"k[0-9a-f]{8}-[0-9a-f]{16}")
 _ROUND = re.compile("[0-9]{1,18}")
 _SPLITS = {"train": "training", "evaluate": "test"}
+
+Change: TypeAlias = dict[str, Any]
 
 
 class _Report(NamedTuple):
@@ -40,17 +43,24 @@ class _Report(NamedTuple):
         return f"the {self.split} data of endpoint {self.endpoint!r}"
 
 
-def data_changes(folder: Path, last_round: int) -> list[dict[str, Any]]:
+def data_changes(folder: Path, last_round: int, of_settings: Sequence[Change]) -> list[Change]:
     """The entries for run.json's `changes`, one for each round that saw other data."""
-    latest: dict[tuple[str, str], str] = {}
+    # A fingerprint covers the files' names, so it says nothing of data that has moved.
+    moves = defaultdict(list)
+    for change in of_settings:
+        for name in change["changed"]:
+            moves[name].append(change["from_round"])
+    latest: dict[tuple[str, str, int], str] = {}
     first_keys: dict[str, str | None] = {}
     rounds: dict[int, Comparison] = defaultdict(Comparison)
     times = {}
     for report in _reports(folder, last_round, with_fingerprint=True):
         assert report.fingerprint is not None
         now, key = report.fingerprint, key_of(report.fingerprint)
-        before, latest[report.name, key] = latest.get((report.name, key), now), now
-        if before != now:
+        moved = moves[f"endpoints.{report.endpoint}.path_dir"]
+        series = report.name, key, bisect_right(moved, report.round)
+        before, latest[series] = latest.get(series, now), now
+        if before != now and not _follows(folder, before, now):
             rounds[report.round].add(report.name, before, now, f"{report.subject} has changed")
         elif first_keys.setdefault(report.name, key) not in (key, None):
             first_keys[report.name] = None  # Once is enough.
@@ -61,6 +71,21 @@ def data_changes(folder: Path, last_round: int) -> list[dict[str, Any]]:
         {"from_round": number, "time": times[number], "changed": found.changed, "of_data": True}
         for number, found in rounds.items()
     ]
+
+
+def _follows(folder: Path, before: str, now: str) -> bool:
+    earlier, later = Manifest.load(folder, before), Manifest.load(folder, now)
+    return earlier is not None and later is not None and later.follows_from(earlier)
+
+
+def opened_files(folder: Path, last_round: int) -> set[str]:
+    """The paths of those that each endpoint last read, where it has listed them."""
+    latest = {r.name: r.fingerprint for r in _reports(folder, last_round, with_fingerprint=True)}
+    manifests = (Manifest.load(folder, found) for found in set(latest.values()) if found)
+    sources = (source for manifest in manifests if manifest for source in manifest.digests)
+    # As when the files are looked at again, a relative name may mean what it means here.
+    places = (s._replace(path=path) for s in sources for path in {s.name, s.path})
+    return {file.path for place in places for file in place.files()}
 
 
 def compare_data(

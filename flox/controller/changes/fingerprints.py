@@ -134,6 +134,24 @@ class Fingerprints:
             result.add("initial_model", before, after, "the trainer builds another initial model")
 
 
+def is_well_formed(stored: object) -> bool:
+    """Whether it has the shape that `Fingerprints.stored` gives, with the round that it is from."""
+    match stored:
+        case {
+            "from_round": int(),
+            "method": method,
+            "libraries": dict(),
+            "files": {"key": _, "digests": dict()},
+            "settings": dict(settings),
+        }:
+            parts = _stored(Node("")).keys()
+            return method != _METHOD or all(
+                isinstance(setting, dict) and setting.keys() == parts
+                for setting in settings.values()
+            )
+    return False
+
+
 def _stored(tree: Node, changed_by_the_run: Iterable[Place] = ()) -> dict[str, Any]:
     places = sorted(changed_by_the_run)
     rest = without(tree, places)

@@ -2,6 +2,7 @@
 
 Such a record has a digest beside each of the user's functions and objects. It covers only their
 code and the constants that this reads, and is worked out here just as it was then.
+Without this module, an edit that the stored run can reveal would go unnoticed.
 """
 
 from __future__ import annotations
@@ -15,8 +16,9 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from flox.controller.changes.fingerprints import Comparison, holders_of_code
-from flox.controller.changes.settings import describe, differences, flattened, without_secrets
+from flox.controller.changes.settings import describe, differences, flattened
 from flox.controller.federation import Federation
+from flox.core.secrets import without_secrets
 
 # Only values that cannot be a log or a cache, which change without being a setting.
 _CONSTANT_TYPES = (int, float, bool, str, bytes, type(None))

@@ -9,22 +9,27 @@ from typing import Any
 import numpy as np
 
 from flox.controller.changes import first_release
-from flox.controller.changes.fingerprints import Comparison, Fingerprints
-from flox.controller.changes.settings import differences, flattened, without_secrets
+from flox.controller.changes.fingerprints import Comparison, Fingerprints, is_well_formed
+from flox.controller.changes.settings import differences, flattened
 from flox.controller.federation import Federation
 from flox.core.clock import utc_now
 from flox.core.errors import warn
+from flox.core.secrets import without_secrets
 from flox.core.version import __version__
 from flox.core.weights import Weights
 from flox.display.wording import some_of
 from flox.runs.cells import Row
+from flox.runs.directory import RECORD
+from flox.runs.formats import DamagedError
+
+_MOST_HPARAMS_CELLS = 500_000
 
 
 def versions() -> dict[str, str]:
     return {"flox": __version__, "python": platform.python_version(), "numpy": np.__version__}
 
 
-def as_of(record: dict[str, Any], last_round: int) -> dict[str, Any]:
+def as_of(record: dict[str, Any], last_round: int, folder: Path) -> dict[str, Any]:
     """The record without the changes under which no round was done. Its settings are flat."""
     flat = dict(flattened(without_secrets(record["settings"]))) | dict(
         flattened(record["versions"], "versions")
@@ -33,6 +38,8 @@ def as_of(record: dict[str, Any], last_round: int) -> dict[str, Any]:
         if change["from_round"] > last_round:
             flat |= _values_before(change)
     stretches = record.get("fingerprints", [])
+    if not isinstance(stretches, list) or not all(map(is_well_formed, stretches)):
+        raise DamagedError(f"{folder / RECORD} is damaged: its fingerprints are not whole")
     return record | {
         "settings": {name: v for name, v in flat.items() if not name.startswith("versions.")},
         "versions": {name: flat[f"versions.{name}"] for name in record["versions"]},
@@ -116,6 +123,8 @@ def hparams(record: dict[str, Any]) -> list[Row]:
     for change in reversed([change for change in changes if not change.get("of_data")]):
         rows.append({"from_round": change["from_round"], "endpoints": len(indexes), **shared})
         take(_values_before(change))
+        if len(rows) * len(shared) > _MOST_HPARAMS_CELLS:  # run.json has the earlier ones.
+            break
     return rows[::-1]
 
 

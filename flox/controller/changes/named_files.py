@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from flox.client.data_files.digests import Digester, Version, version_of
-from flox.client.data_files.manifest import CODE_SUFFIXES
+from flox.client.data_files.tree import CODE_SUFFIXES
 from flox.client.folders import state_root
 from flox.controller.changes.walk import Walk
 from flox.controller.federation import Federation
@@ -23,10 +23,15 @@ class NamedFiles:
 
     def __init__(self, federation: Federation, walks: Iterable[Walk]) -> None:
         configs = [m.endpoint.config for m in federation.roster.members.values()]
-        texts, folders = set(_texts_in([federation.config, *configs])), {""}
+        texts, words, folders = set[str](), set[str](), {""}
         for walk in walks:
             texts |= walk.texts
+            words |= walk.words
             folders |= walk.folders
+        # A config made of a script's arguments also names its log and its table of results.
+        for config in [federation.config, *configs]:
+            if not callable(config):
+                texts.update(_texts_in([config[key] for key in config if key in words]))
         found = list(islice(_files(sorted(texts)[:_MOST_TEXTS], sorted(folders)), _MOST_FILES))
         self._key_id, self._digests = "", {}
         if found:

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 #: The keys that lead from a node to one below it.
 Place: TypeAlias = tuple[str, ...]
 
-_MOST_CHILDREN = 1_000
+MOST_CHILDREN = 1_000
 
 
 class Node(NamedTuple):
@@ -34,7 +34,7 @@ def leaf(*parts: object) -> Node:
 
 def branch(children: Mapping[str, Node], *, has_named_keys: bool = True) -> Node:
     digest = digest_of([(key, child.digest) for key, child in children.items()])
-    is_kept = has_named_keys or len(children) <= _MOST_CHILDREN
+    is_kept = has_named_keys or len(children) <= MOST_CHILDREN
     is_live = any(child.is_live for child in children.values())
     return Node(digest, children if is_kept else None, has_named_keys, is_live=is_live)
 

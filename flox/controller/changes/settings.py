@@ -6,7 +6,6 @@ import functools
 import inspect
 import json
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from itertools import islice
@@ -16,15 +15,11 @@ import numpy as np
 
 from flox.controller.federation import Federation
 from flox.core.encoding import checksum, encode
+from flox.core.secrets import without_secrets
 from flox.core.weights import Array, Weights
 
 Digest: TypeAlias = Callable[[object], str | None]
 
-_SECRET_NAME = re.compile(
-    r"(?i)(passw(or)?d|passphrase|secret|token|credentials?|auth(orization)?"
-    r"|(api|access|account|private|secret)[_-]?key)$"
-)
-_SECRET_IN_URL = re.compile(r"(?<=://)[^/@\s<]+(?=@)|(?<=\?)[^\s<]*(?:sig|token|key)\w*=\S*", re.I)
 _MAX_DEPTH = 5
 _MAX_OBJECTS = 10_000
 _MAX_ITEMS = 100
@@ -59,24 +54,6 @@ def settings_of(federation: Federation, initial_model: Weights) -> dict[str, Any
         },
     }
     return dict(without_secrets(settings))
-
-
-def without_secrets(value: Any, name: str = "") -> Any:
-    """With a short digest for each text that is named like a credential, or is one in a URL."""
-    if isinstance(value, dict):
-        return {key: without_secrets(part, str(key)) for key, part in value.items()}
-    if isinstance(value, list):
-        return [without_secrets(part, name) for part in value]
-    if not isinstance(value, str):
-        return value
-    # The digest itself, and a tokenizer's "<pad>" or "[PAD]", stay as they are.
-    if _SECRET_NAME.search(name) and not value.startswith(("<", "[")):
-        return _hidden(value)
-    return _SECRET_IN_URL.sub(lambda found: _hidden(found[0]), value) if "://" in value else value
-
-
-def _hidden(secret: str) -> str:
-    return f"<hidden {checksum([ascii(secret).encode()])[:4]}>"
 
 
 def describe(value: Any, depth: int = 0, *, digest: Digest = lambda value: None) -> Any:

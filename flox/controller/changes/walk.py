@@ -12,6 +12,7 @@ import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from functools import cache, partial
+from itertools import chain, islice
 from pathlib import PurePath
 from types import BuiltinMethodType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -28,7 +29,7 @@ from flox.controller.changes.contents import (
     is_address,
     is_written,
 )
-from flox.controller.changes.nodes import Node, branch, leaf
+from flox.controller.changes.nodes import MOST_CHILDREN, Node, branch, leaf
 from flox.transfer.code.assignments import with_assignments
 from flox.transfer.code.bytecode import closure_values, global_reads, imported_names, nested_code
 from flox.transfer.code.dependencies import Dependencies, running_scripts
@@ -40,6 +41,8 @@ ITSELF = "itself"
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, type(...), type(NotImplemented)})
 _MOST_VALUES = 1_000_000
 _MOST_DEPTH = 100
+_MOST_PLAIN_VALUES = 20_000_000
+_MOST_PLAIN_DEPTH = 6
 _MADE_AT_RUN_TIME = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 _CONTAINERS = ("argparse", "builtins", "collections", "functools", "types")
 _ADDRESS = leaf("an", "address")
@@ -57,6 +60,8 @@ class Walk:
         #: The texts that could name a file, and the folders of the user's code.
         self.texts: set[str] = set()
         self.folders: set[str] = set()
+        #: The names and texts in the user's code, among which are the config keys that it reads.
+        self.words: set[str] = set()
         self._dependencies = Dependencies(running_scripts())
         self._is_library = cache(is_library)
         self._done: dict[int, tuple[object, Node]] = {}
@@ -165,6 +170,9 @@ class Walk:
         if _PLAIN.issuperset(map(type, items)) and not any(map(is_address, items[:100])):
             self._note_texts(items[:100])
             return leaf(items)
+        if len(items) > MOST_CHILDREN and _is_plain_throughout(items):  # Ten times as quick.
+            self._node(items[:100])  # For the files that they name.
+            return leaf(items)
         nodes = {f"[{index}]": self._node(item) for index, item in enumerate(items)}
         return branch({"type": leaf(type(items).__name__), **nodes}, has_named_keys=False)
 
@@ -209,6 +217,7 @@ class Walk:
         for block in nested_code(code):
             texts = [constant for constant in block.co_consts if type(constant) is str]
             self._note_texts(texts)
+            self.words.update(texts, block.co_names, block.co_varnames)
             if {"environ", "getenv"}.intersection(block.co_names):
                 for name in set(texts).intersection(os.environ):
                     self._later(name, f"environment variable {name}", leaf, os.environ[name])
@@ -220,10 +229,10 @@ class Walk:
                 elif first in _FINDS_BY_NAME:
                     self._give_up(f"calls {first}()")
 
-    def _variable(self, namespace: dict[str, Any], name: str, chain: list[str]) -> None:
+    def _variable(self, namespace: dict[str, Any], name: str, path: list[str]) -> None:
         """Where code reads just `args.rate`, the rest of `args` does not count."""
         value = namespace[name]
-        for attribute in chain:
+        for attribute in path:
             is_library = isinstance(value, ModuleType) and self._is_library(value.__name__)
             if (is_library and value is not sys) or not holds_plainly(value, attribute):
                 break
@@ -256,6 +265,20 @@ class Walk:
 
     def _note_texts(self, values: Iterable[object]) -> None:
         self.texts.update(v for v in values if type(v) is str and "." in v[-12:] and len(v) < 1024)
+
+
+def _is_plain_throughout(items: Iterable[Any]) -> bool:
+    """Whether `repr` tells all of it, as of rows that are tuples or dicts of texts and numbers."""
+    level, room = list(items), _MOST_PLAIN_VALUES
+    for _ in range(_MOST_PLAIN_DEPTH):
+        kinds = set(map(type, level)) - _PLAIN
+        if (room := room - len(level)) < 0 or not kinds <= {list, tuple, dict}:
+            return False
+        if not kinds:
+            return True
+        inner = ((*v, *v.values()) if type(v) is dict else v for v in level if type(v) in kinds)
+        level = list(islice(chain.from_iterable(inner), room + 1))
+    return False
 
 
 def _merged(nodes: list[Node]) -> Node:

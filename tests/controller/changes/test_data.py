@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import sqlite3
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -106,6 +108,25 @@ class FromHdf5(flox.Client):
             return file["x"][:], [0]
 
 
+class FromHdf5Below(flox.Client):
+    def retrieve_local_data(self, config):
+        x, _ = FromHdf5().retrieve_local_data({"path_dir": Path(config["path_dir"], "raw")})
+        return x, np.load(Path(config["path_dir"], "y_train.npy"))
+
+
+class FromHdf5Elsewhere(flox.Client):
+    def retrieve_local_data(self, config):
+        x, _ = FromHdf5().retrieve_local_data({"path_dir": config["path_dir"] + "-raw"})
+        return x, np.load(Path(config["path_dir"] + "-raw", "y_train.npy"))
+
+
+class InAThread(flox.Client):
+    def retrieve_local_data(self, config):
+        with ThreadPoolExecutor(1) as pool:
+            x, _ = pool.submit(FromText().retrieve_local_data, config).result()
+        return x, np.load(Path(config["path_dir"], "y_train.npy"))
+
+
 class LoadingItself(Summing):
     needs_data = False
 
@@ -133,6 +154,18 @@ def write_hdf5(folder, value):
         file["x"] = [value]
 
 
+def write_hdf5_elsewhere(folder, value):
+    save(raw := Path(f"{folder}-raw"), 0)
+    write_hdf5(raw, value)
+
+
+def write_hdf5_behind_a_link(folder, value):
+    write_hdf5_elsewhere(folder, value)
+    if not (folder / "raw").exists():
+        (folder / "raw").symlink_to(f"{folder}-raw")
+        (folder / "raw" / "back").symlink_to(folder)
+
+
 @pytest.mark.parametrize(
     ("options", "write"),
     [
@@ -140,6 +173,9 @@ def write_hdf5(folder, value):
         ({"client": FromEveryFile()}, add_file),
         ({"client": FromSql()}, write_sql),
         ({"client": FromHdf5()}, write_hdf5),
+        ({"client": FromHdf5Below()}, write_hdf5_behind_a_link),
+        ({"client": FromHdf5Elsewhere()}, write_hdf5_elsewhere),
+        ({"client": InAThread()}, write_text),
         ({"trainer": LoadingItself()}, write_text),
     ],
 )
@@ -153,6 +189,59 @@ def test_data_that_the_users_code_loads_counts(sites, tmp_path, options, write):
     write(tmp_path / "a", 2)
     with pytest.raises(flox.FloxError, match="the training data of endpoint 'a' has changed"):
         sites(**options).run(3)
+
+
+class ByAnotherProgram(flox.Client):
+    def retrieve_local_data(self, config):
+        folder = Path(config["path_dir"])
+        subprocess.run(["touch", folder / f"output-{config['round']}"], check=True)
+        x = float(subprocess.check_output(["cat", folder / "rows.csv"]))
+        return [x], np.load(folder / "y_train.npy")
+
+
+@pytest.mark.parametrize("rounds", [2, 3])
+def test_a_change_in_a_file_that_nobody_was_seen_to_open_is_told(sites, tmp_path, rounds):
+    for name in "ab":
+        write_text(tmp_path / name, 1)
+    sites(client=ByAnotherProgram()).run(1)
+    write_text(tmp_path / "a", 1)
+    assert sites(client=ByAnotherProgram()).run(2).record["changes"] == []
+    write_text(tmp_path / "a", 2)
+    with pytest.warns(flox.FloxWarning, match="data of endpoint 'a', in whose path_dir a file has"):
+        sites(client=ByAnotherProgram()).run(rounds)
+
+
+class Caching(flox.Client):
+    def retrieve_local_data(self, config):
+        cache = Path(config["path_dir"], "cache.npy")
+        if not cache.exists():
+            np.save(
+                draft := cache.with_name("draft.npy"), FromText().retrieve_local_data(config)[0]
+            )
+            draft.replace(cache)
+        return np.load(cache), [0]
+
+
+def test_a_cache_that_the_first_task_writes_is_no_change(sites, tmp_path):
+    for name in "ab":
+        write_text(tmp_path / name, 1)
+    sites(client=Caching()).run(1)
+    assert sites(client=Caching()).run(3).record["changes"] == []
+    np.save(tmp_path / "a" / "cache.npy", [2.0])
+    with pytest.warns(flox.FloxWarning, match="in round 4, the training data of endpoint 'a'"):
+        sites(client=Caching()).run(4)
+
+
+def test_data_that_has_moved_is_recorded_as_a_move(shared_workers, tmp_path):
+    def run(folder, rounds):
+        endpoints = [flox.Endpoint("a", backend=shared_workers, path_dir=tmp_path / folder)]
+        return flox.Controller(endpoints, Summing(), output_dir=tmp_path / "run").run(rounds)
+
+    save(tmp_path / "old", 1)
+    run("old", 1)
+    (tmp_path / "old").rename(tmp_path / "new")
+    (change,) = run("new", 2).record["changes"]
+    assert list(change["changed"]) == ["endpoints.a.path_dir"]
 
 
 class Rows:

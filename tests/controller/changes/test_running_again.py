@@ -5,6 +5,7 @@ import sys
 import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -98,6 +99,19 @@ def test_a_file_that_the_code_names_counts(cell, adding, tmp_path):
         adding().run(1)
 
 
+def test_a_file_in_the_config_counts_if_the_code_names_its_key(cell, adding, tmp_path):
+    config = {"results": str(tmp_path / "results.csv"), "vocab": str(tmp_path / "v.txt")}
+    cell("def step(config={}): return config.get('vocab', 1)")
+    for key in ("results", "vocab"):
+        Path(config[key]).write_text("1")
+    first = adding(config=config).run(1)
+    Path(config["results"]).write_text("2")
+    assert adding(config=config).run(1).tasks == first.tasks
+    Path(config["vocab"]).write_text("2")
+    with pytest.raises(flox.FloxError, match=r"v\.txt has changed"):
+        adding(config=config).run(1)
+
+
 def test_the_initial_model_counts_wherever_it_comes_from(cell, adding, tmp_path):
     cell(f"""
         def step(): return 1
@@ -187,8 +201,7 @@ def test_credentials_are_compared_and_not_recorded(cell, federate):
 
     first = run("hunter2")
     assert run("hunter2").tasks == first.tasks
-    for name in ("run.json", "report.html", "hparams.csv"):
-        assert "hunter2" not in (first.path / name).read_text()
+    assert not [f for f in first.path.rglob("*") if f.is_file() and b"hunter2" in f.read_bytes()]
     with pytest.raises(flox.FloxError, match=r"config\.hf_token was '<hidden") as refusal:
         run("hunter3")
     assert "hunter" not in str(refusal.value)

@@ -24,6 +24,8 @@ EDITS = {
     "an entry of a dict": ("hp = {'p': $}\ndef f(): return hp['p']", ".1", ".2"),
     "the order of a dict": ("hp = dict($)\ndef f(): return [*hp]", "a=1, b=1", "b=1, a=1"),
     "the end of a long list": ("L = [0] * 5000 + [$]\ndef f(): return L", "1", "2"),
+    "a late row": ("L = [{'a': ('b', 0)}] * 5000 + [{'a': ('b', $)}]\nf = lambda: L", "1", "2"),
+    "a late array": ("L = [[0]] * 5000 + [[np.eye(99) * $]]\nf = lambda: L", "1", "1 + 1e-12"),
     "one value of a large array": ("A = np.zeros(10**5); A[7] = $\nf = lambda: A", "1", "2"),
     "a masked array": ("A = np.ma.array([1, 2], mask=[0, $])\nf = lambda: A", "0", "1"),
     "an array of objects": ("A = np.array([{}, $])\nf = lambda: A", "1", "2"),
