@@ -157,8 +157,10 @@ def test_a_table_with_an_embedded_category_has_no_perplexity():
 
 def test_targets_that_scaling_has_rounded_past_one_are_scored():
     trainer, weights = sequential(lambda: layers.Dense(2, "sigmoid"), loss="binary_crossentropy")
-    data = X, np.linspace(-1e-8, 1 + 2e-7, 2 * ROWS, dtype=np.float32).reshape(-1, 2)
-    assert pooled(trainer, weights, data) == pytest.approx(in_one_batch(trainer, weights, data))
+    y = np.linspace(-1e-8, 1 + 2e-7, 2 * ROWS, dtype=np.float32).reshape(-1, 2)
+    out = outputs_of(trainer, weights, X)
+    expected = -np.mean(y * np.log(out) + (1 - y) * np.log(1 - out))
+    assert pooled(trainer, weights, (X, y))["loss"] == pytest.approx(expected, 1e-5)
 
 
 def test_a_summed_loss_is_reported_for_a_row():

@@ -46,6 +46,8 @@ class Target:
         return is_keras and not is_whole and axis in (None, -1, len(self.shape) - 1)
 
     def aligned(self, y: Array) -> Array:
+        if self.output.loss_name.startswith("binary") and y.dtype.kind == "f" and in_unit_range(y):
+            y = y.clip(0, 1)  # PyTorch's loss allows no rounding error.
         if self.classes:
             labels = self.classes.for_loss(y)
             positions = len(self.shape) - 1
