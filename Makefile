@@ -3,16 +3,26 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint resolve format
+.PHONY: demo quick test lint resolve format
 
 demo: $(VENV)/.core
 	$(BIN)/flox demo
 
 # The tests start many interpreters, which must not each compile flox anew. They wait so much
 # that three files at a time suit even two cores. In the folders' order, the slow files come first.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 3 --dist loadgroup \
+	--no-loadscope-reorder
+
 test: $(VENV)/.dev
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 3 --dist loadgroup \
-		--no-loadscope-reorder $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# These download nothing, start no server, and do not wait for deadlines.
+QUICK := cli/test_federation_file.py client core datasets runs strategies trainers/test_*.py \
+	trainers/sklearn $(patsubst %,trainers/torch/test_%.py,data targets trainer) \
+	$(patsubst %,controller/test_%.py,bad_updates check evaluation pooled_scores resume training)
+
+quick: $(VENV)/.dev
+	$(PYTEST) $(addprefix tests/,$(QUICK)) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -15,7 +15,8 @@ from tests.rigs.globus import Engine, Service
 from tests.rigs.processes import flox_command, run_script
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"]
+PAGES += sorted((ROOT / "docs").rglob("*.md"))
 
 
 def samples(page, language):
@@ -122,6 +123,11 @@ def test_the_sample_split_makes_four_sites(execute):
 def test_the_sample_mlps_and_the_private_strategy_can_be_built(execute):
     execute("docs/trainers.md")
     assert execute("docs/security.md")["strategy"].aggregator.max_epsilon > 0
+
+
+def test_the_sample_way_back_in_is_an_endpoint():
+    (sample,) = samples("docs/run-directory.md", "python")
+    assert eval(sample, {"flox": flox}).config == {"discard_state_until": 12}
 
 
 def test_the_pytorch_samples_learn(execute):

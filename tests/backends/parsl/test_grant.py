@@ -65,7 +65,7 @@ def test_a_task_starts_only_if_no_new_job_would_serve_better(minutes_left, task_
 
 def test_a_task_is_expected_to_take_as_long_as_its_endpoints_slowest_of_late(tmp_path):
     scratch = Scratch(tmp_path)
-    courier = Courier(scratch, Notices(tmp_path / "notices"))
+    courier = Courier(scratch, Notices(scratch))
     program = SimpleNamespace(package=lambda: SimpleNamespace(to_json=dict))
 
     def expected_before(endpoint, seconds):
