@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 import psutil
 
+from flox.core.secrets import without_secrets
 from flox.transfer.code.importing import ShippedModule
 
 _MUTATORS = {
@@ -77,8 +78,11 @@ def _is_as_imported(name: str, module: ShippedModule) -> bool:
 
 
 def _value(module: ModuleType, path: tuple[str, ...]) -> str | None:
+    """As source. None unless it is a plain value, and for a credential, which must stay here."""
     with suppress(KeyError, TypeError, RecursionError):
-        return _as_source(functools.reduce(lambda owner, name: vars(owner)[name], path, module))
+        value = functools.reduce(lambda owner, name: vars(owner)[name], path, module)
+        if (text := _as_source(value)) == _as_source(without_secrets(value, path[-1])):
+            return text
     return None
 
 

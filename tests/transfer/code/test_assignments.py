@@ -17,6 +17,7 @@ SETTINGS = """
     PLACE = "here"
     if __import__("sys").flags.isolated:
         PLACE = "there"
+    TOKEN = None
     _kept = None
 
     class Config:
@@ -65,6 +66,11 @@ def test_an_endpoint_has_the_values_that_the_controller_has(model, any_worker):
 def test_what_the_modules_change_themselves_is_the_endpoints_own(model, worker):
     model.settings.keep()
     assert at(worker, model.local_values) == [["a", "b"], "there", None]
+
+
+def test_a_credential_stays_at_the_controller(model):
+    model.settings.TOKEN = "hunter2"
+    assert "hunter2" not in json.dumps(Program({"x": model.values}).package().to_json())
 
 
 @pytest.mark.parametrize("was_sent_before", [False, True])
