@@ -65,22 +65,23 @@ class ArrayRows:
         return as_tensor(values if values.dtype == bool else values.astype(np.int64, copy=False))
 
 
-def _rows(values: Any, part: Part, label: str = "it") -> Array:
+def _rows(values: Any, part: Part, key: str | None = None) -> Array:
     if isinstance(values, torch.Tensor):
         values = values.numpy(force=True) if values.is_complex() else as_array(values)
     array = as_rows(values, part)
     if not is_numeric(array) and array.dtype.kind != "c":
-        kind = "strings" if array.dtype.kind in "SU" else f"values of dtype {array.dtype}"
+        kind = "strings" if array.dtype.kind in "SU" else f"values of dtype {array.dtype.name}"
         advice = ". Number the labels from 0, in the same way at every endpoint" * (part == "y")
-        raise ArrayError(part, f"{label} holds {kind}, but a model takes numbers{advice}")
+        example = "" if key is None else f"in its array {key!r}"
+        raise ArrayError(part, f"it holds {kind}, but a model takes numbers{advice}", example)
     return array
 
 
 def _named(x: Mapping[str, Any]) -> dict[str, Array]:
-    arrays = {key: _rows(values, "x", f"its array {key!r}") for key, values in x.items()}
+    arrays = {key: _rows(values, "x", key) for key, values in x.items()}
     lengths = {key: len(array) for key, array in arrays.items()}
     if len(set(lengths.values())) != 1:
-        raise ArrayError("x", f"it must hold arrays with equally many rows, not {lengths}")
+        raise ArrayError("x", "it must hold arrays with equally many rows", f"not {lengths}")
     return arrays
 
 

@@ -22,12 +22,15 @@ from flox.trainers.torch.batch import (
 from flox.trainers.torch.integers import IntegerInputs
 from flox.trainers.torch.scoring.losses import Replay
 from flox.trainers.torch.scoring.pairing import Paired, Pairing
-from flox.trainers.torch.scoring.scorer import Score, Scorer, logits_in, own_loss_in
+from flox.trainers.torch.scoring.scorer import Score, Scorer, logits_in, own_loss_in, predictions_of
 from flox.trainers.torch.tensors import undone_on_failure
-from flox.trainers.torch.wrappers import is_compiled
+from flox.trainers.torch.wrappers import is_compiled, recording_outputs
 
 if TYPE_CHECKING:
     from flox.trainers.torch.trainer import TorchTrainer
+
+#: From code that needs what only training has: an attribute that `fit` sets, or a batch's weights.
+LACKING = (AttributeError, KeyError, TypeError, ValueError)
 
 
 class Scored(NamedTuple):
@@ -54,7 +57,7 @@ class Bench:
             "forward" in overridden or takes_labels(model)
         )
         self._pairing = Pairing("training_step" if self.has_own_step else "the model's loss", model)
-        self._is_first = True
+        self._is_first = self._can_evaluate_step = True
         # Other batch sizes would have it compiled again.
         self._can_replay = not is_compiled(model)
 
@@ -84,13 +87,14 @@ class Bench:
 
     def _run(self, batch: Any, rows: int, *, training: bool) -> Scored:
         if self.has_own_step:
-            score = self._by_step(batch, rows, (None, None) if training else self._outputs(batch))
+            score = self._by_step(batch, rows) if training else self._beside_step(batch, rows)
         else:
             score, is_models_own = self._by_forward(batch, rows)
             if not is_models_own:
                 replay = Replay(self._scorer.score, (score.outputs, score.targets))
                 return Scored(score, rows, replay)
-        if training or not self._can_replay:  # In training, running the model again changes it.
+        # In training, running the model again changes it.
+        if training or not self._can_replay or not self._can_evaluate_step:
             return Scored(score, rows, None)
         return Scored(score, rows, Replay(self._again, (batch, split(batch)[1])))
 
@@ -98,7 +102,7 @@ class Bench:
         batch = with_targets(batch, targets) if isinstance(targets, torch.Tensor) else batch
         with torch.no_grad():
             if self.has_own_step:
-                return self._by_step(batch, rows, (None, targets))
+                return self._by_step(batch, rows, targets=targets)
             return self._by_forward(batch, rows)[0]
 
     def _by_forward(self, batch: Any, rows: int) -> tuple[Score, bool]:
@@ -110,13 +114,34 @@ class Bench:
         is_models_own = self._scorer.is_default and own_loss_in(outputs) is not None
         return self._scorer.score(outputs, targets, rows, calls), is_models_own
 
-    def _by_step(self, batch: Any, rows: int, forwarded: tuple[Any, Any]) -> Score:
+    def _by_step(self, batch: Any, rows: int, outputs: Any = None, targets: Any = None) -> Score:
         with torch.enable_grad():  # A step may take gradients of its own, as of a physical law.
             loss, watch = self._paired(self._trainer.training_step, batch)
-        score = self._scorer.of_loss(loss, "training_step", watch.calls, *forwarded, rows)
-        if score.predictions is None and score.outputs is not None and not self._scorer.is_default:
-            with suppress(Exception):  # Only `loss_fn` may say what the classes are.
-                score.predictions = self._scorer.score(*forwarded, rows).predictions
+        return self._scorer.of_loss(loss, "training_step", watch.calls, outputs, targets, rows)
+
+    def _beside_step(self, batch: Any, rows: int) -> Score:
+        """An evaluation's score: the loss of the step, and all else from `forward`."""
+        outputs, targets = self._outputs(batch)
+        score = None
+        with recording_outputs(self.model) as in_step:
+            try:
+                if self._can_evaluate_step:
+                    score = self._by_step(batch, rows, outputs, targets)
+            except LACKING as error:
+                if outputs is None or not self._is_first or isinstance(error, FloxError):
+                    raise
+                self._can_evaluate_step = False
+        if score is None:
+            if not self._scorer.is_default:
+                return self._scorer.score(outputs, targets, rows)
+            score, in_step = Score(torch.zeros(()), 0.0, 0, outputs=outputs, targets=targets), []
+        # A step that augments or mixes the rows does not show what the model predicts for them.
+        if not _are_all(outputs, [logits_in(each, rows) for each in in_step]):
+            score.predictions = predictions_of([], outputs, targets, score.ignored)
+        if outputs is not None and not self._scorer.is_default:
+            with suppress(Exception):  # It may be written for what the step gives it.
+                found = self._scorer.score(outputs, targets, rows).predictions
+                score.predictions = found or score.predictions
         return score
 
     def _outputs(self, batch: Any) -> tuple[Any, Any]:
@@ -141,3 +166,14 @@ class Bench:
                 )
 
         return self._pairing.call(call, batch, given)
+
+
+def _are_all(outputs: Any, others: list[Any]) -> bool:
+    """Whether there are `others`, and each is the tensor `outputs` but for rounding."""
+    return bool(others) and all(
+        torch.is_tensor(outputs)
+        and torch.is_tensor(other)
+        and other.shape == outputs.shape
+        and torch.allclose(other.to(outputs), outputs, 1e-4, 1e-4, equal_nan=True)
+        for other in others
+    )

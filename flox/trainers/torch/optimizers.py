@@ -33,6 +33,8 @@ def _set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
     groups = optimizer.param_groups
     highest = max(_base_rates(optimizer))
     if not any("initial_lr" in group for group in groups):
+        if getattr(optimizer, "defaults", {}).get("lr") and highest:  # A hook may start from it.
+            optimizer.defaults["lr"] = rate * (optimizer.defaults["lr"] / highest)
         for group in groups:
             group["lr"] = rate * (group["lr"] / highest) if highest else rate
         return

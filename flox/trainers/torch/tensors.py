@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -36,6 +36,11 @@ def as_real(tensor: torch.Tensor) -> torch.Tensor:
 def widened(tensor: torch.Tensor) -> torch.Tensor:
     """Half precision as float32, in which sums and losses keep their digits."""
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+def differ_only_in_ones(first: Sequence[int], second: Sequence[int]) -> bool:
+    """Whether two shapes are the same but for axes of length one."""
+    return [n for n in first if n != 1] == [n for n in second if n != 1]
 
 
 def float_dtype(model: torch.nn.Module) -> torch.dtype:

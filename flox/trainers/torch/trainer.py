@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from flox.core.trainer import Evaluation, Trainer, Update, overrides
 from flox.core.weights import Weights
 from flox.trainers.settings import TrainingSettings
 from flox.trainers.torch.batch import call, described, rows_in
-from flox.trainers.torch.bench import Bench
+from flox.trainers.torch.bench import LACKING, Bench
 from flox.trainers.torch.building import COMMON_SEED, build, refuse_lightning
 from flox.trainers.torch.feeds import Feed, feed_of
 from flox.trainers.torch.gpu import checking_lookups, explained, tidy_gpu
@@ -176,9 +177,9 @@ class TorchTrainer(Trainer):
 
     @tidy_gpu()
     def evaluate(self, weights: Weights, data: Any, config: Config) -> Evaluation:
-        with self._task(weights, data, config) as (replica, feed, bench):
-            if bench.has_own_step:  # It may use what `make_optimizer` leaves on the trainer.
-                self.make_optimizer(replica.model)
+        trainer = copy.copy(self)  # What a step leaves on the controller's would travel with it.
+        with trainer._task(weights, data, config) as (replica, feed, bench):
+            trainer._prepare_step(bench)
             totals = self._evaluation_totals(replica.model.eval(), config)
             for batch in feed.one_pass():
                 totals.add(*bench.evaluate_on(batch))
@@ -192,8 +193,8 @@ class TorchTrainer(Trainer):
             if training:
                 start_training(replica.model)
                 configured(self.make_optimizer(replica.model), config)
-            elif bench.has_own_step:
-                self.make_optimizer(replica.model)
+            else:
+                self._prepare_step(bench)
             model = replica.model if training else replica.model.eval()
             totals = self._evaluation_totals(model, {} if training else config)
             for batch in feed.for_checking():
@@ -227,6 +228,12 @@ class TorchTrainer(Trainer):
             feed = feed_of(data, replica.model, config)
             with seeded(seed, device), repeatable_cudnn(), checking_lookups(replica.model):
                 yield replica, feed, Bench(self, replica.model, device, self._overridden())
+
+    def _prepare_step(self, bench: Bench) -> None:
+        """For evaluation, as a step may use what `make_optimizer` leaves on the trainer."""
+        if bench.has_own_step:
+            with suppress(*LACKING):
+                self.make_optimizer(bench.model)
 
     def _as_loaded(self, trained: Replica, device: torch.device) -> Bench:
         """A bench with the model that the next task will build from what this one saves."""

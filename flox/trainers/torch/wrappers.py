@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -19,6 +21,17 @@ def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
 
 def is_compiled(model: torch.nn.Module) -> bool:
     return any(_wrapped_child(module) == COMPILED for module in model.modules())
+
+
+@contextmanager
+def recording_outputs(model: torch.nn.Module | None) -> Iterator[list[Any]]:
+    """What the model gives meanwhile. TorchScript takes no hooks, and so shows nothing."""
+    outputs: list[Any] = []
+    if model is None or isinstance(model, torch.jit.ScriptModule):
+        yield outputs
+    else:
+        with model.register_forward_hook(lambda *call: outputs.append(call[2])):
+            yield outputs
 
 
 def plain_names(model: torch.nn.Module, names: Iterable[str]) -> dict[str, str]:

@@ -147,6 +147,25 @@ def test_a_metric_may_be_a_mean_over_rows_or_over_tokens():
             assert scores[name] == pytest.approx(value.item())
 
 
+def test_a_model_may_give_one_row_for_each_token():
+    trainer = TorchTrainer(
+        lambda: nn.Sequential(TAGGER(), nn.Flatten(0, 1)),
+        metrics_fn=lambda o, t: {"right": of_tokens(o[None], t.view(1, -1))["by_token"]},
+    )
+    right = outputs_of(trainer, IDS).argmax(1).numpy() == TAGS.ravel()
+    for scores in dealt(trainer, (IDS, TAGS)):
+        assert scores["right"] == pytest.approx(right[TAGS.ravel() >= 0].mean())
+
+
+@pytest.mark.parametrize("decimals", [2, 4])
+def test_a_mean_may_be_rounded(decimals):
+    def metrics_fn(outputs, targets):
+        return {"right": round((outputs.argmax(1) == targets).float().mean().item(), decimals)}
+
+    for scores in dealt(TorchTrainer(DENSE, metrics_fn=metrics_fn), (X, Y)):
+        assert scores["right"] == pytest.approx(scores["accuracy"], abs=10.0**-decimals)
+
+
 def identity():
     return nn.Embedding.from_pretrained(torch.eye(4) * 3, freeze=False)
 
@@ -190,6 +209,8 @@ NO_MEANS = {
     "auc": lambda o, t: sklearn.roc_auc_score(t, o),
     "f1": lambda o, t: sklearn.f1_score(t, o > 0, zero_division=0),
     "rmse": lambda o, t: (o - t).square().mean().sqrt(),
+    "rounded auc": lambda o, t: round(sklearn.roc_auc_score(t, o), 2),
+    "rounded f1": lambda o, t: round(sklearn.f1_score(t, o > 0, zero_division=0), 2),
     "r2": lambda o, t: sklearn.r2_score(t, o),
     "max": lambda o, t: (o - t).abs().max(),
     "hits": lambda o, t: ((o > 0) == t).sum(),

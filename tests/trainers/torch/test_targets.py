@@ -110,12 +110,14 @@ def ranking(outputs, targets):
     return ((outputs[:, None] - outputs).sigmoid() * (targets[:, None] < targets)).mean()
 
 
+@pytest.mark.parametrize("batch_size", [1, 8])
 @pytest.mark.parametrize("loss_fn", [cox, ranking])
-def test_a_loss_that_orders_the_targets_gets_them_as_it_expects(loss_fn):
+def test_a_loss_that_orders_the_targets_gets_them_as_it_expects(loss_fn, batch_size):
     trainer = TorchTrainer(LINE, loss_fn=loss_fn)
     outputs = trainer.load_model(trainer.initial_weights(0))(torch.tensor(X))
     expected = loss_fn(outputs, torch.tensor(Y)).item()
-    assert evaluate(trainer, (X, Y), batch_size=8).metrics["loss"] == pytest.approx(expected)
+    scores = evaluate(trainer, (X, Y), batch_size=batch_size)
+    assert scores.metrics["loss"] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("y", [Y[:, None], Y], ids=["column", "flat"])
@@ -140,14 +142,26 @@ def test_one_target_for_three_outputs_is_refused_in_a_models_own_loss():
         fit(TorchTrainer(partial(WithOwnLoss, 1, 3)), (X, Y[:, None]))
 
 
-def test_targets_that_flox_cannot_reshape_are_not_broadcast_either():
-    by_name = TorchTrainer(LINE, loss_fn=lambda o, t: (o - t["dose"]).square().mean())
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda o, t: (o - t).square().mean(),
+        functional.mse_loss,
+        lambda o, t: (functional.mse_loss(o, t) + (o[:, 0] - t).square().mean()) / 2,
+    ],
+)
+def test_targets_that_have_no_one_right_shape_are_aligned_where_they_are_used(loss):
+    class ByName(TorchTrainer):
+        def training_step(self, model, batch):
+            return loss(model(batch["input"]), batch["dose"])
+
+    by_name = TorchTrainer(LINE, loss_fn=lambda o, t: loss(o, t["dose"]))
     for trainer, data in (
-        (SteppingByHand(LINE), {"input": X, "dose": Y}),
+        (ByName(LINE), {"input": X, "dose": Y}),
         (by_name, [(x, {"dose": y}) for x, y in zip(X, Y, strict=True)]),
+        (TorchTrainer(LINE, loss_fn=lambda o, t: loss(o, t[:, 1])), (X, np.stack([-Y, Y], 1))),
     ):
-        with pytest.raises(flox.FloxError, match=r"\[32, 1\] with targets shaped \[32\]"):
-            fit(trainer, data)
+        assert fit(trainer, data, epochs=30).weights["weight"] == pytest.approx(2, abs=0.01)
 
 
 def test_a_layer_may_be_as_wide_as_the_batch_is_long():
@@ -188,6 +202,7 @@ BINARY = [
     partial(functional.binary_cross_entropy_with_logits, reduction="sum"),
     lambda o, t: functional.binary_cross_entropy(o.sigmoid().squeeze(1), t.float()),
     lambda o, t: functional.binary_cross_entropy_with_logits(o, t, reduction="none").mean(),
+    lambda o, t: functional.binary_cross_entropy_with_logits(o.squeeze(), t.float()),
 ]
 
 
@@ -201,6 +216,55 @@ def test_binary_labels_are_0_and_1(loss_fn):
         for action in (fit, evaluate):
             with pytest.raises(flox.FloxError, match="a label is outside 0 to 1"):
                 action(trainer, (X, wrong))
+
+
+def of_probabilities(p, t):
+    return -(t * (p + 1e-7).log() + (1 - t) * (1 - p + 1e-7).log()).mean()
+
+
+@pytest.mark.parametrize(
+    ("last", "loss_fn"),
+    [
+        ([nn.Sigmoid()], of_probabilities),
+        ([], lambda o, t: of_probabilities(o.sigmoid(), t)),
+        ([], lambda o, t: functional.softplus(o) - o * t),
+        ([], nn.MultiLabelSoftMarginLoss),
+    ],
+)
+def test_a_binary_loss_that_is_written_out_needs_0_and_1_too(last, loss_fn):
+    trainer = TorchTrainer(lambda: nn.Sequential(LINE(), *last), loss_fn=loss_fn)
+    labels = (Y > 0).astype(int)[:, None]
+    assert fit(trainer, (X, labels)).metrics["loss"] > 0
+    for wrong in (labels + 1, 2 * labels - 1):
+        for action in (fit, evaluate):
+            with pytest.raises(flox.FloxError, match="a label is outside 0 to 1"):
+                action(trainer, (X, wrong))
+
+
+def test_masks_of_0_and_255_are_refused_under_a_dice_loss():
+    def dice(outputs, targets):
+        shares = outputs.sigmoid()
+        return 1 - (2 * (shares * targets).sum() + 1e-6) / (shares.sum() + targets.sum() + 1e-6)
+
+    with pytest.raises(flox.FloxError, match=r"a label is outside 0 to 1.*it is 255"):
+        fit(TorchTrainer(LINE, loss_fn=dice), (X, np.uint8(255) * (Y > 0)))
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "y"),
+    [
+        (lambda o, t: (1 - o * t).relu().mean(), np.sign(Y)),
+        (lambda o, t: (o.exp() - o * t).mean(), np.abs(Y).round()),
+        (lambda o, t: (o * o / 2 - o * t).mean(), Y),
+        (lambda o, t: of_probabilities(o.sigmoid(), t - 1), 1.0 + (Y > 0)),
+    ],
+    ids=["hinge", "poisson", "gauss", "renumbering"],
+)
+def test_other_losses_take_labels_outside_0_to_1(loss_fn, y):
+    trainer = TorchTrainer(LINE, loss_fn=loss_fn)
+    outputs = trainer.load_model(trainer.initial_weights(0))(torch.tensor(X))[:, 0]
+    expected = loss_fn(outputs, torch.tensor(y)).item()
+    assert evaluate(trainer, (X, y)).metrics["loss"] == pytest.approx(expected, rel=1e-5)
 
 
 def test_binary_labels_that_the_loss_masks_out_are_not_refused():

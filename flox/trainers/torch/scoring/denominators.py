@@ -73,7 +73,7 @@ class Trials:
         self._read = read
         self._sample = sample
         self._rows = 0 if sample is None else length_of(sample)
-        self._most_rows = max(2, min(self._rows, most_rows))
+        self._most_rows = max(2, min(self._rows, max(most_rows, 8)))
 
     def basis(self, name: str, counts: Mapping[str, float], default: str) -> str | None:
         """Which key of `counts`, the whole task's, the number `name` is a mean over, if any."""
@@ -88,8 +88,9 @@ class Trials:
         if not self._repeats(name):  # It draws noise, so only a sum can be told from a mean.
             is_sum = splits[-1].fits(name, SUM, 0.25) and not splits[-1].fits(name, ROWS, 0.25)
             return SUM if is_sum and SUM in counts else default
-        floor = 1e-6 * self._scale
-        fitting = [b for b in counts if all(s.fits(name, b, floor=floor) for s in splits)]
+        for floor in (1e-6 * self._scale, _rounding(name, splits)):
+            if fitting := [b for b in counts if all(s.fits(name, b, floor=floor) for s in splits)]:
+                break
         if len(fitting) < 2 or fitting[0] == AS_CROSS_ENTROPY:
             return next(iter(fitting), None)
         # These rows may all have as many labels, or as good a score. Other endpoints' will not.
@@ -163,6 +164,15 @@ class Trials:
             return self._read(*arguments)
         except Exception:  # Code that is right for real batches may not take these.
             return None
+
+
+def _rounding(name: str, splits: Sequence[_Split]) -> float:
+    """The unit of the last decimal, if the function rounds this number."""
+    values = [r.values.get(name, 0) for split in splits for r in (split.whole, *split.parts)]
+    for decimals in range(2, 7):
+        if np.allclose(values, np.round(values, decimals), rtol=2e-7, atol=0, equal_nan=True):
+            return 10.0**-decimals
+    return 0
 
 
 def _right_and_wrong(first: Any, targets: torch.Tensor) -> tuple[torch.Tensor, tuple[Any, Any]]:

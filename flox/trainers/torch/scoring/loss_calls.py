@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from flox.core.errors import ArrayError, SettingsError
 from flox.trainers.torch.batch import IGNORED
+from flox.trainers.torch.scoring.binary import not_binary
 from flox.trainers.torch.scoring.classes import ONE_OUTPUT, Answers, Classes, check_labels
 
 _FOR_CLASSES = (functional.cross_entropy, functional.nll_loss)
@@ -121,9 +122,4 @@ class LossCall:
 
     def _check_binary(self, counted: torch.Tensor | bool) -> None:
         if (outside := self._outside() & counted).any():
-            raise ArrayError(
-                "y",
-                "a label is outside 0 to 1, which binary cross-entropy needs. If the labels are "
-                "1 and 2, or -1 and 1, map them to 0 and 1",
-                f"it is {self.targets.expand_as(outside)[outside][0].item():g}",
-            )
+            raise not_binary(self.targets.expand_as(outside)[outside][0].item())

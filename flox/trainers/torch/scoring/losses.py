@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from flox.trainers.torch.scoring.binary import refuse_other_labels
 from flox.trainers.torch.scoring.denominators import SUM, Reading, Trials
 from flox.trainers.torch.scoring.sample import Sample, length_of, on_all_rows
 from flox.trainers.torch.scoring.scorer import Score
@@ -70,7 +71,10 @@ class Losses:
         counts: Counter[str] = Counter()
         for batch in self._batches:
             counts.update(batch.counts)
-        trials = Trials(self._read, self._sample.rows()[0], max(b.rows for b in self._batches))
+        sample = self._sample.rows()[0]
+        if sample is not None:
+            refuse_other_labels(lambda *part: self._read(*part).values["loss"], *sample)
+        trials = Trials(self._read, sample, max(b.rows for b in self._batches))
         return trials.basis("loss", {**counts, SUM: 1}, _AS_GUESSED)
 
     def _on(self, basis: str | None) -> list[BatchLoss]:

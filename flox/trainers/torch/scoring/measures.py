@@ -36,7 +36,7 @@ class Measure:
             return
         self._ignored = score.ignored
         outputs = mapped(score.outputs, lambda p: p.detach() if torch.is_tensor(p) else p)
-        self._sample.add((outputs, score.targets))
+        self._sample.add((outputs, _flattened_like(outputs, score.targets)))
         values, counts = self._read(outputs, score.targets, rows)
         for name, value in values.items():
             self._counts[name].update(counts)
@@ -84,3 +84,10 @@ class Measure:
             raise SettingsError(f"{self._name} must return a dict of numbers{given}") from None
         rows = length_of((outputs, targets)) or rows
         return Reading(numbers, counts_of(targets, rows, self._ignored))
+
+
+def _flattened_like(outputs: Any, targets: Any) -> Any:
+    """A model may give one row for each token, and the sample needs as many of the targets."""
+    are_tensors = torch.is_tensor(outputs) and torch.is_tensor(targets) and targets.ndim > 1
+    is_flat = are_tensors and outputs.shape[:1] == (targets.numel(),) != targets.shape[:1]
+    return targets.reshape(-1) if is_flat else targets

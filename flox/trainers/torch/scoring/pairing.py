@@ -2,20 +2,23 @@
 
 No one shape suits all code: for outputs `(n, 1)`, `outputs - targets` needs a column, and
 `outputs[:, 0] - targets` does not. So the first batch of each kind is traced, and gets the first
-form of the targets with which nothing fails or broadcasts.
+form of the targets with which nothing fails or broadcasts. If there is none, as for a dict of
+targets, every batch is traced, and targets are reshaped where they meet their outputs.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable
-from contextlib import ExitStack
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
 from flox.core.errors import ArrayError, FloxError
 from flox.trainers.torch.batch import logits_of, tensors_in
-from flox.trainers.torch.scoring.watch import BroadcastError, Watch, differ_only_in_ones
+from flox.trainers.torch.scoring.watch import BroadcastError, Watch
+from flox.trainers.torch.tensors import differ_only_in_ones
+from flox.trainers.torch.wrappers import recording_outputs
 
 
 class Paired(NamedTuple):
@@ -33,7 +36,7 @@ class Pairing:
     def __init__(self, name: str, model: torch.nn.Module | None = None) -> None:
         self._name = name
         self._model = model
-        self._chosen: dict[Hashable, int] = {}
+        self._chosen: dict[Hashable, tuple[int, bool]] = {}
 
     def call(self, function: Callable[[Any, Any], Any], first: Any, targets: Any) -> Paired:
         """Call `function(first, targets)`. `first` is the outputs, or else the model's batch."""
@@ -44,17 +47,20 @@ class Pairing:
             len(forms),
             *(tuple(n == 1 for n in s) for s in shapes),
         )
-        if (chosen := self._chosen.get(kind)) is not None:
-            return _watched(Watch(), function, first, _in_form(targets, forms[chosen]))
+        if chosen := self._chosen.get(kind):
+            index, aligning = chosen
+            if aligning:
+                return self._traced(function, first, _in_form(targets, forms[index]), aligning)
+            return _watched(Watch(), function, first, _in_form(targets, forms[index]))
 
         failures: dict[_Form, Exception] = {}
         given, found = (targets.shape, targets.dtype) if forms[0] else None, None
-        for index, form in enumerate(forms):
+        for aligning, (index, form) in itertools.product((False, True), enumerate(forms)):
             is_reshaped = form is not None and form[0] != targets.shape
-            if found and is_reshaped:
+            if (found and aligning) or (is_reshaped and (found or aligning)):
                 continue
             try:
-                found = self._traced(function, first, _in_form(targets, form))
+                found = self._traced(function, first, _in_form(targets, form), aligning)
             except FloxError:
                 raise
             except Exception as error:
@@ -63,7 +69,7 @@ class Pairing:
                     raise
                 failures[form] = error
                 continue
-            self._chosen[kind] = index
+            self._chosen[kind] = index, aligning
             # Code that sorts or indexes by the targets was written for their shape as given.
             if self._model is not None or not (is_reshaped and found.watch.shape_matters):
                 break
@@ -71,17 +77,16 @@ class Pairing:
             return found
         raise self._explained(failures[given])
 
-    def _traced(self, function: Callable[[Any, Any], Any], first: Any, targets: Any) -> Paired:
-        watch, outputs = Watch(), [first] if self._model is None else []
+    def _traced(
+        self, function: Callable[[Any, Any], Any], first: Any, targets: Any, aligning: bool
+    ) -> Paired:
+        watch = Watch(aligning=aligning)
         watch.trace(first, targets, self._model)
-        with ExitStack() as undo:
-            if self._model is not None and not isinstance(self._model, torch.jit.ScriptModule):
-                hook = self._model.register_forward_hook(lambda *call: outputs.append(call[2]))
-                undo.enter_context(hook)
+        with recording_outputs(self._model) as outputs:
             try:
                 return _watched(watch, function, first, targets)
             finally:  # This also explains a failure.
-                for tensor in map(logits_of, outputs):
+                for tensor in map(logits_of, [first] if self._model is None else outputs):
                     if isinstance(tensor, torch.Tensor) and tensor.shape in watch.unequal:
                         raise BroadcastError(tensor.shape, targets.shape)
 

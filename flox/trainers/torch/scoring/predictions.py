@@ -11,8 +11,7 @@ from flox.core.metrics.confusion import Confusion
 from flox.core.metrics.perplexity import token_counts
 from flox.trainers.torch.scoring.classes import Answers, Classes, aligned_classes
 from flox.trainers.torch.scoring.scorer import Score
-from flox.trainers.torch.scoring.watch import differ_only_in_ones
-from flox.trainers.torch.tensors import as_array, widened
+from flox.trainers.torch.tensors import as_array, differ_only_in_ones, widened
 
 
 class Accuracy:

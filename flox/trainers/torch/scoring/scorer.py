@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,7 @@ from flox.trainers.torch.scoring.classes import Answers, Classes, aligned_classe
 from flox.trainers.torch.scoring.denominators import AS_CROSS_ENTROPY, Reading, counts_of
 from flox.trainers.torch.scoring.loss_calls import LossCall
 from flox.trainers.torch.scoring.pairing import Pairing
-from flox.trainers.torch.tensors import as_array, widened
+from flox.trainers.torch.tensors import as_array, differ_only_in_ones, widened
 
 _CLASS_LOSSES = {
     torch.nn.CrossEntropyLoss.forward: functional.cross_entropy,
@@ -109,7 +109,7 @@ class Scorer:
             call.check_in(score.loss)
         by_class = next((call for call in calls if call.is_for_classes), None)
         score.ignored = by_class.ignored if by_class else self._ignored
-        score.predictions = _predictions(calls, logits, targets, score.ignored)
+        score.predictions = predictions_of(calls, logits, targets, score.ignored)
 
         if whole := next((c for c in calls if c.result is loss and c.reduction != "none"), None):
             score.weight = whole.denominator(rows)
@@ -181,15 +181,24 @@ def _mean_and_rows(loss: torch.Tensor, rows: int) -> tuple[torch.Tensor, npt.Arr
     return values.mean() if values.ndim else values, as_array(losses)
 
 
-def _predictions(
+def predictions_of(
     calls: Sequence[LossCall], logits: Any, targets: Any, ignored: int
 ) -> Classes | Answers | None:
-    """Best read from the loss's own arguments, since the code may shift or renumber the labels."""
+    """The labels are read from the loss's own arguments, as the code may shift or renumber them.
+
+    The scores are the model's if they fit, as a loss may add a margin or the classes' priors.
+    """
     if not isinstance(logits, torch.Tensor) or not isinstance(targets, torch.Tensor):
         return None
     classifying = [call for call in calls if call.is_for_classes or call.is_binary]
     if len(classifying) == 1:
         [call] = classifying
+        # The axes of a sequence's scores may have been swapped without changing the shape.
+        are_in_place = call.scores.ndim != 3 and differ_only_in_ones(
+            call.scores.shape, logits.shape
+        )
+        if are_in_place and call.function is not functional.binary_cross_entropy:
+            call = replace(call, scores=logits.reshape(call.scores.shape))
         if call.is_binary:
             return call.answers()
         if call.scores.shape[1] in logits.shape[1:]:

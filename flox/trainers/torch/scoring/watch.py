@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from flox.trainers.torch.batch import tensors_in
 from flox.trainers.torch.scoring.loss_calls import ELEMENTWISE_LOSSES, LOSSES, LossCall
+from flox.trainers.torch.tensors import differ_only_in_ones
 
 # Operations by name, without the underscores of operators and in-place methods.
 _DIFFERENCES = {"sub", "rsub", "subtract", "eq", "ne", "isclose", "dist", "broadcast_tensors"}
@@ -42,10 +43,14 @@ class _Origin(enum.Flag):
 
 
 class Watch(TorchFunctionMode):  # type: ignore[misc]
-    """Checks and records the calls of PyTorch's losses. After `trace`, it stops broadcasting."""
+    """Checks and records the calls of PyTorch's losses. After `trace`, it stops broadcasting.
 
-    def __init__(self) -> None:
+    With `aligning`, it reshapes the targets instead, where they lack or have an axis of length one.
+    """
+
+    def __init__(self, *, aligning: bool = False) -> None:
         super().__init__()
+        self._aligning = aligning
         self.calls: list[LossCall] = []
         #: Whether the targets went into an operation whose result depends on their axes.
         self.shape_matters = False
@@ -76,6 +81,8 @@ class Watch(TorchFunctionMode):  # type: ignore[misc]
         if torch.compiler.is_compiling() or (self._origins is None and func not in LOSSES):
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "").strip("_")
+        if self._aligning and (func in ELEMENTWISE_LOSSES or name in _ELEMENTWISE):
+            args = self._aligned(args, differ_only_in_ones if func in LOSSES else _crosses)
         origin = self._inspect(func, name, list(tensors_in([args, kwargs])))
         if call := LossCall.of(func, args, kwargs) if func in LOSSES else None:
             call.check()
@@ -92,6 +99,20 @@ class Watch(TorchFunctionMode):  # type: ignore[misc]
         for tensor in tensors:
             self._origins[tensor] = self._origins.get(tensor, origin) | origin
 
+    def _aligned(
+        self, args: Sequence[Any], applies: Callable[[Sequence[int], Sequence[int]], bool]
+    ) -> list[Any]:
+        assert self._origins is not None
+        origins = [self._origins.get(arg) if torch.is_tensor(arg) else None for arg in args]
+        aligned = list(args)
+        if _Origin.OUTPUTS in origins:
+            shape = args[origins.index(_Origin.OUTPUTS)].shape
+            for place, origin in enumerate(origins):
+                if origin is _Origin.TARGETS and applies(shape, args[place].shape):
+                    aligned[place] = args[place].reshape(shape)
+                    self._mark([aligned[place]], origin)
+        return aligned
+
     def _inspect(self, func: object, name: str, operands: list[torch.Tensor]) -> _Origin:
         """Raise if the call would broadcast by accident. Return the origin of its result."""
         if self._origins is None:
@@ -102,7 +123,7 @@ class Watch(TorchFunctionMode):  # type: ignore[misc]
         if func in ELEMENTWISE_LOSSES:  # Its third tensor would hold weights.
             pair = [origin for _, origin in origins[:2]]
             are_rows = _Origin.TARGETS in pair and operands[pair.index(_Origin.TARGETS)].ndim
-            if are_rows and _core(operands[0].shape) != _core(operands[1].shape):
+            if are_rows and operands[0].shape != operands[1].shape:
                 raise BroadcastError(operands[0].shape, operands[1].shape)
         elif name in _ELEMENTWISE:
             for output, target in ((output, target) for output in outputs for target in targets):
@@ -137,11 +158,6 @@ class _WatchedArray(np.ndarray[Any, Any]):
 
 def _plain(value: Any) -> Any:
     return value.view(np.ndarray) if isinstance(value, _WatchedArray) else value
-
-
-def differ_only_in_ones(first: Sequence[int], second: Sequence[int]) -> bool:
-    """Whether two shapes are the same but for axes of length one."""
-    return [n for n in first if n != 1] == [n for n in second if n != 1]
 
 
 def _crosses(first: Sequence[int], second: Sequence[int]) -> bool:
