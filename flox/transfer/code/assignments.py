@@ -31,23 +31,15 @@ _MUTATORS = {
     *("remove", "reverse", "setdefault", "sort", "update"),
 }
 _SETS_ANY_NAME = re.compile(r"import \*|\b(globals|setattr|exec)\(")
-#: Each module's spec, which a reload replaces, and its text when that spec was first met.
-_first_met: dict[str, tuple[object, str]] = {}
+#: For each variable: its module's spec, which a reload replaces, its literal, and the value that
+#: counts as unchanged while those two stay.
+_baselines: dict[tuple[str, ...], tuple[object, str, str | None]] = {}
 
 
 def with_assignments(modules: Mapping[str, ShippedModule]) -> dict[str, ShippedModule]:
     """The modules, each with the statements that give its variables their present values."""
-    loaded = {
-        name: module["source"]
-        for name, module in modules.items()
-        if name in sys.modules and _is_as_imported(name, module)
-    }
-    changed = [
-        (name, path)
-        for name, source in loaded.items()
-        for path, literal in _literals(source).items()
-        if _value(sys.modules[name], path) not in (None, literal)
-    ]
+    loaded = {name: module["source"] for name, module in modules.items() if name in sys.modules}
+    changed = [(name, path) for name in loaded for path in _changed(name, modules[name])]
     if changed:
         written = set().union(*(_written(module["source"]) for module in modules.values()))
         changed = [(name, path) for name, path in changed if path[-1] not in written]
@@ -62,19 +54,27 @@ def with_assignments(modules: Mapping[str, ShippedModule]) -> dict[str, ShippedM
     return result
 
 
-def _is_as_imported(name: str, module: ShippedModule) -> bool:
-    """After an edit, the file counts, and the values in memory are merely old."""
-    spec = getattr(sys.modules[name], "__spec__", None)
-    if name not in _first_met or _first_met[name][0] is not spec:
-        _first_met[name] = spec, module["source"]
-    if module["path"] is None or _first_met[name][1] != module["source"]:
-        return False
-    with suppress(OSError):
-        edited = Path(module["path"]).stat().st_ctime
-        if edited < psutil.Process().create_time() + 1:  # The system rounds that down.
-            return True
-        return bool(spec and spec.cached and edited <= Path(spec.cached).stat().st_mtime)
-    return False
+def _changed(name: str, shipped: ShippedModule) -> Iterator[tuple[str, ...]]:
+    module = sys.modules[name]
+    spec = getattr(module, "__spec__", None)
+    for path, literal in _literals(shipped["source"]).items():
+        value, known = _value(module, path), _baselines.get((name, *path))
+        if known is None or known[0] is not spec or known[1] != literal:
+            # After an edit the file counts, and the value in memory is merely old.
+            is_edited = known is not None and known[0] is spec
+            is_old = value != literal and (is_edited or _may_be_edited(shipped, spec))
+            known = _baselines[(name, *path)] = spec, literal, value if is_old else literal
+        if value not in (None, literal, known[2]):
+            yield path
+
+
+def _may_be_edited(shipped: ShippedModule, spec: Any) -> bool:
+    """Whether the file may have changed since it was imported."""
+    with suppress(OSError, AttributeError, TypeError):
+        edited = Path(str(shipped["path"])).stat().st_ctime
+        started = psutil.Process().create_time() + 1  # The system rounds it down.
+        return edited > started and edited > Path(spec.cached).stat().st_mtime
+    return True
 
 
 def _value(module: ModuleType, path: tuple[str, ...]) -> str | None:

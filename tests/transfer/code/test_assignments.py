@@ -81,6 +81,15 @@ def test_an_edited_file_counts_and_not_the_old_value_in_memory(
         assert at(worker, model.values)[0] == 1
     project.write("settings.py", SETTINGS.replace("RATE = 1", "RATE = 77"))
     assert at(worker, model.values)[:2] == [77, 77]
+    model.settings.RATE = 5
+    assert at(worker, model.values)[0] == 5
+
+
+def test_an_edit_elsewhere_in_the_file_keeps_a_value(project, model, worker):
+    model.settings.RATE = 5
+    assert at(worker, model.values)[0] == 5
+    project.write("settings.py", f"{SETTINGS}    OTHER = 2")
+    assert at(worker, model.values)[0] == 5
 
 
 def test_a_site_that_runs_its_own_copy_refuses_by_the_variables_name(model, tmp_path, monkeypatch):
