@@ -30,6 +30,9 @@ _FLOAT = re.compile(rf"[-+]?(?:{_DIGITS}\.?(?:{_DIGITS})?|\.{_DIGITS})(?:[eE][-+
 _NUMBER_WITH_COMMA = re.compile(r"[-+]?(?:0|[1-9][0-9.]*)(?:,[0-9]{3})*,0[0-9][-+0-9.,eE]*")
 # `num_samples: 1.000`, where the point may group thousands.
 _COUNT_WITH_POINT = re.compile(r".*(samples|steps|rounds|count|size): [1-9][0-9]{0,2}\.000")
+_THOUSANDS = re.compile(r"[1-9][0-9]{0,2},[0-9]{2}0")
+#: On its own, `[50,100]` is more likely the sizes of two layers.
+_FEW_THOUSANDS = re.compile(r"[1-9],[0-9]{2}0")
 _SWITCHES = ("yes", "no", "on", "off")
 _WORDS: dict[str, Any] = {
     **dict.fromkeys(["", "~", "null"]),
@@ -149,11 +152,18 @@ class _Reader:
         # As in `[0,5, 0,25]`.
         in_pairs = len(nodes) >= 4 and len(nodes) % 2 == 0
         in_pairs = in_pairs and all(touch[::2]) and not any(touch[1::2])
-        for (a, b), touches, item in zip(pairwise(nodes), touch, items, strict=False):
+        # As in `[1,500]` or `[800, 12,500]`, but not `[784,100,10]`.
+        around = [False, *touch, False]
+        thousands = _THOUSANDS if len(nodes) > 2 else _FEW_THOUSANDS
+        for i, ((a, b), item) in enumerate(zip(pairwise(nodes), items, strict=False)):
             if a.text.startswith("(") and ")" not in a.text and not a.quoted:
                 raise item.error("YAML has no tuples. Write [1, 2] for (1, 2)")
-            joined = f"{a.text},{b.text}" if touches else ""
-            if _NUMBER_WITH_COMMA.fullmatch(joined) or (in_pairs and _is_decimal_comma(joined)):
+            joined = f"{a.text},{b.text}" if touch[i] else ""
+            if (
+                _NUMBER_WITH_COMMA.fullmatch(joined)
+                or (in_pairs and _is_decimal_comma(joined))
+                or (thousands.fullmatch(joined) and not (around[i] or around[i + 2]))
+            ):
                 raise item.error(
                     f"{joined} would be read as two numbers. Write one number without a comma, "
                     "as in 1000 or 0.01, or put a space after the comma"
