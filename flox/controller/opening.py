@@ -9,11 +9,10 @@ from operator import itemgetter
 from typing import Any
 
 from flox.client.data_files import manifest
-from flox.controller.changes import history
+from flox.controller.changes import history, unopened
 from flox.controller.changes.data import compare_data, data_changes
 from flox.controller.changes.fingerprints import Comparison, Fingerprints
 from flox.controller.changes.settings import differences, settings_of
-from flox.controller.changes.unopened import UnopenedFiles
 from flox.controller.errands import Errands
 from flox.controller.event import Plan
 from flox.controller.federation import Federation
@@ -114,8 +113,8 @@ def _go_on(
     upgrades = (
         fingerprints.library_changes(past["fingerprints"][-1]) if past["fingerprints"] else {}
     )
-    unopened = UnopenedFiles(federation, directory.path, last.round)
-    found.unknown += unopened.changed_since(record.get("unopened_files", {}))
+    nearby = unopened.digests(federation, fingerprints.named_folders, directory.path, last.round)
+    found.unknown += unopened.in_doubt(record.get("unopened_files", {}), nearby)
     config = federation.config_in(max(last.round, 1))  # The checkpoint's lacks its credentials.
     if finished:
         then, now = without_secrets(last.config), without_secrets(config)
@@ -193,7 +192,9 @@ def close_run(
         # Endpoints have these as they were at the start, while later cells may set them anew.
         shipped = ("trainer", "client") if in_background else ()
         at_start.allow_for_the_run(record["fingerprints"][-1], except_for=shipped)
-        record["unopened_files"] = UnopenedFiles(federation, directory.path, last_round).digests
+        record["unopened_files"] = unopened.digests(
+            federation, at_start.named_folders, directory.path, last_round
+        )
     of_settings = [change for change in record["changes"] if not change.get("of_data")]
     of_data = data_changes(directory.path, last_round, of_settings)
     record["changes"] = sorted(of_settings + of_data, key=itemgetter("from_round"))

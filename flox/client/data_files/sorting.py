@@ -17,7 +17,7 @@ from flox.client.folders import state_root
 from flox.core.messages import Request
 
 #: Compiled libraries open these where no hook sees it, so they count if they lie with the data.
-_UNSEEN_SUFFIXES = (
+UNSEEN_SUFFIXES = (
     *(".h5", ".hdf5", ".hdf", ".nc", ".parquet", ".arrow", ".feather", ".orc"),
     *(".tfrecord", ".tfrecords", ".safetensors", ".mdb", ".duckdb"),
     *(".he5", ".nc4", ".pq", ".ipc"),
@@ -89,11 +89,11 @@ class _Sorter:
     def _unseen(self, others: set[Path]) -> Iterator[Source]:
         """Those under `path_dir`, and those in the `others` in which files were opened."""
         if self._path_dir and _holds_unseen_files(self._path_dir, _MOST_FOLDERS_SEARCHED):
-            yield _folder(self._path_dir, _UNSEEN_SUFFIXES, with_subfolders=True)
+            yield _folder(self._path_dir, UNSEEN_SUFFIXES, with_subfolders=True)
         for folder in others:
             # The working folder is where a script saves its models and results.
             if folder.absolute() != Path.cwd() and _holds_unseen_files(folder, 1):
-                yield _folder(folder, _UNSEEN_SUFFIXES)
+                yield _folder(folder, UNSEEN_SUFFIXES)
 
     def _listed(self, listed: set[Path], files: dict[Path, Version]) -> Iterator[Source]:
         """In a folder that was searched, the files count that are like those that were opened."""
@@ -105,7 +105,7 @@ class _Sorter:
         import_path = {Path(entry).absolute() for entry in sys.path} if listed else set()
         for folder in listed:
             if opened[folder] or folder == self._path_dir or folder.absolute() not in import_path:
-                suffixes = (*sorted(opened[folder]), *_UNSEEN_SUFFIXES) if opened[folder] else ()
+                suffixes = (*sorted(opened[folder]), *UNSEEN_SUFFIXES) if opened[folder] else ()
                 yield _folder(folder, suffixes, with_subfolder_names=folder in parents)
 
     def _named(self, path: str) -> Path:
@@ -145,4 +145,4 @@ def _folder(named: Path, suffixes: tuple[str, ...], **options: bool) -> Source:
 
 def _holds_unseen_files(folder: Path, most_folders: int) -> bool:
     names = files_under(str(folder), most_folders=most_folders, most_in_each=_MOST_SEARCHED_IN_EACH)
-    return any(name.lower().endswith(_UNSEEN_SUFFIXES) for name in names)
+    return any(name.lower().endswith(UNSEEN_SUFFIXES) for name in names)

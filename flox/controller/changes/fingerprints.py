@@ -77,6 +77,10 @@ class Fingerprints:
         }
 
     @property
+    def named_folders(self) -> list[str]:
+        return self._files.folders
+
+    @property
     def have_users_code(self) -> bool:
         return any(len(walk.tree.children or ()) > 1 for walk in self._walks.values())
 

@@ -11,7 +11,7 @@ from typing import Any
 from flox.client.data_files.digests import Digester, Version, version_of
 from flox.client.data_files.tree import CODE_SUFFIXES
 from flox.client.folders import state_root
-from flox.controller.changes.walk import Walk
+from flox.controller.changes.walk import Walk, could_be_a_path
 from flox.controller.federation import Federation
 
 _MOST_TEXTS = 2_000
@@ -32,7 +32,10 @@ class NamedFiles:
         for config in [federation.config, *configs]:
             if not callable(config):
                 texts.update(_texts_in([config[key] for key in config if key in words]))
-        found = list(islice(_files(sorted(texts)[:_MOST_TEXTS], sorted(folders)), _MOST_FILES))
+        paths = sorted(texts)[:_MOST_TEXTS]
+        #: Those of the texts that are folders here.
+        self.folders = [text for text in paths if os.path.isdir(os.path.expanduser(text))]  # noqa: PTH111, PTH112
+        found = list(islice(_files(paths, sorted(folders)), _MOST_FILES))
         self._key_id, self._digests = "", {}
         if found:
             digester = Digester(state_root(None))
@@ -75,5 +78,5 @@ def _texts_in(value: object) -> Iterator[str]:
     if isinstance(value, dict | list):
         for part in value.values() if isinstance(value, dict) else value:
             yield from _texts_in(part)
-    elif isinstance(value, str) and "." in value and len(value) < 1024:
+    elif isinstance(value, str) and could_be_a_path(value):
         yield value

@@ -1,4 +1,4 @@
-"""The files in a `path_dir` that no task was seen to open.
+"""The files near the data that no task was seen to open.
 
 Compiled code or another program may have read them for the user's hook, or they may have nothing
 to do with the run. So a change between two calls of `run` is neither an error nor passed over.
@@ -7,13 +7,15 @@ to do with the run. So a change between two calls of `run` is neither an error n
 from __future__ import annotations
 
 import os
-from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 from flox.client.data_files import loads_with_own_code
 from flox.client.data_files.digests import Digester
 from flox.client.data_files.manifest import Source
+from flox.client.data_files.sorting import UNSEEN_SUFFIXES
 from flox.client.data_files.tree import files_under
 from flox.client.folders import state_root
 from flox.controller.changes.data import opened_files
@@ -21,37 +23,61 @@ from flox.controller.federation import Federation
 from flox.display.wording import some_of
 
 _MOST_FILES = 20_000
+_MOST_FOLDERS_BELOW_A_NAMED_ONE = 50
 #: Notes, logs and plots, if they lie directly in the folder.
 _DOCUMENTS = (".md", ".txt", ".log", ".out", ".err", ".html", ".pdf", ".png", ".svg")
 
 
-class UnopenedFiles:
-    """A digest for each `path_dir` on this machine, as it is at this moment."""
+def digests(federation: Federation, named: list[str], run: Path, last_round: int) -> dict[str, str]:
+    """One for each folder on this machine. `named` are those that the user's code names."""
+    if not loads_with_own_code(federation.client, federation.trainer):
+        return {}
+    path_dirs = _path_dirs(federation)
+    found = {f: _in_data_formats(f, 1) for f in {str(Path(f).parent) for f in path_dirs}}
+    found |= {f: _in_data_formats(f, _MOST_FOLDERS_BELOW_A_NAMED_ONE) for f in named}
+    found = {folder: files for folder, files in found.items() if not _holds_the_script(folder)}
+    found |= {folder: _all_but_documents(folder) for folder in path_dirs}
+    if not found:
+        return {}
+    opened, digester = opened_files(run, last_round), Digester(state_root(None))
 
-    def __init__(self, federation: Federation, run: Path, last_round: int) -> None:
-        self.digests: dict[str, str] = {}
-        self._endpoints: dict[str, list[str]] = defaultdict(list)
-        if not loads_with_own_code(federation.client, federation.trainer):
-            return
-        config = {} if callable(federation.config) else federation.config
-        for name, member in federation.roster.members.items():
-            given = member.endpoint.path_dir or (config | member.endpoint.config).get("path_dir")
-            if isinstance(given, str) and os.path.isdir(os.path.expanduser(given)):  # noqa: PTH111, PTH112
-                self._endpoints[given].append(repr(name))
-        if self._endpoints:
-            opened, digester = opened_files(run, last_round), Digester(state_root(None))
-            for given in self._endpoints:
-                self.digests[given] = _digest(Path(given).expanduser(), opened, digester)
+    def digest(folder: str) -> str:
+        paths = (str(_at(folder) / name) for name in islice(found[folder], _MOST_FILES))
+        return digester.of([Source(p, p).digest(digester) for p in paths if p not in opened])
 
-    def changed_since(self, stored: dict[str, str]) -> list[str]:
-        """In words, for what cannot be compared."""
-        folders = [given for given, now in self.digests.items() if stored.get(given, now) != now]
-        names = some_of([name for given in folders for name in self._endpoints[given]])
-        what = f"the data of endpoint {names}, in whose path_dir a file has changed that compiled"
-        return [f"{what} code may have read"] if folders else []
+    return {folder: digest(folder) for folder in sorted(found)}
 
 
-def _digest(folder: Path, opened: set[str], digester: Digester) -> str:
-    names = islice(files_under(str(folder)), _MOST_FILES)
-    paths = (str(folder / n) for n in names if "/" in n or not n.lower().endswith(_DOCUMENTS))
-    return digester.of([Source(p, p).digest(digester) for p in paths if p not in opened])
+def in_doubt(before: dict[str, str], now: dict[str, str]) -> list[str]:
+    """What cannot be compared, in words."""
+    folders = some_of([folder for folder in now if before.get(folder, now[folder]) != now[folder]])
+    what = f"the data in {folders}, where a file has changed that compiled code may have read"
+    return [what] if folders else []
+
+
+def _path_dirs(federation: Federation) -> set[str]:
+    config = {} if callable(federation.config) else federation.config
+    endpoints = (member.endpoint for member in federation.roster.members.values())
+    given = (e.path_dir or (config | e.config).get("path_dir") for e in endpoints)
+    return {folder for folder in given if isinstance(folder, str) and os.path.isdir(_at(folder))}  # noqa: PTH112
+
+
+def _holds_the_script(folder: str) -> bool:
+    """A script saves its own results there. This also rules out the "/" of an f-string."""
+    with suppress(OSError):
+        return Path.cwd().is_relative_to(_at(folder).resolve())
+    return False
+
+
+def _at(folder: str) -> Path:
+    return Path(os.path.expanduser(folder))  # noqa: PTH111  (it never raises)
+
+
+def _in_data_formats(folder: str, most_folders: int) -> Iterator[str]:
+    names = files_under(str(_at(folder)), most_folders=most_folders)
+    return (name for name in names if name.lower().endswith(UNSEEN_SUFFIXES))
+
+
+def _all_but_documents(folder: str) -> Iterator[str]:
+    names = files_under(str(_at(folder)))
+    return (name for name in names if "/" in name or not name.lower().endswith(_DOCUMENTS))

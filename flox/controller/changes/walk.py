@@ -57,7 +57,7 @@ class Walk:
         self.unreadable: dict[str, None] = {}
         #: The version of each installed distribution that the code refers to.
         self.libraries: dict[str, str] = {}
-        #: The texts that could name a file, and the folders of the user's code.
+        #: The texts that could be paths, and the folders of the user's code.
         self.texts: set[str] = set()
         self.folders: set[str] = set()
         #: The names and texts in the user's code, among which are the config keys that it reads.
@@ -264,7 +264,11 @@ class Walk:
         return {key: Node(digest, is_code=True) for key, digest in digests.items()}
 
     def _note_texts(self, values: Iterable[object]) -> None:
-        self.texts.update(v for v in values if type(v) is str and "." in v[-12:] and len(v) < 1024)
+        self.texts.update(v for v in values if type(v) is str and could_be_a_path(v))
+
+
+def could_be_a_path(text: str) -> bool:
+    return len(text) < 1024 and ("." in text[-12:] or os.sep in text)
 
 
 def _is_plain_throughout(items: Iterable[Any]) -> bool:

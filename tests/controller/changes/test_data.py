@@ -207,8 +207,26 @@ def test_a_change_in_a_file_that_nobody_was_seen_to_open_is_told(sites, tmp_path
     write_text(tmp_path / "a", 1)
     assert sites(client=ByAnotherProgram()).run(2).record["changes"] == []
     write_text(tmp_path / "a", 2)
-    with pytest.warns(flox.FloxWarning, match="data of endpoint 'a', in whose path_dir a file has"):
+    with pytest.warns(flox.FloxWarning, match=f"the data in {tmp_path / 'a'}, where a file has"):
         sites(client=ByAnotherProgram()).run(rounds)
+
+
+class FromAStore(flox.Client):
+    def retrieve_local_data(self, config):
+        store = config.get("store") or Path(config["path_dir"]).parent
+        x, _ = FromHdf5().retrieve_local_data({"path_dir": store})
+        return x, np.load(Path(config["path_dir"], "y_train.npy"))
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_change_in_hdf5_outside_path_dir_is_told(sites, tmp_path, is_named):
+    (store := tmp_path / "store" if is_named else tmp_path).mkdir(exist_ok=True)
+    options = {"client": FromAStore(), "config": {"store": store if is_named else None}}
+    write_hdf5(store, 1)
+    assert sites(**options).run(1).tasks == sites(**options).run(1).tasks
+    write_hdf5(store, 2)
+    with pytest.warns(flox.FloxWarning, match=f"the data in {store}, where a file has changed"):
+        sites(**options).run(1)
 
 
 class Caching(flox.Client):
