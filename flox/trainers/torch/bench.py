@@ -91,12 +91,12 @@ class Bench:
         else:
             score, is_models_own = self._by_forward(batch, rows)
             if not is_models_own:
-                replay = Replay(self._scorer.score, (score.outputs, score.targets))
+                replay = Replay(self._scorer.score, (score.outputs, score.targets), max(rows, 8))
                 return Scored(score, rows, replay)
         # In training, running the model again changes it.
         if training or not self._can_replay or not self._can_evaluate_step:
             return Scored(score, rows, None)
-        return Scored(score, rows, Replay(self._again, (batch, split(batch)[1])))
+        return Scored(score, rows, Replay(self._again, (batch, split(batch)[1]), rows))
 
     def _again(self, batch: Any, targets: Any, rows: int) -> Score:
         batch = with_targets(batch, targets) if isinstance(targets, torch.Tensor) else batch
@@ -108,16 +108,15 @@ class Bench:
     def _by_forward(self, batch: Any, rows: int) -> tuple[Score, bool]:
         if self._may_have_own_loss:
             (outputs, targets), watch = self._paired(self._trainer.forward, batch)
-            calls = watch.calls
         else:
-            (outputs, targets), calls = self._trainer.forward(self.model, batch), []
+            (outputs, targets), watch = self._trainer.forward(self.model, batch), None
         is_models_own = self._scorer.is_default and own_loss_in(outputs) is not None
-        return self._scorer.score(outputs, targets, rows, calls), is_models_own
+        return self._scorer.score(outputs, targets, rows, watch), is_models_own
 
     def _by_step(self, batch: Any, rows: int, outputs: Any = None, targets: Any = None) -> Score:
         with torch.enable_grad():  # A step may take gradients of its own, as of a physical law.
             loss, watch = self._paired(self._trainer.training_step, batch)
-        return self._scorer.of_loss(loss, "training_step", watch.calls, outputs, targets, rows)
+        return self._scorer.of_loss(loss, "training_step", watch, outputs, targets, rows)
 
     def _beside_step(self, batch: Any, rows: int) -> Score:
         """An evaluation's score: the loss of the step, and all else from `forward`."""

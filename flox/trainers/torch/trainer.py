@@ -177,7 +177,8 @@ class TorchTrainer(Trainer):
 
     @tidy_gpu()
     def evaluate(self, weights: Weights, data: Any, config: Config) -> Evaluation:
-        trainer = copy.copy(self)  # What a step leaves on the controller's would travel with it.
+        # What is made for a step would stay on the controller's trainer, and travel with it.
+        trainer = copy.copy(self) if "training_step" in self._overridden() else self
         with trainer._task(weights, data, config) as (replica, feed, bench):
             trainer._prepare_step(bench)
             totals = self._evaluation_totals(replica.model.eval(), config)

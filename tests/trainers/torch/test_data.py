@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset, TensorDataset
 
 import flox
+from flox.core.disclosure import withholding
 from flox.datasets.rows import draw_rows
 from flox.trainers import TorchTrainer
 from tests.trainers.contract import CLASSES, FEATURES, ROWS, bits, blobs
@@ -213,3 +214,18 @@ def test_nan_is_fine_for_a_model_that_takes_it():
 
     update = fit((spoilt(X, np.nan), Y), TorchTrainer(lambda: Imputing(FEATURES, CLASSES)))
     assert np.isfinite(update.metrics["loss"])
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        np.zeros(2, [("hiv_status", "f4")]),
+        {"hiv_status": np.array(["a", "b"])},
+        {"hiv_status": np.zeros(2), "age": np.zeros(3)},
+    ],
+)
+def test_another_party_is_not_told_the_names_of_arrays_or_fields(x):
+    trainer = TorchTrainer(lambda: nn.Linear(1, 2))
+    with withholding(), pytest.raises(flox.FloxError) as caught:
+        trainer.fit(trainer.initial_weights(0), (x, np.arange(2)), {})
+    assert "hiv_status" not in str(caught.value)

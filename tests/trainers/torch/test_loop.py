@@ -303,3 +303,21 @@ def test_integers_are_ids_to_a_model_that_looks_them_up_by_itself():
     trainer = TorchTrainer(partial(Table, CLASSES, CLASSES))
     weights = fit(trainer, (Y, Y), epochs=20, learning_rate=1).weights
     assert weights["weight"].argmax(1).tolist() == list(range(CLASSES))
+
+
+def test_a_hook_that_sets_the_rate_by_hand_starts_from_the_configs():
+    rates = []
+
+    def optimizer_fn(parameters):
+        def warm_up(optimizer, *_):
+            rates.append(optimizer.defaults["lr"] * (len(rates) + 1) / 4)
+            optimizer.param_groups[0]["lr"] = rates[-1]
+
+        optimizer = torch.optim.AdamW(parameters)
+        optimizer.register_step_pre_hook(warm_up)
+        return optimizer
+
+    trainer = TorchTrainer(lambda: nn.Linear(2, 2), optimizer_fn=optimizer_fn)
+    data = np.eye(2, dtype=np.float32), np.arange(2)
+    trainer.fit(trainer.initial_weights(0), data, {"learning_rate": 1e-4, "local_steps": 2})
+    assert rates == pytest.approx([2.5e-5, 5e-5])

@@ -77,6 +77,11 @@ def weighted(outputs, targets):
     return flat_loss(outputs, targets, weight=WEIGHTS)
 
 
+def weighted_by_hand(outputs, targets):
+    each = functional.cross_entropy(outputs, targets, reduction="none")
+    return (each * WEIGHTS[targets]).sum() / WEIGHTS[targets].sum()
+
+
 def mean_square(outputs, targets):
     return (outputs[:, 0] - targets).square().mean()
 
@@ -102,6 +107,7 @@ LOSSES = {
         weighted,
     ),
     "weights, subclass": (DENSE, (X, Y), Scaled(WEIGHTS), lambda o, t: 2 * weighted(o, t)),
+    "weights, by hand": (DENSE, (X, Y), weighted_by_hand, weighted),
     "sum, partial": (SINGLE, (X, Y), partial(functional.mse_loss, reduction="sum"), mean_square),
     "sum, by hand": (SINGLE, (X, Y), lambda o, t: (o - t).square().sum(), mean_square),
 }
@@ -145,6 +151,41 @@ def test_a_metric_may_be_a_mean_over_rows_or_over_tokens():
     for scores in dealt(trainer, (IDS, TAGS)):
         for name, value in expected.items():
             assert scores[name] == pytest.approx(value.item())
+
+
+def of_some_rows(outputs, targets):
+    errors, chosen = (outputs[:, 0] - targets).abs(), outputs[:, 0] > 0
+    return {
+        "selected": errors[targets == 2].mean().item(),
+        "masked": 100 * (errors * chosen).sum() / (chosen.sum() + 1e-9),
+        "weighted": float((errors * (targets + 1)).sum() / (targets + 1).sum()),
+        "guarded": errors[targets < 2].sum() / (targets < 2).sum().clamp(min=1),
+        "library": functional.l1_loss(outputs[chosen, 0], targets[chosen].float()),
+        "by_column": outputs.abs().mean(0).mean(),
+    }
+
+
+def test_a_metric_may_be_a_mean_over_some_rows_or_over_weights():
+    trainer = TorchTrainer(DENSE, metrics_fn=of_some_rows)
+    expected = of_some_rows(outputs_of(trainer, X), torch.tensor(Y))
+    for scores in dealt(trainer, (X, Y)):
+        for name, value in expected.items():
+            assert scores[name] == pytest.approx(float(value), rel=1e-5)
+
+
+def test_a_step_may_take_its_mask_from_the_batch():
+    class Masking(TorchTrainer):
+        def training_step(self, model, batch):
+            ids, values = batch
+            mask = ids % 3 == 1
+            return ((model(ids)[..., 0] - values).square() * mask).sum() / (mask.sum() + 1e-9)
+
+    trainer, values = Masking(TAGGER), np.float32(IDS + 5 * (np.arange(ROWS)[:, None] < 9))
+    errors = outputs_of(trainer, IDS)[..., 0].numpy() - values
+    expected = np.mean(errors[IDS % 3 == 1] ** 2)
+    for training in (False, True):
+        for scores in dealt(trainer, (IDS, values), training=training, learning_rate=0):
+            assert scores["loss"] == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_model_may_give_one_row_for_each_token():
@@ -260,6 +301,21 @@ def test_an_overridden_step_gives_the_evaluations_loss_too(axes, batch_size):
             "accuracy": np.mean(outputs.argmax(1).numpy() == masks),
         }
     )
+
+
+@pytest.mark.parametrize("smoothing", [1e-6, 1])
+def test_a_dice_loss_is_that_of_all_the_endpoints_pixels(smoothing):
+    def loss_fn(outputs, targets):
+        shares = outputs.sigmoid()
+        overlap, size = (shares * targets).sum(), shares.sum() + targets.sum()
+        return 1 - (2 * overlap + smoothing) / (size + smoothing)
+
+    images = np.tile(X.reshape(ROWS, 1, 2, 4), (8, 8))
+    masks = np.float32(images > np.linspace(-3, 3, ROWS).reshape(-1, 1, 1, 1))
+    trainer = TorchTrainer(partial(nn.Conv2d, 1, 1, 1), loss_fn=loss_fn)
+    expected = loss_fn(outputs_of(trainer, images), torch.tensor(masks)).item()
+    for scores in dealt(trainer, (images, masks)):
+        assert scores["loss"] == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_step_that_takes_gradients_of_its_own_can_be_evaluated():

@@ -19,6 +19,7 @@ import torch
 from flox.trainers.torch.batch import IGNORED, mapped
 from flox.trainers.torch.machine import seeded
 from flox.trainers.torch.scoring.classes import aligned_classes
+from flox.trainers.torch.scoring.divisors import KINDS
 from flox.trainers.torch.scoring.sample import joined, length_of, taken
 
 #: What a number may be a mean over. A label, as text, stands for the positions without that label.
@@ -30,10 +31,10 @@ USUAL_BLANKS = (IGNORED, -1, 255, 0, math.nan)
 
 
 class Reading(NamedTuple):
-    """What a function gave for some rows, and how many there were of each thing to divide by."""
+    """What a function gave for some rows, and for each number what it may be a mean over."""
 
     values: Mapping[str, float]
-    counts: Mapping[str, float]
+    counts: Mapping[str, Mapping[str, float]]
 
 
 def counts_of(targets: Any, rows: int, ignored: int = IGNORED) -> dict[str, float]:
@@ -53,7 +54,7 @@ class _Split(NamedTuple):
     def fits(self, name: str, basis: str, tolerance: float = 1e-4, floor: float = 1e-9) -> bool:
         whole = self.whole.values.get(name, math.nan)
         weighted = [
-            (part.values[name], 1.0 if basis == SUM else part.counts.get(basis, 0))
+            (part.values[name], 1.0 if basis == SUM else part.counts[name].get(basis, 0))
             for part in self.parts
             if name in part.values
         ]
@@ -65,6 +66,14 @@ class _Split(NamedTuple):
             return not math.isfinite(pooled) and not math.isfinite(whole)
         return abs(pooled - whole) <= tolerance * max(abs(value) for value, _ in weighted) + floor
 
+    def adds_up(self, name: str, basis: str) -> bool:
+        """Whether the divisor is a total over the rows, and not a constant or a spread."""
+        whole, *parts = (
+            reading.counts[name].get(basis, math.nan) if name in reading.counts else 0
+            for reading in (self.whole, *self.parts)
+        )
+        return math.isclose(whole, sum(parts), rel_tol=1e-3, abs_tol=1e-3)
+
 
 class Trials:
     """`read(first, targets)` on parts of a `sample` of both, of up to `most_rows` rows."""
@@ -73,7 +82,7 @@ class Trials:
         self._read = read
         self._sample = sample
         self._rows = 0 if sample is None else length_of(sample)
-        self._most_rows = max(2, min(self._rows, max(most_rows, 8)))
+        self._most_rows = max(2, min(self._rows, most_rows))
 
     def basis(self, name: str, counts: Mapping[str, float], default: str) -> str | None:
         """Which key of `counts`, the whole task's, the number `name` is a mean over, if any."""
@@ -88,10 +97,13 @@ class Trials:
         if not self._repeats(name):  # It draws noise, so only a sum can be told from a mean.
             is_sum = splits[-1].fits(name, SUM, 0.25) and not splits[-1].fits(name, ROWS, 0.25)
             return SUM if is_sum and SUM in counts else default
+        seen = [b for b in KINDS if not math.isnan(counts.get(b, math.nan))]
+        bases = [b for b in seen if all(s.adds_up(name, b) for s in splits)]
+        bases += [b for b in counts if b not in KINDS]
         for floor in (1e-6 * self._scale, _rounding(name, splits)):
-            if fitting := [b for b in counts if all(s.fits(name, b, floor=floor) for s in splits)]:
+            if fitting := [b for b in bases if all(s.fits(name, b, floor=floor) for s in splits)]:
                 break
-        if len(fitting) < 2 or fitting[0] == AS_CROSS_ENTROPY:
+        if len(fitting) < 2 or fitting[0] in (*KINDS, AS_CROSS_ENTROPY):
             return next(iter(fitting), None)
         # These rows may all have as many labels, or as good a score. Other endpoints' will not.
         for basis in sorted((b for b in fitting if b not in (ROWS, SUM)), key=counts.__getitem__):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import numpy.typing as npt
 
 from flox.trainers.torch.scoring.binary import refuse_other_labels
 from flox.trainers.torch.scoring.denominators import SUM, Reading, Trials
+from flox.trainers.torch.scoring.divisors import QUOTIENT
 from flox.trainers.torch.scoring.sample import Sample, length_of, on_all_rows
 from flox.trainers.torch.scoring.scorer import Score
 
@@ -22,6 +24,8 @@ class Replay(NamedTuple):
 
     score: Callable[[Any, Any, int], Score]
     arguments: tuple[Any, Any]
+    #: How many rows it may be tried on at once. Running a model on more than a batch may not fit.
+    most_rows: int
 
 
 class BatchLoss(NamedTuple):
@@ -36,6 +40,7 @@ class Losses:
     def __init__(self) -> None:
         self._batches: list[BatchLoss] = []
         self._sample = Sample()
+        self._most_rows = 0
         self._score: Callable[[Any, Any, int], Score] | None = None
 
     def add(self, score: Score, rows: int, replay: Replay | None) -> None:
@@ -44,6 +49,7 @@ class Losses:
         )
         if score.counts is not None and replay:
             self._score = replay.score
+            self._most_rows = max(self._most_rows, replay.most_rows)
             self._sample.add(replay.arguments)
 
     def batches(self) -> list[BatchLoss]:
@@ -54,14 +60,15 @@ class Losses:
         """The loss of all the rows, and its weight.
 
         A loss that is neither a mean nor a sum, such as a batch's Dice, is taken on all the rows
-        at once. If they are too many for that, it is the mean over the batches.
+        at once. If they are too many for that, it is the mean over the batches. Weighted by
+        its divisor, a quotient such as Dice is then off only by its smoothing term.
         """
         basis = self._basis()
         batches = [batch for batch in self._on(basis) if batch.weight]
         if not (weight := sum(batch.weight for batch in batches)):
             return 0.0, 0
-        if basis is None and len(self._batches) > 1 and (value := self._at_once()) is not None:
-            return value, weight
+        if basis is None and len(self._batches) > 1 and (whole := self._at_once()):
+            return whole.values["loss"], _divisor_in(whole.counts["loss"], weight)
         means = (float(np.asarray(b.losses, np.float64).mean()) * b.weight for b in batches)
         return sum(means) / weight, weight
 
@@ -74,27 +81,29 @@ class Losses:
         sample = self._sample.rows()[0]
         if sample is not None:
             refuse_other_labels(lambda *part: self._read(*part).values["loss"], *sample)
-        trials = Trials(self._read, sample, max(b.rows for b in self._batches))
+        trials = Trials(self._read, sample, self._most_rows)
         return trials.basis("loss", {**counts, SUM: 1}, _AS_GUESSED)
 
     def _on(self, basis: str | None) -> list[BatchLoss]:
+        are_quotients = not any(math.isnan(_divisor_in(b.counts, math.nan)) for b in self._batches)
+
         def settled(batch: BatchLoss) -> BatchLoss:
-            if batch.counts is None or basis is None:
+            if batch.counts is None:
                 return batch
             if basis == SUM or (basis == _AS_GUESSED and batch.seems_summed):
                 return batch._replace(losses=np.divide(batch.losses, batch.weight or 1))
-            if basis == _AS_GUESSED:
-                return batch
+            if basis is None or basis == _AS_GUESSED:
+                return batch._replace(weight=batch.counts[QUOTIENT]) if are_quotients else batch
             return batch._replace(weight=batch.counts.get(basis, 0))
 
         return list(map(settled, self._batches))
 
-    def _at_once(self) -> float | None:
+    def _at_once(self) -> Reading | None:
         rows, are_all = self._sample.rows()
         if not are_all or any(batch.counts is None for batch in self._batches):
             return None
         try:
-            return on_all_rows(lambda part: self._read(*part).values["loss"], rows)
+            return on_all_rows(lambda part: self._read(*part), rows)
         except Exception:  # Code that is right for real batches may not take these.
             return None
 
@@ -102,3 +111,8 @@ class Losses:
         assert self._score is not None
         rows = length_of((first, targets))
         return self._score(first, targets, rows).reading(rows)
+
+
+def _divisor_in(counts: Mapping[str, float] | None, default: float) -> float:
+    divisor = (counts or {}).get(QUOTIENT, math.nan)
+    return default if math.isnan(divisor) else divisor

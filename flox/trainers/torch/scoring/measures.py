@@ -39,9 +39,9 @@ class Measure:
         self._sample.add((outputs, _flattened_like(outputs, score.targets)))
         values, counts = self._read(outputs, score.targets, rows)
         for name, value in values.items():
-            self._counts[name].update(counts)
+            self._counts[name].update(counts[name])
             self._sums[name][SUM] += value
-            for basis, count in counts.items():
+            for basis, count in counts[name].items():
                 self._sums[name][basis] += value * count if count else 0
 
     def means(self) -> dict[str, tuple[float, float]]:
@@ -76,14 +76,15 @@ class Measure:
     def _read(self, outputs: Any, targets: Any, rows: int = 0) -> Reading:
         assert self._function is not None
         with torch.no_grad():
-            values = self._pairing.call(self._function, outputs, targets).result
+            values, watch = self._pairing.call(self._function, outputs, targets)
         try:
             numbers = {str(key): float(value) for key, value in values.items()}
         except (AttributeError, RuntimeError, TypeError, ValueError):
             given = confidential(f", not {values!r:.80}")
             raise SettingsError(f"{self._name} must return a dict of numbers{given}") from None
         rows = length_of((outputs, targets)) or rows
-        return Reading(numbers, counts_of(targets, rows, self._ignored))
+        counts = counts_of(targets, rows, self._ignored)
+        return Reading(numbers, {str(k): counts | watch.divisors.of(v) for k, v in values.items()})
 
 
 def _flattened_like(outputs: Any, targets: Any) -> Any:

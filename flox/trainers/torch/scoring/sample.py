@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from flox.core.weights import Array
 from flox.trainers.torch.batch import mapped, tensors_in
+
+T = TypeVar("T")
 
 _MOST_ROWS, _FEWEST_ROWS = 4096, 4
 _MOST_VALUES = 1 << 22
@@ -79,7 +81,7 @@ def joined(pieces: Sequence[Any]) -> Any:
     return _with_tensors(pieces[0], lambda _: torch.cat(next(columns)))
 
 
-def on_all_rows(function: Callable[[Any], float], arguments: Any) -> float | None:
+def on_all_rows(function: Callable[[Any], T], arguments: Any) -> T | None:
     """`function(arguments)`, unless a tensor that it makes could outgrow the memory.
 
     It is tried on twice as many rows each time, which even cubic growth makes only 8 times dearer.

@@ -19,6 +19,7 @@ from flox.trainers.torch.scoring.classes import Answers, Classes, aligned_classe
 from flox.trainers.torch.scoring.denominators import AS_CROSS_ENTROPY, Reading, counts_of
 from flox.trainers.torch.scoring.loss_calls import LossCall
 from flox.trainers.torch.scoring.pairing import Pairing
+from flox.trainers.torch.scoring.watch import Watch
 from flox.trainers.torch.tensors import as_array, differ_only_in_ones, widened
 
 _CLASS_LOSSES = {
@@ -51,7 +52,9 @@ class Score:
         counts = self.counts or counts_of(self.targets, rows, self.ignored)
         if self.counts is None:
             counts = {**counts, AS_CROSS_ENTROPY: self.weight}
-        return Reading({"loss": float(np.asarray(self.losses, np.float64).mean())}, counts)
+        return Reading(
+            {"loss": float(np.asarray(self.losses, np.float64).mean())}, {"loss": counts}
+        )
 
 
 class Scorer:
@@ -75,10 +78,11 @@ class Scorer:
             ignored = self._options.get("ignore_index")
         self._ignored = ignored if isinstance(ignored, int) else IGNORED
 
-    def score(self, outputs: Any, targets: Any, rows: int, calls: Sequence[LossCall] = ()) -> Score:
-        """`calls` are those that the model made."""
+    def score(self, outputs: Any, targets: Any, rows: int, watch: Watch | None = None) -> Score:
+        """`watch` has seen the model run."""
         if self.is_default and (own_loss := own_loss_in(outputs)) is not None:
-            return self.of_loss(own_loss, "the model", calls, logits_in(outputs), targets, rows)
+            watch = watch or Watch()
+            return self.of_loss(own_loss, "the model", watch, logits_in(outputs), targets, rows)
         logits = logits_in(outputs, rows)
         if self._kind:
             _require_tensors(logits, targets)
@@ -88,24 +92,24 @@ class Scorer:
         if lacks_gradient and any(call.is_in_doubt() for call in watch.calls):
             with torch.enable_grad():  # For `LossCall.check_in`.
                 return self.score(logits.detach().requires_grad_(), targets, rows)
-        return self.of_loss(loss, "loss_fn", watch.calls, logits, targets, rows)
+        return self.of_loss(loss, "loss_fn", watch, logits, targets, rows)
 
     def of_loss(
         self,
         loss: object,
         source: str,
-        calls: Sequence[LossCall],
+        watch: Watch,
         logits: Any,
         targets: Any,
         rows: int,
     ) -> Score:
-        """The score for a loss that `source` has computed, making these `calls`."""
+        """The score for a loss that `source` has computed, under this `watch`."""
         if not isinstance(loss, torch.Tensor):
             raise SettingsError(
                 f"{source} must give the loss as a tensor, not a {type(loss).__name__}"
             )
         score = Score(*_mean_and_rows(loss, rows), rows, outputs=logits, targets=targets)
-        for call in calls:
+        for call in (calls := watch.calls):
             call.check_in(score.loss)
         by_class = next((call for call in calls if call.is_for_classes), None)
         score.ignored = by_class.ignored if by_class else self._ignored
@@ -116,7 +120,7 @@ class Scorer:
             if whole.reduction == "sum" and score.weight:
                 score.losses = score.loss.item() / score.weight
             return score
-        score.counts = counts_of(targets, rows, score.ignored)
+        score.counts = counts_of(targets, rows, score.ignored) | watch.divisors.of(loss)
         if calls and all(call.reduction == "sum" for call in calls):
             score.seems_summed = bool(score.loss >= sum(call.result for call in calls))
         if by_class:

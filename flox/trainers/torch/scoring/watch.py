@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from flox.trainers.torch.batch import tensors_in
+from flox.trainers.torch.scoring.divisors import Divisors
 from flox.trainers.torch.scoring.loss_calls import ELEMENTWISE_LOSSES, LOSSES, LossCall
 from flox.trainers.torch.tensors import differ_only_in_ones
 
@@ -52,6 +54,7 @@ class Watch(TorchFunctionMode):  # type: ignore[misc]
         super().__init__()
         self._aligning = aligning
         self.calls: list[LossCall] = []
+        self.divisors = Divisors()
         #: Whether the targets went into an operation whose result depends on their axes.
         self.shape_matters = False
         #: The shapes of the tensors against which all the targets were compared, if not theirs.
@@ -78,21 +81,30 @@ class Watch(TorchFunctionMode):  # type: ignore[misc]
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or (self._origins is None and func not in LOSSES):
+        if torch.compiler.is_compiling():
             return func(*args, **kwargs)
-        name = getattr(func, "__name__", "").strip("_")
+        if self._origins is None and func not in LOSSES:
+            return self._observed(func, args, func(*args, **kwargs))
+        name = _name_of(func)
         if self._aligning and (func in ELEMENTWISE_LOSSES or name in _ELEMENTWISE):
             args = self._aligned(args, differ_only_in_ones if func in LOSSES else _crosses)
         origin = self._inspect(func, name, list(tensors_in([args, kwargs])))
         if call := LossCall.of(func, args, kwargs) if func in LOSSES else None:
             call.check()
-        result = func(*args, **kwargs)
+        result = self._observed(func, args, func(*args, **kwargs))
         if call:
             call.result = result
             self.calls.append(call)
+            if call.reduction == "mean":
+                self.divisors.add_mean(result, partial(call.denominator, 0))
         if origin:
             self._mark(tensors_in(result), origin)
         return result.view(_WatchedArray) if origin and name == "numpy" else result
+
+    def _observed(self, func: object, args: Sequence[Any], result: Any) -> Any:
+        if isinstance(result, float) or (isinstance(result, torch.Tensor) and not result.ndim):
+            self.divisors.observe(_name_of(func), args, result)
+        return result
 
     def _mark(self, tensors: Iterable[torch.Tensor], origin: _Origin) -> None:
         assert self._origins is not None
@@ -154,6 +166,10 @@ class _WatchedArray(np.ndarray[Any, Any]):
             options["out"] = tuple(map(_plain, options["out"]))
         result = getattr(ufunc, method)(*map(_plain, inputs), **options)
         return result.view(_WatchedArray) if isinstance(result, np.ndarray) else result
+
+
+def _name_of(func: object) -> str:
+    return getattr(func, "__name__", "").strip("_")
 
 
 def _plain(value: Any) -> Any:
