@@ -20,6 +20,7 @@ from flox.trainers.torch.batch import (
     with_targets,
 )
 from flox.trainers.torch.integers import IntegerInputs
+from flox.trainers.torch.scoring.classes import Answers, Classes
 from flox.trainers.torch.scoring.losses import Replay
 from flox.trainers.torch.scoring.pairing import Paired, Pairing
 from flox.trainers.torch.scoring.scorer import Score, Scorer, logits_in, own_loss_in, predictions_of
@@ -136,11 +137,12 @@ class Bench:
             score, in_step = Score(torch.zeros(()), 0.0, 0, outputs=outputs, targets=targets), []
         # A step that augments or mixes the rows does not show what the model predicts for them.
         if not _are_all(outputs, [logits_in(each, rows) for each in in_step]):
-            score.predictions = predictions_of([], outputs, targets, score.ignored)
-        if outputs is not None and not self._scorer.is_default:
-            with suppress(Exception):  # It may be written for what the step gives it.
-                found = self._scorer.score(outputs, targets, rows).predictions
-                score.predictions = found or score.predictions
+            plain = predictions_of([], outputs, targets, score.ignored)
+            if not _has_own_tokens(score, plain):
+                score.predictions = plain
+        if score.predictions is None and outputs is not None:
+            with suppress(Exception):  # Only `loss_fn` may say what the classes are.
+                score.predictions = self._scorer.score(outputs, targets, rows).predictions
         return score
 
     def _outputs(self, batch: Any) -> tuple[Any, Any]:
@@ -165,6 +167,13 @@ class Bench:
                 )
 
         return self._pairing.call(call, batch, given)
+
+
+def _has_own_tokens(score: Score, plain: Classes | Answers | None) -> bool:
+    """Whether a step makes a sequence's labels itself, as by shifting or masking its tokens."""
+    if not isinstance(score.predictions, Classes) or score.outputs.ndim != 3:
+        return False
+    return plain is None or not torch.equal(plain.labels, score.predictions.labels)
 
 
 def _are_all(outputs: Any, others: list[Any]) -> bool:

@@ -9,6 +9,7 @@ import torch
 from sklearn import metrics as sklearn
 from torch import nn
 from torch.nn import functional
+from torch.utils.data import TensorDataset
 
 from flox.core.trainer import summary_of
 from flox.trainers import TorchTrainer
@@ -80,6 +81,28 @@ def test_accuracy_f1_and_auc_are_those_of_the_loaded_model(name):
     assert scores["accuracy"] == pytest.approx(sklearn.accuracy_score(Y, logits > 0))
     assert scores["f1"] == pytest.approx(sklearn.f1_score(Y, logits > 0))
     assert scores["auc"] == pytest.approx(sklearn.roc_auc_score(Y, logits), abs=0.002)
+
+
+@pytest.mark.parametrize("copies", [1, 2], ids=["tokens alone", "tokens as labels too"])
+def test_a_step_that_shifts_its_tokens_has_the_perplexity_of_the_next_ones(copies):
+    class Shifting(TorchTrainer):
+        def training_step(self, model, batch):
+            return functional.cross_entropy(model(batch[0][:, :-1]).mT, batch[0][:, 1:])
+
+    tokens = torch.tensor(np.random.default_rng(0).integers(0, 5, (20, 9)))
+    weights = (trainer := Shifting(partial(nn.Embedding, 5, 5))).initial_weights(0)
+    result = trainer.evaluate(weights, TensorDataset(*[tokens] * copies), {"batch_size": 7})
+    outputs = torch.tensor(weights["weight"])[tokens[:, :-1]]
+    perplexity = functional.cross_entropy(outputs.mT, tokens[:, 1:]).exp().item()
+    assert summary_of(trainer, result.counts)["perplexity"] == pytest.approx(perplexity)
+    right = outputs.argmax(-1) == tokens[:, 1:]
+    assert result.metrics["accuracy"] == pytest.approx(right.numpy().mean())
+
+
+def test_a_step_that_adds_noise_may_have_one_hot_labels():
+    weights = (trainer := Noisy(TWO)).initial_weights(0)
+    accuracy = trainer.evaluate(weights, (X, np.eye(2)[Y]), {}).metrics["accuracy"]
+    assert accuracy == pytest.approx(np.mean(scored(trainer)[1].argmax(1).numpy() == Y))
 
 
 def test_a_step_that_only_works_in_training_leaves_the_loss_to_loss_fn():

@@ -62,7 +62,8 @@ class Perplexity:
         found = score.predictions
         if not isinstance(found, Classes) or found.scores.shape[1] not in self._vocabularies:
             return
-        are_tokens = score.targets.ndim == 2 and not score.targets.is_floating_point()
+        targets = score.targets
+        are_tokens = targets is None or (targets.ndim == 2 and not targets.is_floating_point())
         if are_tokens and not (found.labels >= found.scores.shape[1]).any():
             each = functional.cross_entropy(widened(found.scores), found.labels, reduction="none")
             self._loss += float(each.cpu().double().sum())

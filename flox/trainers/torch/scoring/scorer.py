@@ -192,7 +192,8 @@ def predictions_of(
 
     The scores are the model's if they fit, as a loss may add a margin or the classes' priors.
     """
-    if not isinstance(logits, torch.Tensor) or not isinstance(targets, torch.Tensor):
+    are_tokens = targets is None and getattr(logits, "ndim", 0) == 3  # Their own labels.
+    if not isinstance(logits, torch.Tensor) or not (are_tokens or torch.is_tensor(targets)):
         return None
     classifying = [call for call in calls if call.is_for_classes or call.is_binary]
     if len(classifying) == 1:
@@ -207,7 +208,7 @@ def predictions_of(
             return call.answers()
         if call.scores.shape[1] in logits.shape[1:]:
             return call.classes()
-    if targets.is_floating_point() or targets.is_complex():
+    if are_tokens or targets.is_floating_point() or targets.is_complex():
         return None
     if (classes := aligned_classes(logits.detach(), targets)) is None:
         return None
