@@ -10,8 +10,8 @@ import platform
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 Bytes = bytes | bytearray | memoryview
@@ -30,6 +30,7 @@ def write_file(
     *,
     durable: bool = False,
     append: bool = False,
+    size: int = 0,
     on_written: Callable[[Bytes], object] = len,
 ) -> None:
     """Write a file in place. A durable one is on the disk when this returns.
@@ -38,6 +39,9 @@ def write_file(
     """
     descriptor = os.open(path, _WRITING | (os.O_APPEND if append else os.O_TRUNC), 0o666)
     try:
+        if size and hasattr(os, "posix_fallocate"):
+            with suppress(OSError):
+                os.posix_fallocate(descriptor, 0, size)
         for piece in _pieces(chunks):
             written = 0
             while written < len(piece):
@@ -72,15 +76,29 @@ def write_atomically(
     path: Path, chunks: Iterable[Bytes], *, durable: bool = False, drafts_in: Path | None = None
 ) -> None:
     """`drafts_in` must be on the file system of `path`."""
-    draft = draft_of(drafts_in / path.name if drafts_in else path)
-    try:
+    with _replacing(path, draft_of(drafts_in / path.name if drafts_in else path)) as draft:
         write_file(draft, chunks, durable=durable)
+    if durable:
+        sync_path(path.parent)
+
+
+def replace_in_cache(path: Path, chunks: Sequence[Bytes]) -> None:
+    """As `write_atomically`, for a file that will soon be replaced and need not reach the disk.
+
+    ext4 writes a file out when it replaces another, unless its room was reserved.
+    """
+    with _replacing(path, draft_of(path)) as draft:
+        write_file(draft, chunks, size=sum(map(len, chunks)))
+
+
+@contextmanager
+def _replacing(path: Path, draft: Path) -> Iterator[Path]:
+    try:
+        yield draft
         draft.replace(path)
     except BaseException:
         draft.unlink(missing_ok=True)
         raise
-    if durable:
-        sync_path(path.parent)
 
 
 def copy_atomically(source: Path, target: Path) -> None:

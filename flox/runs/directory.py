@@ -14,6 +14,7 @@ from flox.core.atomic import (
     DRAFTS,
     copy_atomically,
     remove_draft,
+    replace_in_cache,
     sync_path,
     unshare,
     write_atomically,
@@ -245,5 +246,5 @@ class RunDirectory:
             if weights is None:
                 copy_atomically(self.checkpoints.path(round_number) / MODEL, self.path / MODEL)
             else:
-                write_atomically(self.path / MODEL, encode(as_weights(weights)))
+                replace_in_cache(self.path / MODEL, encode(as_weights(weights)))
         self._shown = round_number
