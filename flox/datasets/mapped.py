@@ -39,7 +39,8 @@ class WatchedFiles:
 
     def __init__(self, data: Any = None) -> None:
         self._before: dict[str, os.stat_result] = {}
-        self.add_mapped(data)
+        if data is not None:
+            self.add_mapped(data)
 
     def add(self, path: str | os.PathLike[str]) -> None:
         with suppress(OSError):

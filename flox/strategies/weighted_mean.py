@@ -52,9 +52,8 @@ class _MeanFold(PreciseFold):
         self._integers = {name: _RoundedMean(a) for name, a in model.items() if is_integral(a)}
         self._floats: list[_FloatMean] = []
         for names in bundles(model):
-            dtype = working_dtype(model[names[0]]) if self._size > _SMALL_MODEL else np.dtype("f8")
             size = sum(model[name].size for name in names)
-            self._floats.append(_FloatMean(names, np.empty(size, dtype)))
+            self._floats.append(_FloatMean(names, np.empty(size, working_dtype(model[names[0]]))))
 
     def add(self, update: Update) -> None:
         weights, count = update.weights, update.samples_count
@@ -66,7 +65,8 @@ class _MeanFold(PreciseFold):
             return
         unanimous = [mean for mean in self._floats if mean.is_unanimous]
         for_each(lambda mean: mean.compare(weights), unanimous, size=self._size)
-        _give_sums([mean for mean in unanimous if not mean.is_unanimous])
+        if parted := [mean for mean in unanimous if not mean.is_unanimous]:
+            _give_sums(parted, in_float64=self._size <= _SMALL_MODEL)
         moving = [mean for mean in self._floats if not mean.is_unanimous]
         for_each(lambda mean: mean.add(weights, count, self._samples), moving, size=self._size)
 
@@ -157,7 +157,9 @@ class _FloatMean:
         self._unit, self._terms = unit, 0
 
 
-def _give_sums(means: list[_FloatMean]) -> None:
+def _give_sums(means: list[_FloatMean], *, in_float64: bool) -> None:
+    for mean in means if in_float64 else ():
+        mean.anchor = mean.anchor.astype(np.float64, copy=False)
     # Unlike the anchors, which become the model, sums go back to the system after each round.
     # One allocation for all gets huge pages throughout, and so is mapped three times as fast.
     for dtype in {mean.anchor.dtype for mean in means}:

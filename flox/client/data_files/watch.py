@@ -29,7 +29,7 @@ DATA_FINGERPRINT = "data_fingerprint"
 
 _MOST_READ_LATER = 100
 _EVENTS = frozenset({"open", "sqlite3.connect", "os.rename", "os.listdir", "os.scandir"})
-_PATH = str | bytes | os.PathLike | None
+_PATH = (str, bytes, os.PathLike, type(None))
 
 
 class _Watch:
@@ -119,14 +119,14 @@ def _listen() -> None:
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     if event not in _EVENTS:
         return
-    own = _current.get()
-    watches = [watch for watch in ([own] if own else list(_in_worker)) if watch.is_on]
-    given = arguments[1 if event == "os.rename" else 0]
-    if not watches or not isinstance(given, _PATH):
+    own, given = _current.get(), arguments[1 if event == "os.rename" else 0]
+    if not (own or _in_worker) or not isinstance(given, _PATH):
         return
     path = "." if given is None else os.fsdecode(given)
-    # Each task reads its own memory use there.
-    if not path.startswith("/proc/") and not _is_importing():
+    if path.startswith("/proc/"):  # Each task reads its memory use there.
+        return
+    watches = [watch for watch in ([own] if own else list(_in_worker)) if watch.is_on]
+    if watches and not _is_importing():
         for watch in watches:
             if own or watch.is_in_path_dir(path):
                 watch.see(event, path, arguments[2] if event == "open" else 0)
