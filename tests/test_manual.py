@@ -13,6 +13,7 @@ from flox.cli.demo import prepare
 from flox.datasets.digits import load_digits
 from tests.rigs.globus import Engine, Service
 from tests.rigs.processes import flox_command, run_script
+from tests.rigs.requirements import require_flower
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"]
@@ -141,6 +142,7 @@ def test_the_samples_on_the_built_in_digits_learn(execute, page):
 
 
 def test_the_flower_sample_learns(execute, monkeypatch):
+    require_flower()
     monkeypatch.syspath_prepend(ROOT / "examples" / "flower_client")
     assert execute("docs/trainers/flower.md")["run"].rounds[-1]["eval_accuracy"] > 0.85
 

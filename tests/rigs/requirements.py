@@ -1,6 +1,7 @@
 """What a test needs of the machine."""
 
 import os
+import sys
 
 import pytest
 
@@ -12,3 +13,8 @@ def require(present, what):
     if os.environ.get("CI"):
         pytest.fail(f"CI must provide {what}")
     pytest.skip(f"needs {what}")
+
+
+def require_flower():
+    if sys.version_info < (3, 11):
+        pytest.skip("the flower extra needs Python 3.11", allow_module_level=True)

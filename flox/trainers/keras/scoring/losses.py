@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Mapping
 
+import keras
 import numpy as np
 
 from flox.core.trainer import OWN_COUNTS
@@ -136,6 +138,15 @@ def _overlap_denominator(target: Target, y: Array, step: Step) -> float | None:
     predicted = as_array(target.output.part_of(step.outputs)).astype(np.float64).ravel()
     alpha, beta = (target.output.loss_option(name) for name in ("alpha", "beta"))
     alpha, beta = (0.5 if value is None else value for value in (alpha, beta))
+    if _alpha_weighs_misses():
+        alpha, beta = beta, alpha
     overlap = predicted @ y.ravel()
     total = alpha * predicted.sum() + beta * y.sum(dtype=np.float64) + (1 - alpha - beta) * overlap
     return float(total) if total > 0 else 1e-7
+
+
+@functools.cache
+def _alpha_weighs_misses() -> bool:
+    """Releases of Keras differ in which kind of error Tversky's `alpha` is for."""
+    labels, with_a_miss = np.array([[1, 1], [1, 0]], np.float32)
+    return float(as_array(keras.losses.tversky(labels, with_a_miss, alpha=1, beta=0))) > 0.25

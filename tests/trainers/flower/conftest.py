@@ -1,0 +1,3 @@
+from tests.rigs.requirements import require_flower
+
+require_flower()
