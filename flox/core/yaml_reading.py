@@ -29,7 +29,10 @@ _FLOAT = re.compile(rf"[-+]?(?:{_DIGITS}\.?(?:{_DIGITS})?|\.{_DIGITS})(?:[eE][-+
 # `0,01` and `1,000`. Unlike `0,1` or `64,128`, these cannot be meant as several numbers.
 _NUMBER_WITH_COMMA = re.compile(r"[-+]?(?:0|[1-9][0-9.]*)(?:,[0-9]{3})*,0[0-9][-+0-9.,eE]*")
 # `num_samples: 1.000`, where the point may group thousands.
-_COUNT_WITH_POINT = re.compile(r".*(samples|steps|rounds|count|size): [1-9][0-9]{0,2}\.000")
+_COUNT_WITH_POINT = re.compile(
+    r"(.*_)?(samples|steps|epochs|rounds|count|endpoints?|(batch|buffer)_size): "
+    r"[1-9][0-9]{0,2}\.000"
+)
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2},[0-9]{2}0")
 #: On its own, `[50,100]` is more likely the sizes of two layers.
 _FEW_THOUSANDS = re.compile(r"[1-9],[0-9]{2}0")
@@ -90,7 +93,7 @@ class _Reader:
             entry.value = [self.entry(n, f"{key_path}[{i}]") for i, n in enumerate(node.children)]
             if node.flow:
                 self._check_commas(node.children, entry.value)
-            _doubt_switches_among_words(entry.value)
+            _mind_keywords_among_words(entry.value)
         elif node.quoted if node.tag is None else node.tag.endswith(":str"):
             entry.value = entry.typed = node.text
         else:
@@ -198,11 +201,14 @@ def _doubt(value: Any, typed: str, key: str) -> str:
     return ""
 
 
-def _doubt_switches_among_words(items: list[Entry]) -> None:
-    """In `[se, no, dk]`, YAML's false is probably Norway."""
+def _mind_keywords_among_words(items: list[Entry]) -> None:
+    """In `[se, no, dk]`, YAML's false is probably Norway. `[None, Mild]` is two words to YAML."""
+    nones = [item for item in items if item.value is None and item.typed == "None"]
     switches = [i for i in items if isinstance(i.value, bool) and i.typed.lower() in _SWITCHES]
     words = sum(isinstance(item.value, str) for item in items)
-    if words and words + len(switches) == len(items):
+    if words and words + len(switches) + len(nones) == len(items):
+        for item in nones:
+            item.value = item.typed
         for item in switches:
             item.doubt = (
                 f"among words, {item.typed} could be a word or a boolean. "

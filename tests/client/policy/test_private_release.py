@@ -21,6 +21,13 @@ def test_tasks_csv_has_the_settings_whether_or_not_the_update_was_clipped(site, 
     assert [(t["site_clip_norm"], t["site_noise_multiplier"]) for t in run.tasks] == [(1, 0)]
 
 
+def test_a_check_says_that_the_site_clips(site):
+    said = "endpoint 'ward' clips each update's change to a norm of 1."
+    assert said not in " ".join(str(site.controller().check()).split())
+    site.rules(PRIVACY)
+    assert said in " ".join(str(site.controller().check()).split())
+
+
 def test_exact_counts_of_training_stay_at_the_site():
     result = {"samples_count": 9, "denominators": {"loss": 70}, "update_counts": {"positive": 1}}
     assert private_result(result, SitePrivacy(2, 3)) == {

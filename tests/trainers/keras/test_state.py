@@ -120,6 +120,22 @@ def test_a_stateful_layer_starts_anew_and_sees_the_rows_in_order():
         trainer.fit(weights, (data[0][1:], Y[1:]), {})
 
 
+def test_stateful_sites_on_one_worker_are_independent_also_when_resumed(sites, one_worker):
+    trainer = KerasTrainer(recurrent_model)
+    data = {"a": (X[:12, None], Y[:12]), "b": (X[12:, None], Y[12:])}
+    start = trainer.initial_weights(0)
+    for rounds in (1, 2):
+        run = sites(trainer, data, backend=one_worker).run(rounds, progress=False)
+        models = [trainer.load_model(start) for _ in data]
+        for model, (x, y) in zip(models, data.values(), strict=True):
+            model.fit(x, y, batch_size=4, shuffle=False, verbose=0)
+        means = np.mean([flat(dict(enumerate(m.get_weights()))) for m in models], axis=0)
+        assert flat(run.weights) == pytest.approx(means, abs=1e-6)
+        start = run.weights
+    whole = sites(trainer, data, backend=one_worker, folder="whole").run(2, progress=False)
+    assert bits(whole.weights) == bits(run.weights)
+
+
 @on_tensorflow
 @pytest.mark.parametrize("run_eagerly", [False, True])
 def test_what_an_own_step_keeps_does_not_reach_the_next_task(run_eagerly):
