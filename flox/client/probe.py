@@ -20,6 +20,7 @@ from flox.core.weights import as_weights, size_in_bytes, zeros_of
 from flox.datasets.rows import row_count
 
 _MARKER_LIFETIME = 24 * 3600
+_PAUSE_BEFORE_SWEEPING = 60
 
 
 def probe_data(client: Client, trainer: Trainer, config: Config) -> dict[str, Any]:
@@ -70,6 +71,9 @@ def echo(request: Request) -> dict[str, Any]:
 
 
 def _sweep(folder: Path) -> None:
+    # Thousands of endpoints may share the folder. Only the first of them reads it.
+    if time.time() - folder.stat().st_mtime < _PAUSE_BEFORE_SWEEPING:
+        return
     for marker in folder.iterdir():
         with suppress(OSError):
             if time.time() - marker.stat().st_mtime > _MARKER_LIFETIME:

@@ -1,4 +1,5 @@
 import importlib.util
+import os
 import platform
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -59,6 +60,20 @@ def test_an_endpoint_that_does_not_answer_is_unreachable(federate):
         release.set()
     assert not report.rows[0]["reachable"]
     assert "UNREACHABLE" in str(report)
+
+
+def test_old_markers_are_looked_for_after_a_pause_and_not_by_each_endpoint(
+    shared_workers, tmp_path
+):
+    endpoints = [flox.Endpoint(n, backend=shared_workers, state_dir=tmp_path) for n in "ab"]
+    controller, old = flox.Controller(endpoints, DeltaTrainer()), tmp_path / "cache/markers/old"
+    old.parent.mkdir(parents=True)
+    old.touch()
+    os.utime(old, (0, 0))
+    assert controller.check().ok and old.exists()
+    os.utime(old.parent, (0, 0))
+    assert [row["state_shared"] for row in controller.check().rows] == [True, True]
+    assert not old.exists()
 
 
 def test_a_state_folder_that_cannot_be_written_is_not_shared(shared_workers, tmp_path):
