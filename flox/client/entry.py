@@ -48,7 +48,7 @@ def execute(
     if one comes with the request. `on_start` is called once the user's code has been imported.
     """
     with (
-        working_directory.kept(),
+        working_directory.kept("" if isinstance(code, Package) else code.working_folder),
         withholding() if answers_to_another_party() else nullcontext(),
     ):
         guard = Guard()
@@ -142,7 +142,7 @@ def _run(
                     profiled() if config.get(PROFILE_KEY) else nullcontext() as profile,
                 ):
                     result, weights = guard.run(request.kind, job)
-                    working_directory.restore()  # The data files are found by their names.
+                    working_directory.restore()  # The task's umask must not apply to flox's files.
             except WeightsError as error:
                 rejection = error
 

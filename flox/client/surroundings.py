@@ -20,14 +20,16 @@ class WorkingDirectory:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._holders = 0
-        self._folder = ""
+        self._folder = self._anchor = ""
         self._umask = 0o022
 
     @contextmanager
-    def kept(self) -> Iterator[None]:
+    def kept(self, anchor: str = "") -> Iterator[None]:
+        """The task's relative paths start at `anchor`, by default the working directory."""
         with self._lock:
             if not self._holders:
                 self._folder = _current_folder()
+                self._anchor = anchor or self._folder
                 # It can be read only by setting it, so set what it most likely is.
                 self._umask = os.umask(self._umask)
                 os.umask(self._umask)
@@ -50,7 +52,16 @@ class WorkingDirectory:
         """`path` as it was meant when the task began, wherever its code has gone since."""
         if not self._holders or path.startswith("~"):
             return path
-        return os.path.join(self._folder, path)  # noqa: PTH118  (pathlib is slow)
+        return os.path.join(self._anchor, path)  # noqa: PTH118  (pathlib is slow)
+
+    def absolute(self, path: Path | str) -> Path:
+        return Path(self.anchored(str(path))).absolute()
+
+    def opened(self, path: str) -> str:
+        """A name for what `path` means at this moment. It stays relative only at the anchor."""
+        if os.path.isabs(path) or (folder := _current_folder()) == self._anchor:  # noqa: PTH117
+            return path
+        return os.path.join(folder, path)  # noqa: PTH118
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from typing import IO, Any, cast
 from flox.client import tickets
 from flox.client.channel import GREETING, Channel
 from flox.client.startup import StartupWatch, launch
+from flox.client.surroundings import working_directory
 from flox.core.atomic import Bytes
 from flox.core.errors import BackendError
 from flox.core.messages import Reply
@@ -81,6 +82,7 @@ class WorkerProcess:
             update_file=update_file,
             on_start=on_start,
             fresh_process=fresh_process,
+            working_folder=working_directory.anchored(""),
         )
         return self.receive(on_start)
 
@@ -98,6 +100,7 @@ class WorkerProcess:
         on_start: Callable[[], None],
         spare_model: Callable[[], Sequence[Bytes]] = list,
         fresh_process: bool = False,
+        working_folder: str = "",
     ) -> None:
         """Tasks to run in turn. Each but the first needs a ticket.
 
@@ -113,7 +116,7 @@ class WorkerProcess:
             "fresh_process": fresh_process,
         }
         if package is not self._package:
-            order |= {"code": package.to_json(), "cwd": str(Path.cwd())}
+            order |= {"code": package.to_json(), "cwd": working_folder or str(Path.cwd())}
             order["sys_path"] = list(map(str, sys.path))
             self._package, self._has_built = package, False
         # With nothing left to import, a task starts as it arrives, and need not say so.

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 
@@ -84,3 +85,56 @@ def test_what_a_module_sets_up_as_it_is_imported_lasts(tmp_path):
         endpoints = [flox.Endpoint("a", backend=backend)]
         run = flox.Controller(endpoints, Lazy(size=1), output_dir=tmp_path / "run").run(2)
     assert run.weights["values"] == 6
+
+
+@pytest.fixture
+def relative_sites(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flox.datasets.split(np.eye(8, 2), np.arange(8) % 2, "data", endpoints=2)
+
+    def controller(backend, **options):
+        endpoints = [
+            flox.Endpoint(f"{n}", backend=backend, path_dir=f"data/site-{n}", state_dir="kept")
+            for n in range(2)
+        ]
+        return flox.Controller(endpoints, MLPTrainer([2, 2]), output_dir="run", **options)
+
+    return controller
+
+
+@pytest.mark.filterwarnings("error::flox.FloxWarning")
+@pytest.mark.parametrize("kind", ["isolated", "threads"])
+def test_relative_folders_hold_although_the_controller_changes_the_directory(kind, relative_sites):
+    backend = flox.LocalBackend(1, isolate=True) if kind == "isolated" else BACKENDS[kind]()
+    run = relative_sites(backend).run(2, callbacks=[lambda event: os.chdir(os.sep)])
+    assert [task["status"] for task in run.tasks] == ["ok"] * 4
+    assert run.record["changes"] == []
+
+
+@pytest.mark.filterwarnings("error::flox.FloxWarning")
+def test_a_thread_that_changes_the_directory_does_not_change_the_data(relative_sites):
+    both = threading.Barrier(2, timeout=60)
+
+    class Leaving(flox.Client):
+        def on_model_fit(self, model_trainer, config, training_data):
+            if config["round"] == 2:
+                os.chdir(os.sep)
+                both.wait()
+            return super().on_model_fit(model_trainer, config, training_data)
+
+    run = relative_sites(BACKENDS["threads"](), client=Leaving()).run(2)
+    assert len({task["data_fingerprint"] for task in run.tasks}) == 2
+
+
+@pytest.mark.filterwarnings("error::flox.FloxWarning")
+def test_data_that_a_hook_reads_from_inside_its_folder_is_compared(relative_sites):
+    class Entering(flox.Client):
+        def retrieve_local_data(self, config):
+            os.chdir(config["path_dir"])
+            return np.load("x_train.npy"), np.load("y_train.npy")
+
+    controller = relative_sites(flox.LocalBackend(1), client=Entering())
+    assert controller.run(1).tasks == controller.run(1).tasks
+    np.save("data/site-1/y_train.npy", 1 - np.load("data/site-1/y_train.npy"))
+    with pytest.raises(flox.FloxError, match=r"has changed: data/site-1/y_train\.npy"):
+        controller.run(1)

@@ -28,6 +28,7 @@ class Delivery:
     def __init__(self, lead: Task, scratch: Scratch) -> None:
         self._scratch = scratch
         self._package = lead.program.package()
+        self._working_folder = lead.program.working_folder
         self._model = self._model_of(lead)
         self._requests: dict[Job, str] = {}
         self._update_file: Path | None = None
@@ -47,6 +48,7 @@ class Delivery:
             on_start=partial(jobs[0].report, RUNNING),
             spare_model=partial(_chunks_of, jobs[0].task.model),
             fresh_process=isolated,
+            working_folder=self._working_folder,
         )
 
     def outcome_of(self, job: Job, worker: WorkerProcess) -> Outcome:

@@ -14,6 +14,7 @@ from flox.client.data_files.digests import Version
 from flox.client.data_files.manifest import Source
 from flox.client.data_files.tree import CODE_SUFFIXES, files_under
 from flox.client.folders import state_root
+from flox.client.surroundings import working_directory
 from flox.core.messages import Request
 
 #: Compiled libraries open these where no hook sees it, so they count if they lie with the data.
@@ -28,6 +29,8 @@ _MANY = 8
 #: Every task looks for such files, so it may not go through a whole tree of images.
 _MOST_FOLDERS_SEARCHED = 50
 _MOST_SEARCHED_IN_EACH = 100
+
+_absolute = working_directory.absolute
 
 Sources: TypeAlias = list[tuple[Source, Version | None]]
 
@@ -47,7 +50,7 @@ def sources_of(request: Request, seen: Seen, *, search_path_dir: bool) -> Source
     if search_path_dir or seen.listed or seen.read_later or len(seen.read) >= _MANY:
         return _Sorter(*folders).sources(seen, search_path_dir=search_path_dir)
     read = tuple(entry for entry in seen.read.items() if entry[0] not in seen.written)
-    return _usual_sources(folders, read, os.getcwd())  # noqa: PTH109  (pathlib is slow)
+    return _usual_sources(folders, read, working_directory.anchored(""))
 
 
 @lru_cache(maxsize=2**14)  # An endpoint's tasks mostly open the same two files.
@@ -92,7 +95,7 @@ class _Sorter:
             yield _folder(self._path_dir, UNSEEN_SUFFIXES, with_subfolders=True)
         for folder in others:
             # The working folder is where a script saves its models and results.
-            if folder.absolute() != Path.cwd() and _holds_unseen_files(folder, 1):
+            if _absolute(folder) != _absolute("") and _holds_unseen_files(folder, 1):
                 yield _folder(folder, UNSEEN_SUFFIXES)
 
     def _listed(self, listed: set[Path], files: dict[Path, Version]) -> Iterator[Source]:
@@ -102,17 +105,17 @@ class _Sorter:
             opened[file.parent].add(file.suffix.lower())
         parents = {folder.parent for folder in listed if folder.parent != folder}
         # Libraries look through these for their plug-ins.
-        import_path = {Path(entry).absolute() for entry in sys.path} if listed else set()
+        import_path = {_absolute(entry) for entry in sys.path} if listed else set()
         for folder in listed:
-            if opened[folder] or folder == self._path_dir or folder.absolute() not in import_path:
+            if opened[folder] or folder == self._path_dir or _absolute(folder) not in import_path:
                 suffixes = (*sorted(opened[folder]), *UNSEEN_SUFFIXES) if opened[folder] else ()
                 yield _folder(folder, suffixes, with_subfolder_names=folder in parents)
 
     def _named(self, path: str) -> Path:
         """The path by way of `path_dir`, so that a relative one still holds after a move."""
         given, folder = Path(path), self._path_dir
-        if folder and not folder.is_absolute() and given.is_relative_to(folder.absolute()):
-            return folder / given.relative_to(folder.absolute())
+        if folder and not folder.is_absolute() and given.is_relative_to(_absolute(folder)):
+            return folder / given.relative_to(_absolute(folder))
         return given
 
     def _is_in_path_dir(self, named: Path) -> bool:
@@ -121,9 +124,9 @@ class _Sorter:
     def _find_if_it_holds_data(self, named: Path) -> bool:
         if named == self._path_dir:
             return True
-        path = named.absolute()
+        path = _absolute(named)
         roots = {state_root(self._state_dir), state_root(self._state_dir, self._run_dir)}
-        if any(path.is_relative_to(r.absolute() / n) for r in roots for n in ("state", "cache")):
+        if any(path.is_relative_to(_absolute(r) / n) for r in roots for n in ("state", "cache")):
             return False
         if self._is_in_path_dir(named):
             return True
@@ -136,13 +139,14 @@ class _Sorter:
 
 
 def _file(named: Path) -> Source:
-    return Source(str(named), str(named.absolute()))
+    return Source(str(named), str(_absolute(named)))
 
 
 def _folder(named: Path, suffixes: tuple[str, ...], **options: bool) -> Source:
-    return Source(str(named), str(named.absolute()), True, suffixes, **options)
+    return Source(str(named), str(_absolute(named)), True, suffixes, **options)
 
 
 def _holds_unseen_files(folder: Path, most_folders: int) -> bool:
-    names = files_under(str(folder), most_folders=most_folders, most_in_each=_MOST_SEARCHED_IN_EACH)
+    where = str(_absolute(folder))
+    names = files_under(where, most_folders=most_folders, most_in_each=_MOST_SEARCHED_IN_EACH)
     return any(name.lower().endswith(UNSEEN_SUFFIXES) for name in names)

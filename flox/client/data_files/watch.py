@@ -20,6 +20,7 @@ from flox.client.data_files.manifest import Manifest
 from flox.client.data_files.sorting import Seen, sources_of
 from flox.client.data_files.tree import CODE_SUFFIXES
 from flox.client.folders import state_root
+from flox.client.surroundings import working_directory
 from flox.core.disclosure import is_withholding
 from flox.core.messages import Request
 from flox.core.trainer import Trainer
@@ -56,11 +57,8 @@ class _Watch:
     def is_in_path_dir(self, path: str) -> bool:
         with suppress(OSError, RuntimeError):
             if self.path_dir:
-                return (
-                    Path(path)
-                    .absolute()
-                    .is_relative_to(Path(self.path_dir).expanduser().absolute())
-                )
+                folder = working_directory.absolute(Path(self.path_dir).expanduser())
+                return working_directory.absolute(path).is_relative_to(folder)
         return False
 
 
@@ -97,7 +95,7 @@ def watching_data(request: Request, *, own_code: bool, in_worker: bool) -> Itera
 def _fingerprint(request: Request, seen: Seen, own_code: bool) -> dict[str, str]:
     if not (sources := sources_of(request, seen, search_path_dir=own_code)):
         return {}
-    written = [str(Path(path).absolute()) for path in seen.written]
+    written = [str(working_directory.absolute(path)) for path in seen.written]
     manifest = Manifest.take(sources, written, state_root(request.state_dir).absolute())
     # It names the files, so it is only for a controller that could look at them anyway.
     if request.run_dir and not is_withholding():
@@ -127,6 +125,7 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
         return
     watches = [watch for watch in ([own] if own else list(_in_worker)) if watch.is_on]
     if watches and not _is_importing():
+        path = working_directory.opened(path)
         for watch in watches:
             if own or watch.is_in_path_dir(path):
                 watch.see(event, path, arguments[2] if event == "open" else 0)

@@ -6,6 +6,7 @@ import copy
 import sys
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,10 @@ class Program:
         self._objects = dict(objects)
         self._scripts = running_scripts()
         self._packages: dict[tuple[int, int], Package] = {}
+        #: Where the run began, which is where the relative paths of local tasks start.
+        self.working_folder = ""
+        with suppress(OSError):  # It has been removed.
+            self.working_folder = str(Path.cwd())
 
     def build(self, cache_dir: Path) -> dict[str, Any]:
         """Fresh objects for a task in this process. Classes and functions are not copied."""
