@@ -68,6 +68,11 @@ def read_stamped(
 def writing_to(folder: Path) -> Iterator[None]:
     try:
         yield
+    except FileNotFoundError as error:
+        raise RunDirectoryError(
+            f"cannot write to {folder}: it, or a part of it, is missing, and may have been moved "
+            "or removed. A run that was moved goes on with its new place as output_dir"
+        ) from error
     except OSError as error:
         raise RunDirectoryError(
             f"cannot write to {folder}: {error.strerror or error}. What was saved before is "

@@ -176,3 +176,18 @@ def test_a_write_that_fails_stops_the_run_and_leaves_it_whole(tmp_path, size):
     assert error.startswith(f"cannot write to {tmp_path / 'run'}") and "File too large" in error
     assert (kept, finished) == ("5.0", "8.0 [1, 2, 3, 4, 5, 6, 7, 8]")
     assert not list((tmp_path / "run").rglob("*.draft"))
+
+
+def test_a_run_directory_that_is_moved_mid_run_says_so_and_goes_on_there(tmp_path):
+    def run_in(folder, **options):
+        endpoints, trainer = [flox.Endpoint("a")], flox.trainers.DeltaTrainer()
+        places = {"output_dir": tmp_path / folder, "checkpoints": flox.Checkpoints(every=10)}
+        return flox.Controller(endpoints, trainer, **places).run(4, **options)
+
+    def move(event):
+        if event.row["round"] == 2:
+            event.path.rename(tmp_path / "moved")
+
+    with pytest.raises(flox.FloxError, match="may have been moved or removed"):
+        run_in("run", callbacks=[move])
+    assert run_in("moved").weights["values"].tolist() == [4] * 10
