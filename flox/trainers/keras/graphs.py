@@ -7,6 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from flox.trainers.keras.parts import stateful_layers
+
 # The rows of a batch in a graph that is only read. No layer is likely to be of this size.
 _ROWS = 7919
 _SAME_VALUES = ("Identity", "Cast", "Reshape", "Squeeze", "ExpandDims")
@@ -24,6 +26,7 @@ class Graph:
         self, model: Any, function: Callable[[Any], Any], on_trace: Callable[[Any], None]
     ) -> None:
         self._on_trace = on_trace
+        self._has_fixed_size = bool(stateful_layers(model))
         self._needs_trace = not model.run_eagerly
         if self._needs_trace:
             options = {"jit_compile": model.jit_compile, "reduce_retracing": True}
@@ -34,7 +37,8 @@ class Graph:
         tensors = _each(tf.convert_to_tensor, arrays)
         if self._needs_trace:
             _forget_global_seed()
-            self._on_trace(self._function.get_concrete_function(_specs(tensors, None)).variables)
+            specs = tensors if self._has_fixed_size else _specs(tensors, None)
+            self._on_trace(self._function.get_concrete_function(specs).variables)
             self._needs_trace = False
         return self._function(tensors)
 

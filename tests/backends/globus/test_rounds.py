@@ -2,6 +2,7 @@
 
 import ast
 import json
+import sys
 import threading
 import time
 
@@ -95,6 +96,7 @@ def test_the_endpoints_python_is_asked_once_and_only_for_code_that_needs_it(glob
     assert operations == ["run"] * 2 + ["greet"] + ["run"] * 4
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="code is parsed for an older Python")
 def test_code_is_parsed_in_the_first_round_only_and_by_one_thread_at_a_time(
     globus, endpoint, monkeypatch
 ):
