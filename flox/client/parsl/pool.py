@@ -39,6 +39,8 @@ getattr(multiprocessing.current_process(), "_config", {})["semprefix"] = "/" + s
 pool = "parsl.executors.high_throughput.process_worker_pool"
 runpy.run_module(pool, run_name="__main__", alter_sys=True)
 """
+# Python's tracker may find them gone, and its warnings would bury the cause of the job's end.
+_QUIET_TRACKER = "-Wignore:resource_tracker:UserWarning"
 
 
 def software() -> str:
@@ -81,7 +83,7 @@ def main(controller_software: str, *arguments: str) -> int:
             _write_certificates(folder, keys)
             overrides.append(f"--cert_dir={folder}")
         process = psutil.Popen(
-            [sys.executable, "-c", _BOOTSTRAP, folder.name, *arguments, *overrides],
+            [sys.executable, _QUIET_TRACKER, "-c", _BOOTSTRAP, folder.name, *arguments, *overrides],
             env=os.environ | {"TMPDIR": str(folder), GRANT_VARIABLE: json.dumps(grant)},
         )
         try:
