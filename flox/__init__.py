@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from flox.backends.parsl.backend import ParslBackend
     from flox.client.client import Client
     from flox.client.context import current_task
-    from flox.controller.asynchronous import Asynchronous
     from flox.controller.controller import Controller
     from flox.controller.endpoint import Endpoint
-    from flox.controller.synchronous import Synchronous
+    from flox.controller.schedules.asynchronous import Asynchronous
+    from flox.controller.schedules.synchronous import Synchronous
     from flox.core.errors import FloxError, FloxWarning
     from flox.core.metrics.auc import LogitHistogram
     from flox.core.trainer import Evaluation, Trainer, Update
@@ -31,7 +31,7 @@ else:
     __getattr__, __dir__ = lazy_exports(
         __name__,
         {
-            "Asynchronous": "flox.controller.asynchronous",
+            "Asynchronous": "flox.controller.schedules.asynchronous",
             "Checkpoint": "flox.runs.checkpoints",
             "CheckpointManager": "flox.runs.checkpoints",
             "Checkpoints": "flox.runs.checkpoints",
@@ -47,7 +47,7 @@ else:
             "LogitHistogram": "flox.core.metrics.auc",
             "ParslBackend": "flox.backends.parsl.backend",
             "Run": "flox.display.run",
-            "Synchronous": "flox.controller.synchronous",
+            "Synchronous": "flox.controller.schedules.synchronous",
             "Trainer": "flox.core.trainer",
             "Update": "flox.core.trainer",
             "Weights": "flox.core.weights",

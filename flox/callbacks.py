@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from flox.controller.best_round import BestRound, EndpointScores
 from flox.controller.event import RoundEvent
 from flox.controller.profiler import Profiler
+from flox.controller.records.best_round import BestRound, ScoresByEndpoint
 from flox.core.arguments import real_number, whole_number
 from flox.core.errors import SettingsError, suggest, warn
 from flox.runs.best import BestModels
@@ -98,5 +98,5 @@ def _follow(best: BestRound, event: RoundEvent) -> None:
         )
 
 
-def _recorded_scores(best: BestRound, run: Path) -> dict[int, EndpointScores]:
+def _recorded_scores(best: BestRound, run: Path) -> dict[int, ScoresByEndpoint]:
     return best.endpoint_scores(Table(run / TASKS, []).rows())

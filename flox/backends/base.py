@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from flox.client.startup import STARTUP_SECONDS
 from flox.core.messages import Reply, Request
 from flox.transfer.broadcast import Broadcast
 from flox.transfer.code.program import Program
-from flox.transfer.parcel import Parcel
+from flox.transfer.encoded import EncodedWeights
+from flox.workers.startup import STARTUP_SECONDS
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -60,7 +60,7 @@ class Outcome:
     """The end of a task. The receiver owns `update`, which is there if weights came back."""
 
     reply: Reply
-    update: Parcel | None = None
+    update: EncodedWeights | None = None
     bytes_sent: int = 0
     bytes_received: int = 0
     #: The task was `lost` with its job, through no fault of the user's code.

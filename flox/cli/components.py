@@ -16,7 +16,7 @@ from typing import Any
 
 from flox.cli.user_code import in_one_line, resolve
 from flox.core.errors import FloxError, suggest
-from flox.core.yaml_entry import Entry
+from flox.core.yaml.entry import Entry
 
 
 @dataclass(frozen=True)

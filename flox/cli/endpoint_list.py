@@ -14,7 +14,7 @@ from flox.cli.components import FAMILIES, build
 from flox.controller.endpoint import Endpoint
 from flox.core.arguments import whole_number
 from flox.core.errors import suggest
-from flox.core.yaml_entry import Entry
+from flox.core.yaml.entry import Entry
 
 MAX_ENDPOINTS = 100_000
 # Of all endpoints' names, paths and configs, with each `count` written out.

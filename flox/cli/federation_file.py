@@ -14,11 +14,11 @@ from flox.cli.endpoint_list import read_endpoints
 from flox.cli.overrides import apply_overrides
 from flox.cli.user_code import resolve
 from flox.controller.controller import Controller
-from flox.controller.evaluation import SourcedData
+from flox.controller.setup.evaluator import SourcedData
 from flox.core.arguments import boolean, whole_number
 from flox.core.config import TEXT_KEYS, TypoWarning, checked_config
-from flox.core.yaml_entry import Entry
-from flox.core.yaml_reading import read_yaml_file
+from flox.core.yaml.entry import Entry
+from flox.core.yaml.reading import read_yaml_file
 from flox.datasets.reading import load_arrays
 
 

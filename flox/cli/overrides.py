@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable
 
 from flox.core.errors import suggest
-from flox.core.yaml_entry import Entry, PlacedError
-from flox.core.yaml_nodes import past_the_limits
-from flox.core.yaml_reading import read_yaml
+from flox.core.yaml.entry import Entry, PlacedError
+from flox.core.yaml.nodes import past_the_limits
+from flox.core.yaml.reading import read_yaml
 
 
 def apply_overrides(document: Entry, assignments: Iterable[str]) -> None:

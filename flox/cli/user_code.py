@@ -15,7 +15,7 @@ from typing import Any
 
 import flox
 from flox.core.errors import FloxError, suggest
-from flox.core.yaml_entry import Entry
+from flox.core.yaml.entry import Entry
 
 
 def resolve(entry: Entry, folder: Path) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 from flox.client.context import running, task_or_idle
 from flox.client.data_files import data_is_loaded
 from flox.client.generators import repeatable, seeded
-from flox.client.hardware import machine_facts, peak_memory, reset_peak_memory
+from flox.client.machine.hardware import machine_facts, peak_memory, reset_peak_memory
 from flox.core.clock import utc_now
 from flox.core.config import DATA_SEED_KEY, SHARE_KEY, Config
 from flox.core.errors import ArrayError, DataError, FloxError, SettingsError, WeightsError

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from flox.client.correction import Correction
-from flox.client.state import EndpointState
+from flox.client.state.endpoint_state import EndpointState
 from flox.core.clock import awake
 from flox.core.errors import FloxError
 from flox.core.trainer import Update

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from flox.client.state import EndpointState
+from flox.client.state.endpoint_state import EndpointState
 from flox.core.config import PROXIMAL_KEY, VARIATES_KEY, Config
 from flox.core.errors import WeightsError
 from flox.core.weights import Weights, check_structure

@@ -12,12 +12,10 @@ from flox.client.correction import correction_for
 from flox.client.data_files import loads_with_own_code, watching_data
 from flox.client.failures import failure as failure
 from flox.client.guard import Guard, answers_to_another_party, new_guard
-from flox.client.hardware import gpu_is_lost, machine_facts
 from flox.client.jobs import Job
+from flox.client.machine.hardware import gpu_is_lost, machine_facts
 from flox.client.probe import echo
-from flox.client.state import EndpointState
-from flox.client.surroundings import process_kept, variables_kept, working_directory
-from flox.client.threads import thread_limit
+from flox.client.state.endpoint_state import EndpointState
 from flox.core.atomic import Bytes
 from flox.core.config import REHEARSAL_KEY, TaskConfig
 from flox.core.disclosure import withholding
@@ -28,6 +26,8 @@ from flox.core.profiles import PROFILE_KEY, profiled
 from flox.core.weights import Weights, split_extras
 from flox.transfer.code.importing import turns
 from flox.transfer.code.package import Package
+from flox.workers.environment import process_kept, variables_kept, working_directory
+from flox.workers.threads import thread_limit
 
 if TYPE_CHECKING:
     from flox.transfer.code.program import Program

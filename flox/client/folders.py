@@ -7,8 +7,8 @@ import os
 import re
 from pathlib import Path
 
-from flox.client.surroundings import working_directory
 from flox.core.errors import ProtocolError
+from flox.workers.environment import working_directory
 
 STATE_DIR_VARIABLE = "FLOX_STATE_DIR"
 POLICY_VARIABLE = "FLOX_SITE_POLICY"

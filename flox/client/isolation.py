@@ -8,14 +8,14 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 
 from flox.client.context import AbortFile, Flag, TaskContext
-from flox.client.startup import limit_before_start
-from flox.client.worker_process import WorkerProcess
 from flox.core.atomic import Bytes
 from flox.core.encoding import encode
 from flox.core.messages import Reply, Request
 from flox.core.weights import Weights
 from flox.transfer.code.package import Package
 from flox.transfer.scratch import Scratch
+from flox.workers.process import WorkerProcess
+from flox.workers.startup import limit_before_start
 
 
 def execute_isolated(

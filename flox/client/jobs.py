@@ -11,7 +11,7 @@ from flox.client.context import current_task
 from flox.client.correction import Correction, renew_variates
 from flox.client.pacing import plan_trial, time_left
 from flox.client.probe import described, probe_data
-from flox.client.state import EndpointState
+from flox.client.state.endpoint_state import EndpointState
 from flox.core.config import Config
 from flox.core.errors import WeightsError
 from flox.core.messages import Kind

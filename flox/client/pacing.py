@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from flox.client.walltime import own_job_end
+from flox.client.machine.walltime import own_job_end
 from flox.core.config import BALANCE_KEY, Config
 
 _TRIAL_STEPS_PER_CORE = 8

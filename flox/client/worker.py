@@ -9,23 +9,23 @@ from io import BufferedReader, FileIO
 from pathlib import Path
 from typing import Any
 
-from flox.client import tickets
-from flox.client.channel import GREETING, Channel
 from flox.client.context import AbortFile
 from flox.client.entry import execute
-from flox.client.hardware import gpu_is_lost
+from flox.client.machine.hardware import gpu_is_lost
 from flox.core.encoding import decode
 from flox.core.errors import WeightsError
 from flox.core.weights import Weights
 from flox.transfer.code.package import Package
-from flox.transfer.parcel import map_weights, write_weights
+from flox.transfer.encoded import map_weights, write_weights
+from flox.workers import claims
+from flox.workers.channel import GREETING, Channel
 
 
-def serve(requests: int, replies: int, ticket_counter: int) -> None:
+def serve(requests: int, replies: int, claim_counter: int) -> None:
     """Run tasks from the `requests` descriptor until it closes."""
     _hide_from_children(requests, replies)
-    if tickets.SUPPORTED:
-        os.set_inheritable(ticket_counter, False)
+    if claims.SUPPORTED:
+        os.set_inheritable(claim_counter, False)
     with (
         suppress(EOFError, BrokenPipeError),
         BufferedReader(FileIO(requests), 2**16) as incoming,
@@ -40,11 +40,11 @@ def serve(requests: int, replies: int, ticket_counter: int) -> None:
                 package = Package.from_json(order["code"])
                 sys.path[:] = order["sys_path"]
                 os.chdir(order["cwd"])
-            _run_order(channel, order, package, payload, ticket_counter)
+            _run_order(channel, order, package, payload, claim_counter)
 
 
 def _run_order(
-    channel: Channel, order: dict[str, Any], package: Package, model: bytearray, ticket_counter: int
+    channel: Channel, order: dict[str, Any], package: Package, model: bytearray, claim_counter: int
 ) -> None:
     def load_model() -> Weights:
         if order["model_file"]:
@@ -71,8 +71,8 @@ def _run_order(
         if os.getpid() != pid:  # A trainer's fork has ended up here, and must take no ticket.
             return
         is_spent = gpu_is_lost()
-        # Before the reply, after which the tickets may be those of another order.
-        goes_on = left and not is_spent and tickets.take(ticket_counter)
+        # Before the reply, after which the claims may be those of another order.
+        goes_on = left and not is_spent and claims.take(claim_counter)
         channel.send({"reply": reply, "is_spent": is_spent}, update)
         if not goes_on:
             return

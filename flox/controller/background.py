@@ -12,8 +12,8 @@ from contextlib import AbstractContextManager, ExitStack, closing
 from functools import partial
 from pathlib import Path
 
+from flox.controller.dispatch.stopping import stop_request
 from flox.controller.session import Session
-from flox.controller.stopping import stop_request
 from flox.core.arguments import real_number
 from flox.core.errors import FloxError, warn
 from flox.display.progress import view_of

@@ -10,17 +10,17 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from flox.controller.attempt import Attempt
-from flox.controller.dispatcher import Dispatcher
-from flox.controller.federation import Federation
+from flox.controller.dispatch.attempt import Attempt
+from flox.controller.dispatch.dispatcher import Dispatcher
 from flox.controller.roster import Member
+from flox.controller.setup.federation import Federation
 from flox.controller.stepping import ServerStep
 from flox.controller.tasks import TaskMaker
 from flox.core.encoding import encode, length_of
 from flox.core.messages import Kind
 from flox.core.weights import Weights, structure_of, with_extras
 from flox.display.check_report import CheckReport
-from flox.display.progress import errand_watcher
+from flox.display.progress import exchange_watcher
 from flox.display.watcher import Watcher
 from flox.runs.cells import Row
 from flox.runs.checkpoints import Checkpoint
@@ -49,7 +49,7 @@ def check(federation: Federation, *, timeout: float, progress: bool) -> CheckRep
         replace(federation, evaluator=evaluator).scores(Checkpoint(0, model, config=config), 1)
 
     members = list(federation.roster.members.values())
-    watcher = errand_watcher("check", progress)
+    watcher = exchange_watcher("check", progress)
     with federation.roster.holding_backends(), closing(watcher):
         prober = _Prober(federation, timeout, watcher)
         # The first task needs none of the user's code, so it tells an endpoint that cannot be

@@ -8,16 +8,17 @@ from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from flox.aggregation.base import Selector
 from flox.client.client import Client
 from flox.controller.background import BackgroundRun
 from flox.controller.endpoint import Endpoint
-from flox.controller.evaluation import EvaluateFn, Evaluator, SourcedData
 from flox.controller.event import Callback, Plan
-from flox.controller.federation import ConfigFn, Federation
 from flox.controller.roster import Roster
-from flox.controller.schedule import Schedule
+from flox.controller.schedules.base import Schedule
+from flox.controller.schedules.synchronous import Synchronous
 from flox.controller.session import Session, refresh_report
-from flox.controller.synchronous import Synchronous
+from flox.controller.setup.evaluator import EvaluateFn, Evaluator, SourcedData
+from flox.controller.setup.federation import ConfigFn, Federation
 from flox.core.arguments import boolean, check_kind, real_number, whole_number
 from flox.core.config import checked_config
 from flox.core.errors import SettingsError
@@ -30,7 +31,6 @@ from flox.display.run import Run
 from flox.runs.checkpoints import Checkpoints
 from flox.runs.directory import new_run_folder
 from flox.strategies import FedAvg
-from flox.strategies.protocols import Selector
 
 if TYPE_CHECKING:
     from flox.display.check_report import CheckReport

@@ -12,14 +12,14 @@ from flox.controller.changes import history
 from flox.controller.changes.fingerprints import Fingerprints
 from flox.controller.changes.settings import settings_of
 from flox.controller.errands import Errands, FetchError
-from flox.controller.federation import Federation
-from flox.controller.scoreboard import Scoreboard
+from flox.controller.records.endpoint_scores import EndpointScores
+from flox.controller.setup.federation import Federation
 from flox.controller.tasks import TaskMaker
 from flox.core.atomic import write_atomically
 from flox.core.errors import RunDirectoryError, SettingsError, suggest, warn
 from flox.core.weights import Weights
 from flox.display.cross_evaluation import CrossEvaluation
-from flox.display.progress import errand_watcher
+from flox.display.progress import exchange_watcher
 from flox.runs.cells import Row, column_name
 from flox.runs.checkpoints import Checkpoint
 from flox.runs.directory import CROSS_EVALUATION, RECORD, RunDirectory
@@ -107,7 +107,7 @@ def _reopened(
     with (
         RunDirectory.hold(folder, federation.checkpoints) as directory,
         federation.roster.holding_backends(),
-        closing(errand_watcher(errand, progress)) as watcher,
+        closing(exchange_watcher(errand, progress)) as watcher,
     ):
         record = directory.read_record() or {}
         last = directory.latest_whole(like=None)
@@ -116,7 +116,7 @@ def _reopened(
         yield directory, last, Errands(federation, tasks, watcher)
 
 
-def _rows(model: str, board: Scoreboard) -> list[Row]:
+def _rows(model: str, board: EndpointScores) -> list[Row]:
     rows = []
     for name, task in {task["endpoint"]: task for task in board.tasks}.items():
         row = {"model": model, "endpoint": name, "status": task["status"], "error": task["error"]}

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from flox.controller.acceptance import accepted_weights
-from flox.controller.attempt import Attempt
-from flox.controller.dispatcher import Dispatcher
-from flox.controller.federation import Federation
+from flox.controller.dispatch.attempt import Attempt
+from flox.controller.dispatch.dispatcher import Dispatcher
+from flox.controller.records.endpoint_scores import EndpointScores
 from flox.controller.roster import Member
-from flox.controller.scoreboard import Scoreboard
+from flox.controller.setup.federation import Federation
 from flox.controller.tasks import TaskMaker
 from flox.core.errors import FloxError, WeightsError
 from flox.core.messages import Kind
@@ -39,10 +39,12 @@ class Errands:
         self._tasks = tasks
         self._dispatcher = Dispatcher(watcher, retries=federation.schedule.retries, beside=beside)
 
-    def evaluate(self, members: Iterable[Member], at: Checkpoint, model: Broadcast) -> Scoreboard:
+    def evaluate(
+        self, members: Iterable[Member], at: Checkpoint, model: Broadcast
+    ) -> EndpointScores:
         """`model` on each member's test data."""
         ended = self._see_through(self._tasks.errand("evaluate", m, at, model) for m in members)
-        board = Scoreboard(at.round, self._federation)
+        board = EndpointScores(at.round, self._federation)
         for attempt in sorted(ended, key=lambda attempt: attempt.member.index):
             board.add(attempt)
         return board

@@ -37,7 +37,7 @@ Callback: TypeAlias = Callable[[RoundEvent], object]
 
 
 @runtime_checkable
-class Remembering(Protocol):
+class ResumableCallback(Protocol):
     """A callback that must know the rounds before a resume."""
 
     def recall(self, rounds: Sequence[Row], path: Path) -> bool:
@@ -55,5 +55,7 @@ class Plan:
 
     def remind_callbacks(self, rounds: Sequence[Row], path: Path) -> bool:
         callbacks: Sequence[object] = self.callbacks
-        verdicts = [one.recall(rounds, path) for one in callbacks if isinstance(one, Remembering)]
+        verdicts = [
+            one.recall(rounds, path) for one in callbacks if isinstance(one, ResumableCallback)
+        ]
         return any(verdicts)

@@ -5,21 +5,22 @@ from __future__ import annotations
 import time
 from contextlib import closing, suppress
 
-from flox.controller.attempt import Attempt
-from flox.controller.complaints import Complaints
-from flox.controller.dispatcher import Dispatcher, slot_of
-from flox.controller.endpoint_state import check_names_fit, remove_state_drafts
+from flox.aggregation.private_mean import PrivateMean
+from flox.controller.dispatch.attempt import Attempt
+from flox.controller.dispatch.dispatcher import Dispatcher, slot_of
+from flox.controller.dispatch.stopping import raise_if_stopped
 from flox.controller.errands import Errands
 from flox.controller.event import Plan, RoundEvent
-from flox.controller.federation import Federation
-from flox.controller.opening import Opening
-from flox.controller.privacy import Budget
 from flox.controller.profiler import is_profiled
-from flox.controller.recorder import Recorder
+from flox.controller.records.budget import PrivacyBudget
+from flox.controller.records.failure_log import FailureLog
+from flox.controller.records.needed_states import check_names_fit, remove_state_drafts
+from flox.controller.records.recorder import Recorder
+from flox.controller.records.round_stats import RoundStats
+from flox.controller.records.task_rows import task_row
 from flox.controller.round import Round
-from flox.controller.stopping import heed_stop_request
-from flox.controller.tally import Tally
-from flox.controller.task_rows import task_row
+from flox.controller.setup.federation import Federation
+from flox.controller.start import StartState
 from flox.controller.tasks import TaskMaker
 from flox.core.clock import utc_now
 from flox.core.config import Config
@@ -30,7 +31,6 @@ from flox.display.watcher import Watcher
 from flox.runs.cells import Row
 from flox.runs.checkpoints import Checkpoint
 from flox.runs.directory import RunDirectory
-from flox.strategies.private_mean import PrivateMean
 from flox.transfer.broadcast import Broadcast
 
 
@@ -43,12 +43,12 @@ class RoundLoop:
         plan: Plan,
         directory: RunDirectory,
         watcher: Watcher,
-        opening: Opening,
+        opening: StartState,
     ) -> None:
         check_names_fit(federation.roster, opening.latest.config)
         self.latest = opening.latest
         self.finished = opening.finished
-        self.complaints = Complaints(directory)
+        self.complaints = FailureLog(directory)
         self._row = opening.row
         self._task_rows: list[Row] = []
         self._federation = federation
@@ -61,7 +61,7 @@ class RoundLoop:
         schedule, mean = federation.schedule, federation.strategy.aggregator
         self._budget = None
         if isinstance(mean, PrivateMean):
-            self._budget = Budget(mean, directory.path, opening.latest.round)
+            self._budget = PrivacyBudget(mean, directory.path, opening.latest.round)
         training = Dispatcher(watcher, retries=schedule.retries)
         self._player = schedule.player(training)
         self._errands = Errands(federation, self._tasks, watcher, beside=training)
@@ -71,7 +71,7 @@ class RoundLoop:
         budget = self._budget
         try:
             while not self.finished and (not budget or budget.allows(self.latest.round + 1)):
-                heed_stop_request()
+                raise_if_stopped()
                 profile = is_profiled(self.latest.round + 1, self._plan.callbacks)
                 self._row = self._play_profiled_round() if profile else self._play_round({})
                 self.finished = self._call_back(self._row) or self.latest.round == self._plan.rounds
@@ -111,7 +111,7 @@ class RoundLoop:
         """`orders` are reserved keys for every task's config."""
         start, number = time.perf_counter(), self.latest.round + 1
         self._watcher.round_started(number)
-        tally = _WatchedTally(number, self._federation.trainer, self._watcher)
+        tally = _WatchedStats(number, self._federation.trainer, self._watcher)
         is_last = number == self._plan.rounds
         try:
             after = self._train(tally, orders)
@@ -136,7 +136,7 @@ class RoundLoop:
         self.complaints.warn_of(tally)
         return row
 
-    def _train(self, tally: Tally, orders: Config) -> Checkpoint:
+    def _train(self, tally: RoundStats, orders: Config) -> Checkpoint:
         round = Round(
             self._federation,
             self.latest,
@@ -196,7 +196,7 @@ class RoundLoop:
         return event.stopped
 
 
-class _WatchedTally(Tally):
+class _WatchedStats(RoundStats):
     def __init__(self, round_number: int, trainer: Trainer, watcher: Watcher) -> None:
         super().__init__(round_number, trainer)
         self._watcher = watcher

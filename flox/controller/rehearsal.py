@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import closing
 
+from flox.aggregation.changes import NO_STEPS
 from flox.client.client import Client
 from flox.controller.acceptance import steps_in
-from flox.controller.dispatcher import Dispatcher
-from flox.controller.federation import Federation
-from flox.controller.handout import Handout
+from flox.controller.dispatch.dispatcher import Dispatcher
+from flox.controller.dispatch.round_model import RoundModel
 from flox.controller.roster import Member
+from flox.controller.setup.federation import Federation
 from flox.controller.stepping import ServerStep
 from flox.controller.tasks import TaskMaker
 from flox.core.clock import awake
@@ -22,7 +23,6 @@ from flox.core.weights import Weights
 from flox.display.watcher import Watcher
 from flox.runs.cells import one_line
 from flox.runs.checkpoints import Checkpoint
-from flox.strategies.changes import NO_STEPS
 
 #: Seconds for all of it. A long queue or a dead endpoint must not hold up round 1.
 PATIENCE = 60.0
@@ -54,7 +54,7 @@ def rehearse(federation: Federation, model: Weights, tasks: TaskMaker, watcher: 
     strategy, schedule, roster = federation.strategy, federation.schedule, federation.roster
     at = Checkpoint(1, model, config=federation.config_in(1))
     step = ServerStep(strategy, schedule, at, set(federation.trainer.buffer_names()))
-    handout = Handout(at.round, model, step.extras(roster.task_count(at.config)))
+    handout = RoundModel(at.round, model, step.extras(roster.task_count(at.config)))
     orders = federation.strategy_config() | _ORDERS
     dispatcher = Dispatcher(watcher, retries=0)
     deadline = awake.now() + min(PATIENCE, schedule.round_timeout or PATIENCE)

@@ -6,15 +6,17 @@ import time
 from collections import Counter
 from collections.abc import Set
 
+from flox.aggregation.weighted_mean import WeightedMean
 from flox.controller.acceptance import accepted_update
-from flox.controller.attempt import Attempt
-from flox.controller.complaints import Complaints
-from flox.controller.endpoint_state import NeededStates, without_discarded_state
-from flox.controller.federation import Federation
-from flox.controller.handout import Handout
+from flox.controller.dispatch.attempt import Attempt
+from flox.controller.dispatch.round_model import RoundModel
+from flox.controller.lost_state import without_discarded_state
+from flox.controller.records.failure_log import FailureLog
+from flox.controller.records.needed_states import NeededStates
+from flox.controller.records.round_stats import RoundStats
 from flox.controller.roster import Member
+from flox.controller.setup.federation import Federation
 from flox.controller.stepping import ServerStep
-from flox.controller.tally import Tally
 from flox.controller.tasks import TaskMaker
 from flox.core.config import Config
 from flox.core.errors import RunDirectoryError, SettingsError, WeightsError
@@ -23,7 +25,6 @@ from flox.core.trainer import Update
 from flox.datasets.rows import TOO_MANY_SHARES
 from flox.runs.checkpoints import Checkpoint
 from flox.runs.directory import RunDirectory
-from flox.strategies.weighted_mean import WeightedMean
 
 _MOST_EMPTY_SHARES = 100
 
@@ -36,13 +37,13 @@ class Round:
         federation: Federation,
         before: Checkpoint,
         *,
-        tally: Tally,
+        tally: RoundStats,
         orders: Config,
         buffers: Set[str],
         needed_states: NeededStates,
         tasks: TaskMaker,
         directory: RunDirectory,
-        complaints: Complaints,
+        complaints: FailureLog,
     ) -> None:
         self._federation = federation
         self._tasks = tasks
@@ -62,7 +63,7 @@ class Round:
         self.is_vote = not isinstance(federation.strategy.aggregator, WeightedMean)
         self._step = ServerStep(federation.strategy, federation.schedule, before, buffers)
         extras = self._step.extras(federation.roster.task_count(self._config))
-        self.handout = Handout(self.number, before.weights, extras)
+        self.handout = RoundModel(self.number, before.weights, extras)
 
     def choose(self, busy: Set[str] = frozenset()) -> list[Member]:
         """Those who train, in the order of asking. A selector passes `busy` endpoints over."""
@@ -88,7 +89,7 @@ class Round:
             repeat=self._sent[member] - 1,
         )
 
-    def absorb(self, attempt: Attempt, handout: Handout) -> None:
+    def absorb(self, attempt: Attempt, handout: RoundModel) -> None:
         """Record an attempt that began with `handout`, and fold its update in if that is good."""
         start, update = time.perf_counter(), None
         try:
@@ -127,7 +128,7 @@ class Round:
             config=self._config,
         )
 
-    def _fold_in(self, attempt: Attempt, handout: Handout) -> Update:
+    def _fold_in(self, attempt: Attempt, handout: RoundModel) -> Update:
         update = accepted_update(attempt.outcome, handout.weights, handout.extras)
         update.samples_count = self._federation.capped(attempt.member, update.samples_count)
         self._step.add(attempt.member.label, update, handout.weights, self.number - handout.round)

@@ -8,16 +8,16 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from functools import partial
 from pathlib import Path
 
+from flox.controller.dispatch.stopping import Stopped
 from flox.controller.event import Plan
-from flox.controller.federation import Federation
 from flox.controller.loop import RoundLoop
-from flox.controller.opening import close_run, open_run
-from flox.controller.stopping import Stopped
+from flox.controller.setup.federation import Federation
+from flox.controller.start import close_run, open_run
 from flox.core.errors import FloxError, warn
 from flox.core.weights import copy_of
-from flox.display.board import Board
 from flox.display.progress import notebook_shell
 from flox.display.run import Run
+from flox.display.tracker import RunTracker
 from flox.display.watcher import Watcher
 from flox.display.wording import counted, duration, near_path
 from flox.runs.directory import REPORT, RunDirectory
@@ -42,7 +42,7 @@ class Session:
         self.path = directory.path
         self.in_notebook = progress and notebook_shell() is not None
         history = directory.rounds_until(done) if watched else []
-        self.board = Board(federation.roster.members, done, plan.rounds, history)
+        self.board = RunTracker(federation.roster.members, done, plan.rounds, history)
         # A notebook is saved and passed on, and a log is read from anywhere.
         self._place = near_path(self.path) if self.in_notebook else str(self.path)
         if done and not opening.finished:

@@ -7,8 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from flox.aggregation.base import Fold
+from flox.aggregation.changes import ChangeFold
+from flox.aggregation.private_mean import PrivateMean
+from flox.aggregation.remainders import round_and_carry
+from flox.aggregation.unrounded import Unrounded, unrounded_result
 from flox.controller.acceptance import MAX_SAMPLES_COUNT
-from flox.controller.schedule import Schedule
+from flox.controller.schedules.base import Schedule
 from flox.core.errors import RoundError, WeightsError, warn
 from flox.core.trainer import Update, overrides
 from flox.core.weights import (
@@ -23,14 +28,9 @@ from flox.core.weights import (
     widened,
 )
 from flox.runs.checkpoints import Checkpoint
-from flox.strategies.changes import ChangeFold
+from flox.strategies.balanced import GradualNova
 from flox.strategies.fedavg import FedAvg, ServerOptimizer
-from flox.strategies.gradual_nova import GradualNova
 from flox.strategies.overflow import OverflowCheck
-from flox.strategies.private_mean import PrivateMean
-from flox.strategies.protocols import Fold
-from flox.strategies.remainders import round_and_carry
-from flox.strategies.unrounded import Unrounded, unrounded_result
 
 #: The sections of a checkpoint's strategy state that are not the strategy's own.
 _BALANCE, _REMAINDERS = "flox_balance", "flox_remainders"

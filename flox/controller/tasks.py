@@ -6,10 +6,10 @@ import os
 from pathlib import Path
 
 from flox.backends.base import Task
-from flox.controller.attempt import Attempt
-from flox.controller.federation import Federation
-from flox.controller.handout import Handout
+from flox.controller.dispatch.attempt import Attempt
+from flox.controller.dispatch.round_model import RoundModel
 from flox.controller.roster import Member
+from flox.controller.setup.federation import Federation
 from flox.core.config import Config
 from flox.core.messages import Kind, Request
 from flox.core.seeds import derive_seed
@@ -36,7 +36,7 @@ class TaskMaker:
     def training(
         self,
         member: Member,
-        handout: Handout,
+        handout: RoundModel,
         config: Config,
         *,
         state_version: str | None,

@@ -17,14 +17,14 @@ DISCARD_KEY = "discard_state_until"
 _NAME = re.compile(r"([0-9]{1,18})-([0-9a-f]{1,64})-([0-9a-f]{1,16})(?:-([0-9]{1,20}))?")
 
 
-class Version(NamedTuple):
+class StateVersion(NamedTuple):
     round: int
     checksum: str
     place: str
     session: int | None
 
     @classmethod
-    def parse(cls, name: str) -> Version | None:
+    def parse(cls, name: str) -> StateVersion | None:
         if not (found := _NAME.fullmatch(name.removesuffix(RESTARTED))):
             return None
         return cls(int(found[1]), found[2], found[3], int(found[4]) if found[4] else None)

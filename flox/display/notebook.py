@@ -13,9 +13,9 @@ from functools import partial
 from typing import Any
 
 from flox.core.errors import FloxWarning
-from flox.display.board import Board
 from flox.display.html.live import live_view
 from flox.display.ticker import Ticker
+from flox.display.tracker import RunTracker
 
 _MOST_WARNINGS = 5
 # The view has those already, each beside its endpoint.
@@ -25,7 +25,7 @@ _OF_A_FAILED_TASK = re.compile(r"round \d+: endpoint ")
 class NotebookView:
     """Updates name the output that they replace, so they never land in another cell."""
 
-    def __init__(self, board: Board, shell: Any) -> None:
+    def __init__(self, board: RunTracker, shell: Any) -> None:
         self._board = board
         self._publisher = shell.display_pub
         self._id = os.urandom(16).hex()
@@ -55,7 +55,7 @@ class NotebookView:
 
 
 @contextmanager
-def warnings_on(board: Board) -> Iterator[None]:
+def warnings_on(board: RunTracker) -> Iterator[None]:
     """Show this thread's FloxWarnings in the view, not in a pile below it or in another cell."""
     show_usual = warnings.showwarning
     thread: threading.Thread | None = threading.current_thread()

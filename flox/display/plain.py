@@ -6,8 +6,8 @@ import sys
 import time
 from contextlib import suppress
 
-from flox.display.board import Board
 from flox.display.ticker import Ticker
+from flox.display.tracker import RunTracker
 from flox.display.wording import duration, scores
 from flox.runs.cells import Row
 
@@ -19,7 +19,7 @@ class PlainView:
 
     FIRST_REMINDER = 10.0
 
-    def __init__(self, board: Board, errand: str = "") -> None:
+    def __init__(self, board: RunTracker, errand: str = "") -> None:
         self._board = board
         self._errand = errand
         self._watched: int | None = None

@@ -6,8 +6,8 @@ import os
 import sys
 from typing import Any, Protocol
 
-from flox.display.board import Board
 from flox.display.plain import PlainView
+from flox.display.tracker import RunTracker
 from flox.display.watcher import Watcher
 
 
@@ -26,7 +26,7 @@ def notebook_shell() -> Any:
     return shell if is_notebook else None
 
 
-def view_of(board: Board) -> View:
+def view_of(board: RunTracker) -> View:
     if shell := notebook_shell():
         from flox.display.notebook import NotebookView
 
@@ -45,11 +45,11 @@ def _can_redraw() -> bool:
         return False
 
 
-def errand_watcher(errand: str, progress: bool) -> Watcher:
-    return _Errand(errand) if progress else Watcher()
+def exchange_watcher(errand: str, progress: bool) -> Watcher:
+    return _ExchangeTracker(errand) if progress else Watcher()
 
 
-class _Errand(Board):
+class _ExchangeTracker(RunTracker):
     """For work outside a round. Silent, unless an endpoint keeps it waiting."""
 
     def __init__(self, errand: str) -> None:

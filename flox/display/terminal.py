@@ -11,9 +11,9 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from flox.display.board import Board, Standing
 from flox.display.curves import Point
 from flox.display.ticker import Ticker
+from flox.display.tracker import RunTracker, Standing
 from flox.display.wording import census, duration, headline_metrics, short_name, shortened
 
 _STYLES = {"failed": "red", "training": "blue", "evaluating": "magenta", "waiting": "yellow"}
@@ -38,7 +38,7 @@ class _Forgiving:
 
 
 class TerminalView:
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: RunTracker) -> None:
         self._board = board
         self._console = console = Console(file=cast("TextIO", _Forgiving(sys.stdout)))
         self._bar, self._levels = ("━", "▁▂▃▄▅▆▇█")

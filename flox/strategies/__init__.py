@@ -5,19 +5,19 @@ from typing import TYPE_CHECKING
 from flox.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from flox.aggregation.krum import Krum
+    from flox.aggregation.private_mean import PrivateMean
+    from flox.aggregation.trimmed_mean import Median, TrimmedMean
+    from flox.aggregation.weighted_mean import WeightedMean
     from flox.strategies.adaptive import FedAdagrad, FedAdam, FedYogi
     from flox.strategies.fedavg import FedAvg
     from flox.strategies.fedavgm import FedAvgM
     from flox.strategies.fednova import FedNova
     from flox.strategies.fedprox import FedProx
     from flox.strategies.flars import Flars
-    from flox.strategies.krum import Krum
-    from flox.strategies.oort import OortSelector
-    from flox.strategies.private_mean import PrivateMean
-    from flox.strategies.random_selector import RandomSelector
     from flox.strategies.scaffold import Scaffold
-    from flox.strategies.trimmed_mean import Median, TrimmedMean
-    from flox.strategies.weighted_mean import WeightedMean
+    from flox.strategies.selectors.oort import OortSelector
+    from flox.strategies.selectors.random import RandomSelector
 else:
     __getattr__, __dir__ = lazy_exports(
         __name__,
@@ -30,14 +30,14 @@ else:
             "FedProx": "flox.strategies.fedprox",
             "FedYogi": "flox.strategies.adaptive",
             "Flars": "flox.strategies.flars",
-            "Krum": "flox.strategies.krum",
-            "Median": "flox.strategies.trimmed_mean",
-            "OortSelector": "flox.strategies.oort",
-            "PrivateMean": "flox.strategies.private_mean",
-            "RandomSelector": "flox.strategies.random_selector",
+            "Krum": "flox.aggregation.krum",
+            "Median": "flox.aggregation.trimmed_mean",
+            "OortSelector": "flox.strategies.selectors.oort",
+            "PrivateMean": "flox.aggregation.private_mean",
+            "RandomSelector": "flox.strategies.selectors.random",
             "Scaffold": "flox.strategies.scaffold",
-            "TrimmedMean": "flox.strategies.trimmed_mean",
-            "WeightedMean": "flox.strategies.weighted_mean",
+            "TrimmedMean": "flox.aggregation.trimmed_mean",
+            "WeightedMean": "flox.aggregation.weighted_mean",
         },
     )
 

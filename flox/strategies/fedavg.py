@@ -6,12 +6,12 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
+from flox.aggregation.base import Aggregator
+from flox.aggregation.weighted_mean import WeightedMean
 from flox.core.arguments import check_kind
 from flox.core.config import Config
 from flox.core.trainer import Update
 from flox.core.weights import Weights, as_weights, change_from, moved
-from flox.strategies.protocols import Aggregator
-from flox.strategies.weighted_mean import WeightedMean
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,8 +18,8 @@ from typing import TypeAlias
 from flox.core.atomic import Bytes
 from flox.core.encoding import length_of
 from flox.core.errors import BackendError
+from flox.transfer.encoded import SHARED_MEMORY, EncodedWeights, write_weights
 from flox.transfer.janitor import Janitor
-from flox.transfer.parcel import SHARED_MEMORY, Parcel, write_weights
 from flox.transfer.temporary import TemporaryFolder, remove_abandoned
 
 HEAP_BUDGET = 16 * 2**20
@@ -27,7 +27,7 @@ SHARED_MEMORY_BUDGET = 2**30
 #: So many files fit however large they are: a model, and the updates of a few workers.
 SHARED_MEMORY_FILES = 6
 
-_Preparation: TypeAlias = Callable[[Path, Parcel], None]
+_Preparation: TypeAlias = Callable[[Path, EncodedWeights], None]
 
 
 @dataclass
@@ -62,27 +62,27 @@ class Scratch:
         self._lock = threading.Lock()
         self._closed = False
 
-    def keep(self, data: Bytes) -> Parcel:
+    def keep(self, data: Bytes) -> EncodedWeights:
         """Hold bytes that have arrived: as they are while the heap has room, else in a file."""
         size = len(data)
         if self._take(self._heap, size):
-            return Parcel(data, lambda: self._give_back(self._heap, size))
+            return EncodedWeights(data, lambda: self._give_back(self._heap, size))
         return self.write([data])[1]
 
-    def write(self, chunks: Sequence[Bytes]) -> tuple[Path, Parcel]:
+    def write(self, chunks: Sequence[Bytes]) -> tuple[Path, EncodedWeights]:
         return self._placed(length_of(chunks), lambda path, _: write_weights(path, chunks))
 
-    def allocate(self, size: int) -> Parcel:
+    def allocate(self, size: int) -> EncodedWeights:
         """A parcel whose `file` the caller fills bit by bit. Shared memory cannot fail it then."""
 
-        def take_room(path: Path, parcel: Parcel) -> None:
+        def take_room(path: Path, parcel: EncodedWeights) -> None:
             with parcel.file("r+b") as file:
                 if sys.platform == "linux" and path.is_relative_to(SHARED_MEMORY):
                     os.posix_fallocate(file.fileno(), 0, size)
 
         return self._placed(size, take_room)[1]
 
-    def reserve(self, size: int) -> tuple[Path, Parcel]:
+    def reserve(self, size: int) -> tuple[Path, EncodedWeights]:
         """A file of about `size` bytes for another process to fill, and the parcel that owns it."""
         return self._placed(size, lambda *_: None)
 
@@ -108,7 +108,7 @@ class Scratch:
                 tier.folder.remove()
         self.janitor.dismiss()
 
-    def _placed(self, size: int, prepare: _Preparation) -> tuple[Path, Parcel]:
+    def _placed(self, size: int, prepare: _Preparation) -> tuple[Path, EncodedWeights]:
         spare = self._spare_of(size)
         if spare or (self._has_free_memory(size) and self._take(self._memory, size)):
             with suppress(OSError):
@@ -122,7 +122,7 @@ class Scratch:
 
     def _new_file(
         self, tier: _Tier, size: int, prepare: _Preparation, spare: Path | None = None
-    ) -> tuple[Path, Parcel]:
+    ) -> tuple[Path, EncodedWeights]:
         give_back = partial(self._give_back, tier, size)
         try:
             folder = self._folder(tier)
@@ -131,7 +131,7 @@ class Scratch:
             raise
         path = spare or folder / str(next(self._names))
         recycle = partial(self._spares.append, (size, path)) if tier is self._memory else None
-        parcel = Parcel(path, give_back, recycle=recycle)
+        parcel = EncodedWeights(path, give_back, recycle=recycle)
         try:
             path.touch()
             if not self._is_shared:  # NFS shows another machine's writes only to a later `open`.
@@ -153,7 +153,7 @@ class Scratch:
                 spare_size, path = self._spares.pop()
                 if spare_size == size:
                     return path
-                Parcel(path, partial(self._give_back, self._memory, spare_size)).discard()
+                EncodedWeights(path, partial(self._give_back, self._memory, spare_size)).discard()
         return None
 
     def _take(self, tier: _Tier, size: int) -> bool:

@@ -88,7 +88,7 @@ class Scoring(Shift):
         return flox.Evaluation(config.get("count", 1), {"score": score})
 
 
-class Remembering(Shift):
+class ResumableCallback(Shift):
     """Adds the number of rounds that this endpoint has trained in, which it keeps as state."""
 
     def fit(self, weights, data, config):

@@ -16,7 +16,7 @@ import threadpoolctl
 import flox
 from flox.backends.local import flow
 from flox.backends.local.line import Job, Line
-from flox.client.allocation import available_cores
+from flox.client.machine.allocation import available_cores
 from flox.core.seeds import derive_seed, shuffled
 from tests.backends.contract import BackendContract
 from tests.backends.contract_trainers import Shift

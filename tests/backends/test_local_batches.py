@@ -8,12 +8,12 @@ import pytest
 
 import flox
 from flox.backends.local import line, pool
-from flox.client import tickets
-from flox.client.worker_process import WorkerProcess
+from flox.workers import claims
+from flox.workers.process import WorkerProcess
 from tests.backends.contract_trainers import Shift
 
 pytestmark = [
-    pytest.mark.skipif(not tickets.SUPPORTED, reason="tasks go in batches only on Linux"),
+    pytest.mark.skipif(not claims.SUPPORTED, reason="tasks go in batches only on Linux"),
     pytest.mark.filterwarnings("ignore::flox.FloxWarning"),
 ]
 NAMES = "abcdef"

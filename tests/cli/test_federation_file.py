@@ -5,7 +5,7 @@ import pytest
 
 import flox
 from flox.cli.federation_file import load
-from flox.core.yaml_reading import MAX_FILE_BYTES
+from flox.core.yaml.reading import MAX_FILE_BYTES
 
 FILE = """\
 rounds: 2

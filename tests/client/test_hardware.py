@@ -4,7 +4,7 @@ import sys
 import numpy as np
 import pytest
 
-from flox.client.hardware import gpu_names, peak_memory, reset_peak_memory
+from flox.client.machine.hardware import gpu_names, peak_memory, reset_peak_memory
 
 
 @pytest.mark.parametrize(

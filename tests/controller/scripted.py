@@ -3,7 +3,7 @@
 from flox.backends.base import Backend, Outcome, Route
 from flox.client.entry import execute_bytes
 from flox.core.messages import Reply
-from flox.transfer.parcel import Parcel
+from flox.transfer.encoded import EncodedWeights
 
 
 class Scripted(Backend):
@@ -18,7 +18,7 @@ class Scripted(Backend):
         text, update = execute_bytes(
             task.request.encode(), task.program, task.model.joined(), "-/-"
         )
-        outcome = Outcome(Reply.decode(text), Parcel(update) if update else None)
+        outcome = Outcome(Reply.decode(text), EncodedWeights(update) if update else None)
         self._done[task.request.config["endpoint"]] = report, outcome
         while self._script and self._script[0] in self._done:
             report, outcome = self._done.pop(self._script.pop(0))

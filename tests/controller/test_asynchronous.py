@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import flox
-from flox.controller.attempt import Attempt
-from flox.controller.handout import Handout
+from flox.controller.dispatch.attempt import Attempt
+from flox.controller.dispatch.round_model import RoundModel
 from flox.strategies import FedAvg, FedAvgM, Median, Scaffold
 from flox.trainers import DeltaTrainer
 from tests.controller.scripted import Scripted
@@ -90,13 +90,13 @@ def test_a_slow_endpoint_holds_nobody_up_and_only_its_model_is_kept(federate):
     def count_open_models(event):
         if event.row["round"] == 19:
             gc.collect()
-            handouts = [o for o in gc.get_objects() if type(o) is Handout]
+            handouts = [o for o in gc.get_objects() if type(o) is RoundModel]
             counts.append(len(handouts))
 
     counts, configs = [], {"quick": {}, "asleep": {"sleep": 600}}
     controller = federate(DeltaTrainer(size=1), configs, schedule=flox.Asynchronous(buffer_size=1))
     gc.collect()
-    before = sum(type(o) is Handout for o in gc.get_objects())
+    before = sum(type(o) is RoundModel for o in gc.get_objects())
     run = controller.run(20, callbacks=[count_open_models])
     assert run.weights["values"].tolist() == [20]
     assert counts == [before + 1]

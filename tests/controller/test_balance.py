@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import flox
-from flox.controller import balance
-from flox.controller.attempt import Attempt
+from flox.controller.dispatch.attempt import Attempt
+from flox.controller.schedules import balance
 from flox.strategies import FedAvgM, FedNova, WeightedMean
-from flox.strategies.gradual_nova import GradualNova
+from flox.strategies.balanced import GradualNova
 from flox.trainers.settings import TrainingSettings
 
 

@@ -16,7 +16,7 @@ from flox.core.encoding import decode, encode
 from flox.core.errors import WeightsError
 from flox.core.messages import Reply
 from flox.core.version import PROTOCOL_VERSION
-from flox.transfer.parcel import Parcel
+from flox.transfer.encoded import EncodedWeights
 from flox.transfer.scratch import Scratch
 
 NUMBERS = st.integers(-2, 40) | st.sampled_from([2**31, 2**63, 10**400]) | st.floats()
@@ -56,7 +56,7 @@ def test_any_reply_has_fields_of_the_right_types(changes):
 @given(some_of("samples_count", "metrics", "steps", "counts"))
 def test_any_result_is_sound_or_is_refused(changes):
     reply = Reply("ok", result={"samples_count": 1} | changes)
-    outcome = Outcome(reply, Parcel(b"".join(encode(MODEL))))
+    outcome = Outcome(reply, EncodedWeights(b"".join(encode(MODEL))))
     with suppress(WeightsError):
         update = accepted_update(outcome, MODEL, {})
         assert all(

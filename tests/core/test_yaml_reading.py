@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from flox.core.errors import SettingsError
-from flox.core.yaml_reading import read_yaml
+from flox.core.yaml.reading import read_yaml
 
 
 @pytest.fixture(params=["", "#" * 70_000], ids=["short file", "long file"])

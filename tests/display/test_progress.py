@@ -9,8 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from flox.display.board import Board
 from flox.display.plain import PlainView
+from flox.display.tracker import RunTracker
 from flox.display.watcher import Slot
 from flox.display.wording import duration, scores, short_name, size
 from flox.trainers import DeltaTrainer
@@ -60,7 +60,7 @@ def test_a_round_shows_its_scores_whatever_they_are_called(columns, shown):
 
 def test_a_long_round_says_whom_it_waits_for(monkeypatch, capsys):
     monkeypatch.setattr(PlainView, "FIRST_REMINDER", 0.05)
-    board = Board("abcde", total_rounds=9)
+    board = RunTracker("abcde", total_rounds=9)
     board.round_started(1)
     for name in "abcde":
         board.task_changed(Slot(name), "running")

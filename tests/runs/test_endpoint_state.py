@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import flox
-from flox.client.state_folder import StateFolder
+from flox.client.state.folder import StateFolder
 from flox.core.messages import Request
-from flox.core.state_versions import Version
+from flox.core.state_versions import StateVersion
 from flox.runs.checkpoints import CheckpointManager
 
 
@@ -105,7 +105,7 @@ def test_a_round_saved_because_the_next_met_a_full_disk_has_its_state(build, tmp
     ids=["all", "many", "some endpoints", "asynchronous"],
 )
 def test_what_checkpoints_name_is_kept_and_little_else(build, state, monkeypatch, keep, options):
-    monkeypatch.setattr("flox.client.state_folder._ROUNDS_PER_FOLDER", 4)
+    monkeypatch.setattr("flox.client.state.folder._ROUNDS_PER_FOLDER", 4)
     for rounds in (25, 50):
         run = build("ab", checkpoints=flox.Checkpoints(**keep), **options).run(rounds)
         assert named(run) <= stored(state)
@@ -123,7 +123,7 @@ def test_a_request_does_not_grow_with_the_checkpoints(build, executor, state, ke
 
 def test_state_that_is_stored_without_subfolders_is_found(build, state, monkeypatch):
     build().run(5)
-    monkeypatch.setattr("flox.client.state_folder._ROUNDS_PER_FOLDER", 2)
+    monkeypatch.setattr("flox.client.state.folder._ROUNDS_PER_FOLDER", 2)
     assert visits(build().run(7)) == [*range(1, 8)]
 
 
@@ -136,7 +136,7 @@ def test_a_task_left_queued_by_a_killed_controller_spares_the_resumed_runs_state
     shutil.rmtree(tmp_path / "run" / "checkpoints" / "round-000009")
     controller.run(3)
     upkeep = orphan.state_upkeep
-    StateFolder(orphan).prune(Version(9, "0", upkeep["place"], upkeep["session"]), upkeep)
+    StateFolder(orphan).prune(StateVersion(9, "0", upkeep["place"], upkeep["session"]), upkeep)
     assert visits(controller.run(4)) == [1, 2, 3, 4]
 
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flox
-from flox.core import stack
+from flox.aggregation import stack
 from flox.strategies import FedAvg, Krum, Median, RandomSelector, TrimmedMean
 from flox.trainers import DeltaTrainer
 

@@ -11,7 +11,7 @@ from flox.core.encoding import encode
 from flox.transfer import huge_pages
 from flox.transfer import scratch as scratch_module
 from flox.transfer.broadcast import Broadcast
-from flox.transfer.parcel import map_weights
+from flox.transfer.encoded import map_weights
 from flox.transfer.scratch import Scratch
 
 ENCODED = b"".join(encode({"w": np.arange(100.0)}))

@@ -18,7 +18,7 @@ from flox.core.encoding import length_of
 from flox.core.errors import BackendError
 from flox.core.messages import Reply, Status
 from flox.core.version import PROTOCOL_VERSION
-from flox.transfer.parcel import Parcel
+from flox.transfer.encoded import EncodedWeights
 
 _FRAMING_BYTES = 100
 SMALL_ANSWER_BYTES = 8_000
@@ -69,11 +69,11 @@ class Answer:
     fields: dict[str, Any]
     size: int
     #: The bytes that came with it, and their checksum as computed here.
-    data: Parcel | None = None
+    data: EncodedWeights | None = None
     data_bytes: int = 0
     data_digest: str | None = None
 
-    def take_data(self) -> Parcel | None:
+    def take_data(self) -> EncodedWeights | None:
         """Data that is not taken is discarded once nobody waits for the call."""
         data, self.data = self.data, None
         return data

@@ -43,7 +43,7 @@ class Connection:
 
     @classmethod
     def acquire(cls, client: Client | None) -> Connection:
-        """The connection for `client`. Opening it may ask the user to log in."""
+        """The connection for `client`. StartState it may ask the user to log in."""
         try:
             from flox.backends.globus.service import Service
         except ImportError as error:  # The SDK does not export all that a raw request needs.

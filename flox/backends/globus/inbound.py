@@ -15,7 +15,7 @@ from flox.backends.globus.connection import Connection
 from flox.backends.globus.escort import Escort
 from flox.backends.globus.site import Site
 from flox.core.messages import Request
-from flox.transfer.parcel import Parcel
+from flox.transfer.encoded import EncodedWeights
 from flox.transfer.store import Store
 
 
@@ -67,7 +67,7 @@ class Pickup:
     def learn(self, answer: Answer) -> None:
         self._left_behind = ("digest" if self._store else "pieces") in answer.fields
 
-    def fetch(self, escort: Escort, answer: Answer) -> Parcel | None:
+    def fetch(self, escort: Escort, answer: Answer) -> EncodedWeights | None:
         """The update that `answer` announces, or None if it came with it and was damaged."""
         size, digest = self._label(answer)
         if self._store:
@@ -136,7 +136,7 @@ class Pickup:
         return Call(self._site.address, message, answer_bytes=limits.RESULT_BYTES, slow=True)
 
     @contextmanager
-    def _new_file(self, size: int) -> Iterator[tuple[BinaryIO, Parcel]]:
+    def _new_file(self, size: int) -> Iterator[tuple[BinaryIO, EncodedWeights]]:
         parcel = self._scratch.allocate(size)
         try:
             with parcel.file("r+b") as file:

@@ -12,7 +12,7 @@ from flox.backends.base import Task
 from flox.core.atomic import write_atomically
 from flox.core.bounded import read_json
 from flox.core.messages import Reply
-from flox.transfer.parcel import Parcel
+from flox.transfer.encoded import EncodedWeights
 from flox.transfer.scratch import Scratch
 
 #: Entries of another format are not read: their tasks run again.
@@ -47,7 +47,7 @@ class Journal:
                 return Submitted(task_id, update_name)
         return None
 
-    def received(self, scratch: Scratch) -> tuple[Reply, Parcel] | None:
+    def received(self, scratch: Scratch) -> tuple[Reply, EncodedWeights] | None:
         match self._read():
             case {"reply": str(reply), "digest": digest} if self.entry:
                 kept = self.entry.with_suffix(".safetensors")
@@ -64,7 +64,7 @@ class Journal:
     def record_submitted(self, update_name: str, task_id: str) -> None:
         self._write(Submitted(task_id, update_name)._asdict())
 
-    def record_received(self, reply: Reply, update: Parcel) -> None:
+    def record_received(self, reply: Reply, update: EncodedWeights) -> None:
         if self.entry:
             with suppress(OSError):
                 kept = self.entry.with_suffix(".safetensors")

@@ -23,10 +23,10 @@ from flox.core.errors import BackendError
 from flox.core.messages import Reply
 from flox.transfer.broadcast import Broadcast
 from flox.transfer.code.package import Package
-from flox.transfer.parcel import Parcel
+from flox.transfer.encoded import EncodedWeights
 from flox.transfer.store import Store, public_url
 
-Ending = tuple[Reply, Parcel | None]
+Ending = tuple[Reply, EncodedWeights | None]
 
 #: For an echo, which must work even where the user's code cannot go.
 _NO_CODE = Package("", {}, {}, [], None, {})

@@ -9,14 +9,14 @@ from pathlib import Path
 
 from flox.backends.base import RUNNING, STARTING, Outcome, Task
 from flox.backends.local.line import Job
-from flox.client.channel import PIPE_LIMIT
-from flox.client.worker_process import WorkerProcess
 from flox.core.atomic import Bytes
 from flox.core.errors import BackendError
 from flox.core.messages import Reply
 from flox.transfer.broadcast import Broadcast
-from flox.transfer.parcel import Parcel
+from flox.transfer.encoded import EncodedWeights
 from flox.transfer.scratch import Scratch
+from flox.workers.channel import PIPE_LIMIT
+from flox.workers.process import WorkerProcess
 
 #: Up to this size, a model goes out with its tasks, which is quicker than mapping it.
 INLINE_LIMIT = 2**15
@@ -32,7 +32,7 @@ class Delivery:
         self._model = self._model_of(lead)
         self._requests: dict[Job, str] = {}
         self._update_file: Path | None = None
-        self._parcel: Parcel | None = None
+        self._parcel: EncodedWeights | None = None
         if lead.update_size > PIPE_LIMIT:
             self._update_file, self._parcel = scratch.reserve(lead.update_size)
 

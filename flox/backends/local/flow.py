@@ -8,7 +8,7 @@ import time
 from weakref import WeakSet
 
 from flox.core.weights import Weights
-from flox.transfer.parcel import Parcel
+from flox.transfer.encoded import EncodedWeights
 
 #: The updates that may wait: one that is being folded and the next, or as many as make 64 MiB.
 _FEWEST, _BYTES = 2, 2**26
@@ -26,12 +26,12 @@ class Flow:
         self._lock = threading.RLock()  # Entered directly, as in `Line`.
         self._changed = threading.Condition(self._lock)
         # Weak, so that a parcel which an interrupt made someone drop holds nobody up.
-        self._unused: WeakSet[Parcel] = WeakSet()
-        self._in_use: WeakSet[Parcel] = WeakSet()
+        self._unused: WeakSet[EncodedWeights] = WeakSet()
+        self._in_use: WeakSet[EncodedWeights] = WeakSet()
         self._last_use = -math.inf
         self._closed = False
 
-    def watched(self, parcel: Parcel) -> Parcel:
+    def watched(self, parcel: EncodedWeights) -> EncodedWeights:
         """`parcel`, as it is to be given to the controller."""
         with self._lock:
             self._unused.add(watched := _Watched(parcel, self))
@@ -42,11 +42,11 @@ class Flow:
             while len(self._unused) >= max(_FEWEST, _BYTES // size) and self._is_folding():
                 self._changed.wait(_GAP)
 
-    def opened(self, parcel: Parcel) -> None:
+    def opened(self, parcel: EncodedWeights) -> None:
         with self._lock:
             self._in_use.add(parcel)
 
-    def discarded(self, parcel: Parcel) -> None:
+    def discarded(self, parcel: EncodedWeights) -> None:
         with self._lock:
             self._in_use.discard(parcel)
             self._unused.discard(parcel)
@@ -60,8 +60,8 @@ class Flow:
         return not self._closed and (bool(self._in_use) or time.monotonic() - self._last_use < _GAP)
 
 
-class _Watched(Parcel):
-    def __init__(self, parcel: Parcel, flow: Flow) -> None:
+class _Watched(EncodedWeights):
+    def __init__(self, parcel: EncodedWeights, flow: Flow) -> None:
         super().__init__(parcel.content)
         self._parcel = parcel
         self._flow = flow

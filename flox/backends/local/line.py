@@ -9,7 +9,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from flox.backends.base import Report, Task
-from flox.client.worker_process import WorkerProcess
+from flox.workers.process import WorkerProcess
 
 #: The work that a batch may hold. It is about what saving a round takes, so it delays none.
 BATCH_SECONDS = 0.01
@@ -82,7 +82,7 @@ class Line:
         with self._lock:
             batch.worker = worker
             if len(batch.jobs) > 1:
-                worker.tickets.issue(len(batch.jobs) - 1)
+                worker.claims.issue(len(batch.jobs) - 1)
             self._heed_abort(batch)
             return list(batch.jobs)
 
@@ -135,7 +135,7 @@ class Line:
 
     def _recall(self, batch: Batch) -> None:
         followers = len(batch.jobs) - 1
-        self._put_back(batch, batch.worker.tickets.withdraw() if batch.worker else followers)
+        self._put_back(batch, batch.worker.claims.withdraw() if batch.worker else followers)
 
     def _put_back(self, batch: Batch, count: int) -> None:
         for _ in range(count):

@@ -15,13 +15,13 @@ from flox.backends.local.courtesy import waiting_its_turn
 from flox.backends.local.delivery import Delivery
 from flox.backends.local.flow import Flow
 from flox.backends.local.line import Batch, Job, Line
-from flox.client import tickets
-from flox.client.channel import PIPE_LIMIT
 from flox.client.entry import failure
-from flox.client.worker_process import EXIT_GRACE, WorkerProcess
 from flox.core.arguments import is_finite_number
 from flox.core.messages import Reply
 from flox.transfer.scratch import Scratch
+from flox.workers import claims
+from flox.workers.channel import PIPE_LIMIT
+from flox.workers.process import EXIT_GRACE, WorkerProcess
 
 #: About the seconds that a worker spends on a task beside its `task_runtime`.
 _OVERHEAD = 0.0005
@@ -119,7 +119,7 @@ class Pool:
         return self._isolate or bool(task.request.config.get("isolate"))
 
     def _seconds_in_batch(self, task: Task) -> float:
-        if not tickets.SUPPORTED or task.update_size > PIPE_LIMIT or self._is_isolated(task):
+        if not claims.SUPPORTED or task.update_size > PIPE_LIMIT or self._is_isolated(task):
             return math.inf
         return self._seconds.get(_sort_of(task), math.inf)
 

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from flox.backends.base import Outcome, Task
 from flox.backends.parsl.notices import Notices
-from flox.client.channel import PIPE_LIMIT
 from flox.client.parsl.task import Answer, Order
 from flox.core.messages import Reply
 from flox.transfer.code.package import Package
-from flox.transfer.parcel import Parcel
+from flox.transfer.encoded import EncodedWeights
 from flox.transfer.scratch import Scratch
+from flox.workers.channel import PIPE_LIMIT
 
 _DURATIONS_KEPT = 3
 
@@ -27,7 +27,7 @@ class Shipment:
 
     bytes_sent: int
     update_file: Path | None = None
-    parcel: Parcel | None = None
+    parcel: EncodedWeights | None = None
 
     def discard(self) -> None:
         if self.parcel:

@@ -11,8 +11,8 @@ from parsl.executors.high_throughput.executor import DEFAULT_LAUNCH_CMD
 from parsl.providers.base import ExecutionProvider
 from zmq.auth import load_certificate
 
+from flox.client.machine.walltime import PLANNED_END_VARIABLE, seconds_in
 from flox.client.parsl import pool
-from flox.client.walltime import PLANNED_END_VARIABLE, seconds_in
 
 # The pause lets the pool clean up: Slurm kills what is left of a job once its script has ended.
 _SETUP = """\

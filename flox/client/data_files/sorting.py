@@ -14,8 +14,8 @@ from flox.client.data_files.digests import Version
 from flox.client.data_files.manifest import Source
 from flox.client.data_files.tree import CODE_SUFFIXES, files_under
 from flox.client.folders import state_root
-from flox.client.surroundings import working_directory
 from flox.core.messages import Request
+from flox.workers.environment import working_directory
 
 #: Compiled libraries open these where no hook sees it, so they count if they lie with the data.
 UNSEEN_SUFFIXES = (

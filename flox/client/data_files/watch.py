@@ -20,10 +20,10 @@ from flox.client.data_files.manifest import Manifest
 from flox.client.data_files.sorting import Seen, sources_of
 from flox.client.data_files.tree import CODE_SUFFIXES
 from flox.client.folders import state_root
-from flox.client.surroundings import working_directory
 from flox.core.disclosure import is_withholding
 from flox.core.messages import Request
 from flox.core.trainer import Trainer
+from flox.workers.environment import working_directory
 
 #: The key in a task's result, and so the column of tasks.csv.
 DATA_FINGERPRINT = "data_fingerprint"

@@ -17,13 +17,13 @@ from pathlib import Path
 from typing import Literal
 
 from flox.client.context import AbortFile, TaskContext
+from flox.client.machine.walltime import Walltime
 from flox.client.parsl.pool import GRANT_VARIABLE
-from flox.client.startup import limit_before_start
-from flox.client.walltime import Walltime
-from flox.client.worker_process import WorkerProcess
 from flox.core.messages import Reply, Request
 from flox.transfer.code.package import Package
 from flox.transfer.scratch import Scratch
+from flox.workers.process import WorkerProcess
+from flox.workers.startup import limit_before_start
 
 # Every busy worker of the cluster looks at the shared disk this often.
 _WATCH_INTERVAL = 0.25

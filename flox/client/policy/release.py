@@ -15,7 +15,6 @@ from flox.core.arguments import is_finite_number
 from flox.core.config import BALANCE_KEY, DEFAULT_BATCH_SIZE, Config
 from flox.core.errors import PolicyError
 from flox.core.messages import plain_json
-from flox.core.privacy import add_noise, buffer_complaint, clipped_change
 from flox.core.weights import (
     Array,
     Weights,
@@ -26,6 +25,7 @@ from flox.core.weights import (
     moved,
     split_extras,
 )
+from flox.privacy.mechanism import add_noise, buffer_complaint, clipped_change
 
 
 def check_request(min_samples: int, config: Config) -> None:

@@ -12,8 +12,8 @@ from typing import Any
 from flox.client.folders import POLICY_VARIABLE
 from flox.core.arguments import boolean, real_number, whole_number
 from flox.core.errors import PolicyError, SettingsError
-from flox.core.yaml_entry import Entry
-from flox.core.yaml_reading import read_yaml_file
+from flox.core.yaml.entry import Entry
+from flox.core.yaml.reading import read_yaml_file
 from flox.transfer.store import public_url
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 from flox.client.data_files import DATA_FINGERPRINT
 from flox.client.data_files.manifest import Manifest, key_of
 from flox.controller.changes.fingerprints import Comparison
-from flox.controller.federation import Federation
+from flox.controller.setup.federation import Federation
 from flox.core.config import Config
 from flox.display.wording import some_of
 from flox.runs.cells import from_cell

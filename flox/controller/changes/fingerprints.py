@@ -15,7 +15,7 @@ from typing import Any
 from flox.controller.changes.named_files import NamedFiles
 from flox.controller.changes.nodes import Node, Place, differing, without
 from flox.controller.changes.walk import ITSELF, Walk
-from flox.controller.federation import Federation
+from flox.controller.setup.federation import Federation
 from flox.core.encoding import checksum, encode
 from flox.core.weights import Weights
 from flox.display.wording import some_of

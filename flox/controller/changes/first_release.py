@@ -17,7 +17,7 @@ from typing import Any
 
 from flox.controller.changes.fingerprints import Comparison, holders_of_code
 from flox.controller.changes.settings import describe, differences, flattened
-from flox.controller.federation import Federation
+from flox.controller.setup.federation import Federation
 from flox.core.secrets import without_secrets
 
 # Only values that cannot be a log or a cache, which change without being a setting.

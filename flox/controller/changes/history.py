@@ -11,7 +11,7 @@ import numpy as np
 from flox.controller.changes import first_release
 from flox.controller.changes.fingerprints import Comparison, Fingerprints, is_well_formed
 from flox.controller.changes.settings import differences, flattened
-from flox.controller.federation import Federation
+from flox.controller.setup.federation import Federation
 from flox.core.clock import utc_now
 from flox.core.errors import warn
 from flox.core.secrets import without_secrets

@@ -12,7 +12,7 @@ from flox.client.data_files.digests import Digester, Version, version_of
 from flox.client.data_files.tree import CODE_SUFFIXES
 from flox.client.folders import state_root
 from flox.controller.changes.walk import Walk, could_be_a_path
-from flox.controller.federation import Federation
+from flox.controller.setup.federation import Federation
 
 _MOST_TEXTS = 2_000
 _MOST_FILES = 100

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from flox.controller.federation import Federation
+from flox.controller.setup.federation import Federation
 from flox.core.encoding import checksum, encode
 from flox.core.secrets import without_secrets
 from flox.core.weights import Array, Weights

@@ -19,7 +19,7 @@ from flox.client.data_files.sorting import UNSEEN_SUFFIXES
 from flox.client.data_files.tree import files_under
 from flox.client.folders import state_root
 from flox.controller.changes.data import opened_files
-from flox.controller.federation import Federation
+from flox.controller.setup.federation import Federation
 from flox.display.wording import some_of
 
 _MOST_FILES = 20_000

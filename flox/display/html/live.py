@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from flox.display import palette
-from flox.display.board import Board, Standing
 from flox.display.html.charts import line_chart, side_by_side
 from flox.display.html.markup import Html, bar, coloured, legend, output, paragraph, table, tag
+from flox.display.tracker import RunTracker, Standing
 from flox.display.wording import counted, duration, short_name, shortened
 
 _MOST_ENDPOINTS = 12
 
 
-def live_view(board: Board) -> Html:
+def live_view(board: RunTracker) -> Html:
     ending = board.ending
     done = board.rounds_done / board.total_rounds
     colour = palette.STATES[ending or "training"]
@@ -39,12 +39,12 @@ def live_view(board: Board) -> Html:
     )
 
 
-def _horizon(board: Board) -> int:
+def _horizon(board: RunTracker) -> int:
     """Far enough that the axis seldom moves, and near enough that the curves can be seen."""
     return max(32, 1 << board.rounds_done.bit_length())
 
 
-def _endpoints(board: Board) -> Iterator[Html]:
+def _endpoints(board: RunTracker) -> Iterator[Html]:
     standings, counts = board.standings(_MOST_ENDPOINTS)
     total = sum(counts.values())
     if board.ending and counts.keys() == {"idle"}:

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 
 from flox.client.generators import turn
-from flox.client.hardware import gpu_is_lost
+from flox.client.machine.hardware import gpu_is_lost
 from flox.core.errors import ArrayError, FloxError
 
 _OUT_OF_MEMORY = re.compile(r"CUDA (error: )?out of memory|CU\w+_ALLOC_FAILED")

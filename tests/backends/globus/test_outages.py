@@ -43,7 +43,7 @@ def test_an_outage_without_end_is_not_waited_out(globus, service, endpoint, monk
     if limit == "timeout":
         monkeypatch.setattr(limits, "LONGEST_OUTAGE", 1)
     else:
-        monkeypatch.setattr("flox.controller.deadlines._LONGEST_OVERTIME", 0.5)
+        monkeypatch.setattr("flox.controller.dispatch.deadlines._LONGEST_OVERTIME", 0.5)
     service.fail("batch_status", 503, times=10_000)
     with pytest.raises(flox.FloxError, match=r"\(timeout\).*no news"):
         globus.controller({"a": endpoint}, schedule=flox.Synchronous(**{limit: 1})).run(1)

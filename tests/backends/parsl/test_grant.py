@@ -11,9 +11,9 @@ import pytest
 from flox.backends.base import Task
 from flox.backends.parsl.courier import Courier
 from flox.backends.parsl.notices import Notices
+from flox.client.machine.walltime import PLANNED_END_VARIABLE, Walltime, job_end, seconds_in
 from flox.client.parsl.pool import granted_gpus
 from flox.client.parsl.task import Answer
-from flox.client.walltime import PLANNED_END_VARIABLE, Walltime, job_end, seconds_in
 from flox.core.messages import Reply, Request
 from flox.transfer.scratch import Scratch
 
@@ -89,7 +89,9 @@ def test_outside_slurm_the_end_is_the_planned_one(monkeypatch):
 
 def test_in_slurm_the_end_is_the_granted_one(slurm, monkeypatch):
     monkeypatch.setenv(PLANNED_END_VARIABLE, "1000")
-    source = "import time; from flox.client.walltime import *; print(job_end() - time.time())"
+    source = (
+        "import time; from flox.client.machine.walltime import *; print(job_end() - time.time())"
+    )
     slurm.run("sbatch", "--time=90", "-oleft", f"--wrap={sys.executable} -c '{source}'")
     slurm.wait_until_empty()
     assert 80 * 60 < float(Path("left").read_text()) <= 90 * 60

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from keras import layers
 
-from flox.controller.pooled_scores import PooledScores
+from flox.controller.records.pooled_scores import PooledScores
 from flox.trainers import KerasTrainer
 from tests.trainers.contract import (
     CLASSES,

@@ -1,0 +1,1 @@
+"""Aggregators, which combine a round's updates into one, and the arithmetic that they share."""

@@ -1,0 +1,1 @@
+"""What an endpoint knows of its machine and of its batch job."""

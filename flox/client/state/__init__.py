@@ -1,0 +1,1 @@
+"""Arrays that stay at an endpoint from round to round."""

@@ -1,0 +1,110 @@
+"""Arrays that stay at an endpoint, in versions that never change.
+
+A task reads the version that its request names and writes a new one. So a task that runs twice,
+fails or comes late changes nothing, and a checkpoint can name the state that goes with it.
+"""
+
+from __future__ import annotations
+
+import os
+from functools import cached_property
+from typing import Literal, TypeAlias, get_args
+
+import numpy as np
+
+from flox.client.folders import POLICY_VARIABLE
+from flox.client.state.folder import StateFolder
+from flox.core.encoding import checksum, decode, encode, read_encoded
+from flox.core.errors import FloxError, ProtocolError, WeightsError
+from flox.core.messages import Request
+from flox.core.state_versions import DISCARD_KEY, RESTARTED, StateVersion
+from flox.core.weights import Weights, as_section, as_weights, section
+
+Part: TypeAlias = Literal["user", "strategy", "local_model"]
+
+_CHECKSUM_DIGITS = 32
+
+
+class StateError(FloxError):
+    """An endpoint's state is missing or damaged, or cannot be saved."""
+
+
+class EndpointState:
+    """Touches the disk only if the task uses it. With no request, it starts empty.
+
+    It has parts, each a dict of arrays: the user's, and those that flox keeps for itself.
+    """
+
+    def __init__(self, request: Request | None = None) -> None:
+        self._request = request
+        self._parts: dict[Part, Weights] | None = None
+
+    @property
+    def parts(self) -> dict[Part, Weights]:
+        if self._parts is None:
+            name = self._request and self._request.state_version
+            stored = self._load(name) if name else {}
+            self._parts = {part: section(stored, part) for part in get_args(Part)}
+            if name and name.endswith(RESTARTED):
+                self._parts["strategy"] = {}
+        return self._parts
+
+    def save(self) -> str | None:
+        """Write a new version and name it, if the task used its state."""
+        request = self._request
+        if request is None or request.state_upkeep is None or self._parts is None:
+            return None
+        if not any(self._parts.values()) and not request.state_version:
+            return None
+        try:
+            parts = (as_section(part, as_weights(arrays)) for part, arrays in self._parts.items())
+            arrays = {name: array for part in parts for name, array in part.items()}
+            if POLICY_VARIABLE in os.environ:  # The checksum leaves, and must confirm no guess.
+                arrays["salt"] = np.frombuffer(os.urandom(16), np.uint8)
+            chunks = encode(arrays)
+        except WeightsError as error:
+            raise StateError(f"current_task().state cannot be saved: {error}") from None
+        upkeep, digest = request.state_upkeep, checksum(chunks)[:_CHECKSUM_DIGITS]
+        version = _parsed(
+            f"{request.config['round']}-{digest}-{upkeep['place']}-{upkeep['session']}"
+        )
+        self._folder.prune(version, upkeep)  # First, for it may make the room.
+        try:
+            self._folder.write(version, chunks)
+        except OSError as error:
+            raise StateError(
+                f"cannot save state in {self._folder.path}: {error.strerror}"
+            ) from error
+        return str(version)
+
+    @cached_property
+    def _folder(self) -> StateFolder:
+        assert self._request is not None
+        return StateFolder(self._request)
+
+    def _load(self, name: str) -> Weights:
+        version = _parsed(name)
+        path = self._folder.find(version)
+        way_back = (
+            f"Restore the file, or add `{DISCARD_KEY}: {version.round}` to this endpoint's config "
+            "and run again: it then goes on with empty state"
+        )
+        try:
+            content = read_encoded(path)
+        except OSError as error:
+            raise StateError(
+                f"the state that this run saved here cannot be read: {path}: {error.strerror}. "
+                "All of an endpoint's workers must see the same lasting state_dir, and a copy of "
+                f"a run directory loses its state when the original goes on. {way_back}"
+            ) from None
+        except WeightsError:
+            content = bytearray()
+        if checksum([content])[:_CHECKSUM_DIGITS] != version.checksum:
+            raise StateError(f"the state that this run saved here is damaged: {path}. {way_back}")
+        return decode(content)
+
+
+def _parsed(name: str) -> StateVersion:
+    if version := StateVersion.parse(name):
+        return version
+    raise ProtocolError(f"{name[:200]!r} is not a name that flox would have chosen")

@@ -1,0 +1,1 @@
+"""Sending operations to endpoints, and following each task to its end."""

@@ -1,0 +1,199 @@
+"""Sending tasks to backends and seeing each to an end: deadlines, retries and late results."""
+
+from __future__ import annotations
+
+import math
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+
+from flox.backends.base import Outcome, Progress
+from flox.controller.dispatch.attempt import Attempt
+from flox.controller.dispatch.backlog import Backlog
+from flox.controller.dispatch.deadlines import Deadlines
+from flox.controller.dispatch.stopping import raise_if_stopped
+from flox.core.clock import Moment, awake, utc_now
+from flox.core.errors import BackendError
+from flox.core.messages import Reply, Status
+from flox.display.watcher import Slot, Watcher
+from flox.display.wording import duration
+
+# A notebook's interrupt, Ctrl-C on Windows and a request to stop are noticed only between waits.
+_LONGEST_WAIT = 0.25
+
+
+def slot_of(attempt: Attempt) -> Slot:
+    return Slot(attempt.member.name, attempt.task.request.kind, attempt.member.share)
+
+
+class Dispatcher:
+    """Backends report from their own threads into one queue. All else runs in the caller's.
+
+    While it waits, it keeps the deadlines of the dispatcher `beside` it, whose overdue tasks may
+    hold the workers that its own need.
+    """
+
+    def __init__(
+        self,
+        watcher: Watcher,
+        *,
+        retries: int,
+        cutoff_name: str = "round_timeout",
+        beside: Dispatcher | None = None,
+    ) -> None:
+        self._watcher = watcher
+        self._retries = retries
+        self._cutoff_name = cutoff_name
+        self._beside = beside
+        self._news: queue.SimpleQueue[tuple[Moment, Attempt, Progress | Outcome]]
+        self._news = queue.SimpleQueue()
+        self._open: dict[Attempt, None] = {}
+        self._opening = threading.Lock()
+        self._ended: deque[Attempt] = deque()
+        self._deadlines = Deadlines(self._open)
+        self._backlog = Backlog()
+        #: The endpoints whose last task that started was overdue.
+        self.overdue: set[str] = set()
+
+    def submit(self, attempt: Attempt) -> None:
+        name = attempt.member.label
+        attempt.submitted, attempt.submit_timestamp = time.monotonic(), utc_now()
+        self._open[attempt] = None
+        if attempt.task.request.timeout:
+            awake.start_for(attempt)
+        self._watcher.task_changed(slot_of(attempt), "waiting")
+        if reason := self._backlog.reason_to_skip(name):
+            self._end(attempt, Outcome(Reply("skipped", reason)), time.monotonic())
+            return
+        try:
+            attempt.member.backend.submit(attempt.task, partial(self._report, attempt))
+        except BackendError as error:  # One backend that cannot start does not stop the others.
+            self._report(attempt, Outcome(Reply("error", str(error))))
+
+    def ended(self, within: float | None = None) -> Iterator[Attempt]:
+        """Each attempt as it ends, until none is open. After `within` seconds, all are ended."""
+        cutoff = math.inf if within is None else awake.now() + within
+        if within is not None:
+            awake.start_for(self)
+        while self._open or self._ended:
+            raise_if_stopped()
+            if self._ended:
+                yield self._ended.popleft()
+                continue
+            if self._beside:
+                self._beside._catch_up()
+            wait = min(max(self._deadlines.next_check(cutoff) - awake.now(), 0), _LONGEST_WAIT)
+            try:
+                at, attempt, news = self._news.get(timeout=wait)
+            except queue.Empty:
+                self._expire(awake.now(), cutoff)
+            else:
+                # By when the news came, not by now: a busy controller makes nobody late.
+                self._expire(at.awake, cutoff)
+                self._take(attempt, news, at)
+        self._deadlines.clear()
+        awake.stop_for(self)
+
+    def see_through(self, attempts: Iterable[Attempt], within: float | None) -> list[Attempt]:
+        """Submit `attempts`, and return them and their retries once all have ended."""
+        try:
+            for attempt in attempts:
+                self.submit(attempt)
+            return list(self.ended(within))
+        finally:
+            for attempt in self.abort_all():
+                attempt.discard_update()
+
+    def hand_back(self, attempts: Iterable[Attempt]) -> None:
+        """Return attempts that were given out but not used, for `abort_all` to account for."""
+        self._ended.extend(attempts)
+
+    def abort_all(self) -> list[Attempt]:
+        """Write off what is open. Return every attempt that `ended` has not given out."""
+        for attempt in list(self._open):
+            self._write_off(attempt, "aborted", "the run was stopped")
+        with suppress(queue.Empty):
+            while True:
+                at, attempt, news = self._news.get_nowait()
+                self._take(attempt, news, at)
+        self._deadlines.clear()
+        awake.stop_for(self)
+        remaining, self._ended = list(self._ended), deque()
+        return remaining
+
+    def _catch_up(self) -> None:
+        while not self._news.empty():
+            at, attempt, news = self._news.get()
+            self._expire(at.awake, math.inf)
+            self._take(attempt, news, at)
+        self._expire(awake.now(), math.inf)
+
+    def _report(self, attempt: Attempt, news: Progress | Outcome) -> None:
+        with self._opening:
+            if attempt in self._open:
+                self._news.put((Moment.now(), attempt, news))
+                return
+        self._drop(attempt, news)
+
+    def _take(self, attempt: Attempt, news: Progress | Outcome, at: Moment) -> None:
+        if attempt not in self._open:
+            self._drop(attempt, news)
+        elif isinstance(news, Progress):
+            attempt.note(news, at)
+            self._watcher.task_changed(slot_of(attempt), news.state, news.detail)
+            if news.starts_clock:
+                self._deadlines.add(attempt)
+        else:
+            self._backlog.answered(attempt.member.label)
+            self._end(attempt, news, at.real)
+            if self._deserves_retry(attempt):
+                attempt.retried = True
+                self.submit(attempt.successor())
+
+    def _drop(self, attempt: Attempt, news: Progress | Outcome) -> None:
+        """A late result never counts. It only shows that its endpoint is free."""
+        if isinstance(news, Outcome):
+            self._backlog.answered_late(attempt.member.label, attempt.task.request.task_id)
+            if news.update:
+                news.update.discard()
+
+    def _deserves_retry(self, attempt: Attempt) -> bool:
+        if attempt.outcome.preempted:
+            return attempt.preemptions < attempt.member.backend.max_preemptions
+        failures = attempt.number - attempt.preemptions
+        return attempt.reply.status in ("error", "lost") and failures <= self._retries
+
+    def _expire(self, now: float, cutoff: float) -> None:
+        for attempt, by_own_deadline in self._deadlines.overdue(now, cutoff):
+            if by_own_deadline:
+                allowed = (attempt.task.request.timeout or 0) + attempt.progress.grace
+                self._write_off(attempt, "timeout", f"no result within {duration(allowed)}")
+            elif attempt.clock_started is None:
+                self._write_off(attempt, "skipped", f"not started by {self._cutoff_name}")
+            else:
+                self._write_off(attempt, "timeout", f"no result by {self._cutoff_name}")
+
+    def _write_off(self, attempt: Attempt, status: Status, reason: str) -> None:
+        now = time.monotonic()
+        if attempt.progress.detail:
+            reason += f" ({attempt.progress.detail})"
+        waited = now - (attempt.clock_started or attempt.submitted)
+        self._backlog.written_off(attempt.member.label, attempt.task.request.task_id, waited)
+        self._end(attempt, Outcome(Reply(status, reason)), now)
+        attempt.member.backend.abort(attempt.task)
+
+    def _end(self, attempt: Attempt, outcome: Outcome, at: float) -> None:
+        with self._opening:
+            del self._open[attempt]
+        awake.stop_for(attempt)
+        attempt.end(outcome, at)
+        if outcome.reply.status == "timeout":
+            self.overdue.add(attempt.member.label)
+        elif outcome.reply.status != "skipped":
+            self.overdue.discard(attempt.member.label)
+        self._ended.append(attempt)
+        self._watcher.task_changed(slot_of(attempt), outcome.reply.status, outcome.reply.error)

@@ -1,0 +1,1 @@
+"""What a run writes down: rows, scores, failures and the privacy that it has spent."""

@@ -1,0 +1,61 @@
+"""One model's scores on the endpoints' own test data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Any
+
+from flox.controller.acceptance import accepted_evaluation
+from flox.controller.dispatch.attempt import Attempt
+from flox.controller.records.pooled_scores import PooledScores
+from flox.controller.records.task_rows import task_row
+from flox.controller.setup.federation import Federation
+from flox.core.errors import WeightsError
+from flox.runs.cells import Row, column_name
+
+
+class EndpointScores:
+    def __init__(self, round_number: int, federation: Federation) -> None:
+        self.tasks: list[Row] = []
+        self.failed: list[Attempt] = []
+        #: For each endpoint that gave scores: those, and its `samples_count`.
+        self.by_endpoint: dict[str, dict[str, Any]] = {}
+        self._round = round_number
+        self._federation = federation
+        self._scores = PooledScores(federation.trainer)
+
+    def add(self, attempt: Attempt) -> None:
+        summary = {}
+        try:
+            if attempt.reply.status == "ok":
+                summary = self._take(attempt)
+        except WeightsError as error:
+            attempt.reject(str(error))
+        if attempt.reply.status != "ok":
+            self.failed.append(attempt)
+        self.tasks.append(task_row(self._round, attempt) | _as_columns(summary))
+
+    def round_columns(self) -> Row:
+        totals = {
+            "participants": len(self.by_endpoint),
+            "samples_count": sum(scores["samples_count"] for scores in self.by_endpoint.values()),
+        }
+        return _as_columns(self._scores.result() | totals)
+
+    def _take(self, attempt: Attempt) -> dict[str, Any]:
+        evaluation = accepted_evaluation(attempt.outcome)
+        summary, count = self._scores.summary(evaluation), evaluation.samples_count
+        self.by_endpoint[attempt.member.name] = {
+            **evaluation.metrics,
+            **summary,
+            "samples_count": count,
+        }
+        self._scores.add(
+            evaluation, Fraction(self._federation.capped(attempt.member, count), count)
+        )
+        return summary
+
+
+def _as_columns(scores: Mapping[str, Any]) -> Row:
+    return {column_name("eval_", name): value for name, value in scores.items()}

@@ -1,0 +1,64 @@
+"""Writing a finished round to the run directory while the next one trains."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from flox.controller.records.needed_states import NeededStates
+from flox.display.watcher import Watcher
+from flox.runs.cells import Row
+from flox.runs.checkpoints import Checkpoint
+from flox.runs.directory import RunDirectory
+
+
+class Recorder:
+    """One round is written at a time. A failure to write it is raised by every later call."""
+
+    def __init__(self, directory: RunDirectory, watcher: Watcher, latest: Checkpoint) -> None:
+        #: The last round that is recorded whole.
+        self.recorded = latest
+        #: It learns of a round only in `wait`, so that no other thread changes it.
+        self.needed_states = NeededStates(directory, latest)
+        self._directory = directory
+        self._watcher = watcher
+        self._thread = ThreadPoolExecutor(1, "flox-recorder")
+        self._writing: Future[None] | None = None
+        self._is_saving = False
+
+    def commit(
+        self, row: Row, tasks: Sequence[Row], done: Checkpoint, *, save: bool, at_once: bool
+    ) -> None:
+        self.wait()
+        # A journal is cleared once its round is saved, and must not hold the next one's entries.
+        if at_once or self._directory.journal.exists():
+            self._write(row, tasks, done, save=save, in_round=True)
+            self.needed_states.round_recorded(done, saved=save)
+            self._directory.clear_journal()
+            return
+        self._is_saving = save
+        self._writing = self._thread.submit(
+            self._write, row, tasks, done, save=save, in_round=False
+        )
+
+    def add_tasks(self, tasks: Sequence[Row]) -> None:
+        self.wait()
+        if tasks:
+            self._directory.add_tasks(tasks)
+
+    def wait(self) -> None:
+        if self._writing is not None:
+            self._writing.result()
+            self._writing = None
+            self.needed_states.round_recorded(self.recorded, saved=self._is_saving)
+
+    def close(self) -> None:
+        """Let the write end, well or badly."""
+        self._thread.shutdown()
+
+    def _write(
+        self, row: Row, tasks: Sequence[Row], done: Checkpoint, *, save: bool, in_round: bool
+    ) -> None:
+        self._directory.commit(row, tasks, done if save else None, in_round=in_round)
+        self.recorded = done
+        self._watcher.round_finished(row)

@@ -1,0 +1,80 @@
+"""The rows that a round's training adds to tasks.csv and rounds.csv."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from flox.controller.dispatch.attempt import Attempt
+from flox.controller.records.pooled_scores import PooledScores
+from flox.controller.records.task_rows import task_row
+from flox.core.arguments import is_finite_number
+from flox.core.errors import WeightsError
+from flox.core.messages import Reply
+from flox.core.trainer import Trainer, Update
+from flox.runs.cells import Row, column_name
+
+
+class RoundStats:
+    """Keeps of each attempt only its row, so an update's memory is free once it is folded."""
+
+    def __init__(self, round_number: int, trainer: Trainer) -> None:
+        self.round = round_number
+        self.tasks: list[Row] = []
+        self.participants: set[str] = set()
+        self.updates = 0
+        #: Each endpoint's last reply that was neither an update nor retried.
+        self.losses: dict[str, Reply] = {}
+        #: The state versions that go with the accepted updates.
+        self.state_versions: dict[str, str] = {}
+        self.aggregation_seconds = 0.0
+        self._samples = 0
+        # One endpoint's NaN must not blank the whole training curve.
+        self._scores = PooledScores(trainer, finite_only=True)
+
+    @property
+    def failures(self) -> dict[str, Reply]:
+        """The losses of the endpoints that gave no update at all."""
+        return {name: r for name, r in self.losses.items() if name not in self.participants}
+
+    def add(self, attempt: Attempt, update: Update | None = None) -> None:
+        name = attempt.member.name
+        self.tasks.append(task_row(self.round, attempt))
+        if update is None:
+            if not attempt.retried:
+                self.losses[name] = attempt.reply
+            return
+        self.participants.add(name)
+        self.updates += 1
+        self._samples += update.samples_count
+        if attempt.reply.state_version:
+            self.state_versions[attempt.member.label] = attempt.reply.state_version
+        try:
+            self._scores.summary(update)
+        except WeightsError:  # Bad counts are no reason to lose the weights.
+            update = replace(update, counts=None)
+        self._scores.add(update)
+
+    def round_row(self) -> Row:
+        accepted = [task for task in self.tasks if task["status"] == "ok"]
+
+        def longest(column: str) -> float | None:
+            times = [task[column] for task in accepted if is_finite_number(task.get(column))]
+            return max(times, default=None)
+
+        return {
+            "round": self.round,
+            "participants": len(self.participants),
+            "failures": len(self.failures),
+            "samples_count": self._samples,
+            "finish_timestamp": None,
+            "round_seconds": None,
+            "data_seconds": longest("data_processing_runtime"),
+            "training_seconds": longest("training_runtime"),
+            "transfer_seconds": longest("transfer_seconds"),
+            "aggregation_seconds": self.aggregation_seconds,
+            "evaluation_seconds": None,
+            "checkpoint_seconds": None,
+            "bytes_sent": sum(task["bytes_sent"] for task in self.tasks),
+            "bytes_received": sum(task["bytes_received"] for task in self.tasks),
+            **{column_name("train_", name): score for name, score in self._scores.result().items()},
+        }

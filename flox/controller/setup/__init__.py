@@ -1,0 +1,1 @@
+"""A controller's arguments, and the checks that they pass before anything runs."""

@@ -1,0 +1,1 @@
+"""Reading the YAML files that users write, with errors that name the line."""

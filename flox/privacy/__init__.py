@@ -1,0 +1,1 @@
+"""Differential privacy, for the controller and for a site alike."""

@@ -1,0 +1,1 @@
+"""Selectors, which choose the endpoints that train in a round."""
