@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import flox
+from flox.aggregation import weighted_mean
 from flox.strategies import (
     FedAdagrad,
     FedAdam,
@@ -23,7 +24,6 @@ from flox.strategies import (
     Scaffold,
     TrimmedMean,
     WeightedMean,
-    weighted_mean,
 )
 from flox.trainers import DeltaTrainer
 from tests.strategies.rounds import (
