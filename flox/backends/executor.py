@@ -16,7 +16,7 @@ from flox.backends.base import RUNNING, Backend, Outcome, Progress, Report, Rout
 from flox.client.entry import execute_bytes, failure
 from flox.core.errors import BackendError, SettingsError
 from flox.core.messages import Reply
-from flox.transfer.scratch import Scratch
+from flox.workers.scratch import Scratch
 
 _HANDED_OVER = Progress("waiting", "with the executor", starts_clock=True)
 _BROKEN = " (LocalBackend, or isolate in the config, survives a task that kills its process)"

@@ -13,8 +13,8 @@ from flox.core.encoding import encode
 from flox.core.messages import Reply, Request
 from flox.core.weights import Weights
 from flox.transfer.code.package import Package
-from flox.transfer.scratch import Scratch
 from flox.workers.process import WorkerProcess
+from flox.workers.scratch import Scratch
 from flox.workers.startup import limit_before_start
 
 

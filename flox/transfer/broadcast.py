@@ -5,20 +5,14 @@ from __future__ import annotations
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from flox.core.atomic import Bytes
 from flox.core.encoding import checksum, encode, length_of
 from flox.core.errors import BackendError
 from flox.core.weights import Weights
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from flox.transfer.scratch import Scratch
 
 T = TypeVar("T")
 
@@ -62,9 +56,6 @@ class Broadcast:
                 self._staged[place] = value
             return value
 
-    def file_in(self, scratch: Scratch) -> Path:
-        return self.staged(scratch, lambda: self._written(scratch))
-
     def joined(self) -> bytes:
         """In one piece, for a backend that carries it in its own messages."""
         return self.staged(bytes, lambda: nullcontext(b"".join(self.chunks)))
@@ -77,11 +68,3 @@ class Broadcast:
         # A task that never ends keeps this object alive, and must not keep the model too.
         self._chunks = []
         self._staged.clear()
-
-    @contextmanager
-    def _written(self, scratch: Scratch) -> Iterator[Path]:
-        path, parcel = scratch.write(self.chunks)
-        try:
-            yield path
-        finally:
-            parcel.take_back()

@@ -17,11 +17,11 @@ from flox.core.atomic import Bytes
 from flox.core.errors import BackendError
 from flox.core.messages import Reply
 from flox.transfer.code.package import Package
-from flox.transfer.janitor import kill_group
-from flox.transfer.scratch import Scratch
 from flox.workers import claims
 from flox.workers.channel import GREETING, Channel
+from flox.workers.cleanup import kill_group
 from flox.workers.environment import working_directory
+from flox.workers.scratch import Scratch
 from flox.workers.startup import StartupWatch, launch
 
 #: Seconds that an aborted task has to return before its worker is killed.
@@ -33,7 +33,7 @@ class WorkerProcess:
     """It belongs to one thread at a time. Any other may `abort`, and withdraw its `claims`."""
 
     def __init__(self, scratch: Scratch, variables: Mapping[str, str] = os.environ) -> None:
-        self._scratch, self._janitor = scratch, scratch.janitor
+        self._scratch, self._cleanup = scratch, scratch.cleanup
         self._abort_stem = f"{scratch.folder()}{os.sep}abort-{os.urandom(6).hex()}-"
         self.claims = claims.TaskClaims()
         try:
@@ -41,7 +41,7 @@ class WorkerProcess:
         except BaseException:
             self.claims.close()
             raise
-        self._janitor.watch_group(self._process.pid)
+        self._cleanup.watch_group(self._process.pid)
         self._replies = cast(BufferedIOBase, self._process.stdout)
         self._requests = cast(IO[bytes], self._process.stdin)
         self._channel = Channel(self._replies, self._requests)
@@ -190,7 +190,7 @@ class WorkerProcess:
         self._process.wait()
         self._replies.close()
         self.claims.close()
-        self._janitor.forget_group(self._process.pid)
+        self._cleanup.forget_group(self._process.pid)
 
     def _end_startup(self) -> None:
         if self._startup:

@@ -268,7 +268,7 @@ def test_a_model_that_cannot_be_written_costs_no_worker(federate, monkeypatch):
 
     with flox.LocalBackend(1) as backend:
         (pid,) = pids(federate(Shift(), backend=backend).run(1))
-        monkeypatch.setattr("flox.transfer.scratch.write_weights", full)
+        monkeypatch.setattr("flox.workers.scratch.write_weights", full)
         with pytest.raises(flox.FloxError, match="no room"):
             federate(Shift(100_000), backend=backend, folder="large").run(1)
         assert not is_gone(pid)

@@ -63,9 +63,9 @@ def test_a_worker_that_stops_while_it_starts(federate, isolated_in_a_thread):
         federate(StopsAsItLoads(), backend=backend, config=config, schedule=ONE_SECOND).run(1)
 
 
-def test_closing_ends_a_stopped_worker_and_its_janitor(federate, monkeypatch):
+def test_closing_ends_a_stopped_worker_and_its_cleanup_process(federate, monkeypatch):
     monkeypatch.setattr("flox.backends.local.pool.EXIT_GRACE", 0.1)
-    monkeypatch.setattr("flox.transfer.janitor._EXIT_PATIENCE", 0.1)
+    monkeypatch.setattr("flox.workers.cleanup._EXIT_PATIENCE", 0.1)
     before = set(psutil.Process().children())
     with flox.LocalBackend(1) as backend:
         federate(Shift(), backend=backend).run(1)

@@ -15,7 +15,7 @@ import pytest
 
 import flox
 from flox.core.encoding import encode
-from flox.transfer import scratch
+from flox.workers import scratch
 from tests.backends.contract_trainers import Shift
 from tests.rigs.processes import is_gone, wait_until, write_script
 from tests.rigs.small_disks import with_small_disks
@@ -135,7 +135,7 @@ def test_an_executors_task_runs_again_when_its_folder_is_removed(federate, place
 
 WAITING = """
     import pathlib, time, flox
-    from flox.transfer import scratch
+    from flox.workers import scratch
 
     class Waiting(flox.trainers.DeltaTrainer):
         def fit(self, weights, data, config):

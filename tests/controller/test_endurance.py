@@ -17,7 +17,7 @@ def test_a_thousand_rounds_leave_nothing_behind(tmp_path):
     source = """
         import gc, warnings, psutil, flox
         from pathlib import Path
-        from flox.transfer import scratch
+        from flox.workers import scratch
 
         class Flaky(flox.trainers.DeltaTrainer):
             def fit(self, weights, data, config):

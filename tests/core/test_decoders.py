@@ -17,7 +17,7 @@ from flox.core.errors import WeightsError
 from flox.core.messages import Reply
 from flox.core.version import PROTOCOL_VERSION
 from flox.transfer.encoded import EncodedWeights
-from flox.transfer.scratch import Scratch
+from flox.workers.scratch import Scratch
 
 NUMBERS = st.integers(-2, 40) | st.sampled_from([2**31, 2**63, 10**400]) | st.floats()
 JSON = st.recursive(

@@ -13,7 +13,7 @@ from flox.backends.globus.poller import Poller
 from flox.backends.globus.sender import Registration, Sender
 from flox.backends.globus.site import Site
 from flox.core.errors import BackendError
-from flox.transfer.scratch import Scratch
+from flox.workers.scratch import Scratch
 
 if TYPE_CHECKING:
     from globus_compute_sdk import Client

@@ -12,7 +12,7 @@ from flox.backends.globus.limits import RESULT_BYTES
 from flox.core.encoding import checksum
 from flox.core.messages import MAX_TRACEBACK_CHARACTERS, Reply, Status
 from flox.core.version import PROTOCOL_VERSION, __version__
-from flox.transfer.scratch import Scratch
+from flox.workers.scratch import Scratch
 
 NAME = "flox_task"
 #: Text, because bytecode crashes another Python. Registrations outlive releases: never change it.

@@ -13,7 +13,7 @@ from flox.core.atomic import write_atomically
 from flox.core.bounded import read_json
 from flox.core.messages import Reply
 from flox.transfer.encoded import EncodedWeights
-from flox.transfer.scratch import Scratch
+from flox.workers.scratch import Scratch
 
 #: Entries of another format are not read: their tasks run again.
 FORMAT_FOLDER = "globus-v1"

@@ -16,7 +16,7 @@ from flox.backends.globus.calls import RUNNING_STATES, Answer, Call, Fault
 from flox.backends.globus.function import read_report
 from flox.backends.globus.refusals import Failures, Refusal, as_refusal
 from flox.core.clock import awake
-from flox.transfer.scratch import Scratch
+from flox.workers.scratch import Scratch
 
 if TYPE_CHECKING:
     from flox.backends.globus.service import Service

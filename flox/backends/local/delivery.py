@@ -14,9 +14,9 @@ from flox.core.errors import BackendError
 from flox.core.messages import Reply
 from flox.transfer.broadcast import Broadcast
 from flox.transfer.encoded import EncodedWeights
-from flox.transfer.scratch import Scratch
 from flox.workers.channel import PIPE_LIMIT
 from flox.workers.process import WorkerProcess
+from flox.workers.scratch import Scratch
 
 #: Up to this size, a model goes out with its tasks, which is quicker than mapping it.
 INLINE_LIMIT = 2**15
@@ -66,7 +66,7 @@ class Delivery:
         if task.model is None:
             return []
         is_tiny = task.model.size <= INLINE_LIMIT
-        return [task.model.joined()] if is_tiny else task.model.file_in(self._scratch)
+        return [task.model.joined()] if is_tiny else self._scratch.file_of(task.model)
 
 
 def _chunks_of(model: Broadcast | None) -> list[Bytes]:

@@ -18,10 +18,10 @@ from flox.backends.local.line import Batch, Job, Line
 from flox.client.entry import failure
 from flox.core.arguments import is_finite_number
 from flox.core.messages import Reply
-from flox.transfer.scratch import Scratch
 from flox.workers import claims
 from flox.workers.channel import PIPE_LIMIT
 from flox.workers.process import EXIT_GRACE, WorkerProcess
+from flox.workers.scratch import Scratch
 
 #: About the seconds that a worker spends on a task beside its `task_runtime`.
 _OVERHEAD = 0.0005

@@ -15,8 +15,8 @@ from flox.client.parsl.task import Answer, Order
 from flox.core.messages import Reply
 from flox.transfer.code.package import Package
 from flox.transfer.encoded import EncodedWeights
-from flox.transfer.scratch import Scratch
 from flox.workers.channel import PIPE_LIMIT
+from flox.workers.scratch import Scratch
 
 _DURATIONS_KEPT = 3
 
@@ -50,7 +50,7 @@ class Courier:
         model: bytes | Path = b""
         shipment = Shipment(len(request) + size)
         if task.model:
-            model = task.model.file_in(self._scratch) if self.shares_folder else task.model.joined()
+            model = self._scratch.file_of(task.model) if self.shares_folder else task.model.joined()
         if self.shares_folder and task.update_size > PIPE_LIMIT:
             shipment = Shipment(shipment.bytes_sent, *self._scratch.reserve(task.update_size))
         order = Order(

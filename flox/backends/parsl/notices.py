@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from flox.core.errors import BackendError
-from flox.transfer.scratch import Scratch
+from flox.workers.scratch import Scratch
 
 
 @dataclass(frozen=True)

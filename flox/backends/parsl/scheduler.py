@@ -12,8 +12,8 @@ from typing import Any, Literal
 from parsl.jobs.states import JobState
 
 from flox.backends.parsl.job_script import JobScript
-from flox.backends.parsl.undertaker import Undertaker
 from flox.core.errors import BackendError, FloxWarning
+from flox.workers.cleanup import CleanupProcess
 
 _NAMES = {"slurm": "Slurm", "pbspro": "PBS", "torque": "Torque", "LSF": "LSF"}
 _OUTPUT_TAIL = 1200
@@ -37,13 +37,15 @@ class Sighting:
 class Scheduler:
     """Knows jobs by Parsl's block id. Its methods block, and belong to one thread at a time."""
 
-    def __init__(self, provider: Any, script: JobScript, label: str) -> None:
+    def __init__(
+        self, provider: Any, script: JobScript, label: str, cleanup: CleanupProcess
+    ) -> None:
         self.name = _NAMES.get(provider.label, str(provider.label))
         self._provider = provider
         self._script = script
         self._label = label
         self._open: dict[str, Any] = {}
-        self._undertaker = Undertaker()
+        self._cleanup = cleanup
 
     def submit(self, job: str, end_file: Path) -> str:
         """The scheduler's id for the new job."""
@@ -57,7 +59,7 @@ class Scheduler:
         if not job_id:
             raise BackendError(f"{self.name} refused the job; the 'parsl' logger has its reason")
         self._open[job] = job_id
-        self._entrust()
+        self._list_for_cleanup()
         return str(job_id)
 
     def look(self) -> dict[str, Sighting]:
@@ -69,7 +71,7 @@ class Scheduler:
         for job, sighting in sightings.items():
             if sighting.state in ("ended", "interrupted"):
                 del self._open[job]
-                self._entrust()
+                self._list_for_cleanup()
         return sightings
 
     def cancel(self, *jobs: str) -> None:
@@ -80,14 +82,14 @@ class Scheduler:
                 for job, cancelled in zip(doomed, results, strict=True):
                     if cancelled:
                         del self._open[job]
-            self._entrust()
+            self._list_for_cleanup()
 
     def close(self) -> None:
         self.cancel(*self._open)
         if self._open:  # Some schedulers refuse all if one of the jobs has ended already.
             self.look()
             self.cancel(*self._open)
-        self._undertaker.dismiss()
+        self._cleanup.watch_jobs(self._provider, [])
         if self._open:
             ids = ", ".join(map(str, self._open.values()))
             warnings.warn(f"{self.name} did not cancel job {ids}", FloxWarning, stacklevel=1)
@@ -111,8 +113,8 @@ class Scheduler:
     def _sight(self, job_ids: list[Any]) -> list[Sighting]:
         return [_sighting_of(status) for status in self._provider.status(job_ids)]
 
-    def _entrust(self) -> None:
-        self._undertaker.entrust(self._provider, list(self._open.values()))
+    def _list_for_cleanup(self) -> None:
+        self._cleanup.watch_jobs(self._provider, list(self._open.values()))
 
 
 class LocalScheduler(Scheduler):

@@ -29,7 +29,7 @@ from flox.backends.parsl.slurm import SlurmScheduler
 from flox.client.entry import failure
 from flox.core.errors import BackendError
 from flox.core.messages import Reply
-from flox.transfer.scratch import Scratch
+from flox.workers.scratch import Scratch
 
 # Seconds between looks at the shared disk and the interchange, with and without tasks.
 _BUSY_REVIEW, _IDLE_REVIEW = 0.1, 1.0
@@ -60,7 +60,9 @@ class Session:
             interchange.start()
 
             script = JobScript(interchange.executor, notices.stop_file)
-            scheduler = _scheduler_class(provider)(provider, script, options["label"])
+            scheduler = _scheduler_class(provider)(
+                provider, script, options["label"], scratch.cleanup
+            )
             fleet = Fleet(scheduler, interchange, notices)
             cleanup.callback(fleet.close)
 

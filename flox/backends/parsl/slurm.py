@@ -13,6 +13,7 @@ from parsl.utils import execute_wait
 from flox.backends.parsl.job_script import JobScript
 from flox.backends.parsl.scheduler import Scheduler, Sighting
 from flox.core.errors import BackendError
+from flox.workers.cleanup import CleanupProcess
 
 _QUEUED = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD"}
 _INTERRUPTED = {"CANCELLED", "PREEMPTED", "NODE_FAIL", "BOOT_FAIL"}
@@ -27,8 +28,10 @@ _NO_OUTPUT = "#SBATCH --output=/dev/null\n#SBATCH --error=/dev/null\n"
 
 
 class SlurmScheduler(Scheduler):
-    def __init__(self, provider: Any, script: JobScript, label: str) -> None:
-        super().__init__(provider, script, label)
+    def __init__(
+        self, provider: Any, script: JobScript, label: str, cleanup: CleanupProcess
+    ) -> None:
+        super().__init__(provider, script, label, cleanup)
         if inherited := [name for name in os.environ if _INHERITED.fullmatch(name)]:
             provider.execute_wait = partial(_execute_without, inherited, provider.cmd_timeout)
         self._output_kept = True

@@ -22,7 +22,7 @@ import psutil
 
 from flox.client.machine.allocation import available_cores, available_memory
 from flox.client.machine.walltime import job_end
-from flox.transfer.temporary import temporary_folder
+from flox.workers.temporary import temporary_folder
 
 #: From the job script: the controller's public key, then the workers' two keys, in hexadecimal.
 KEYS_VARIABLE = "FLOX_PARSL_KEYS"

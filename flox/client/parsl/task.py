@@ -21,8 +21,8 @@ from flox.client.machine.walltime import Walltime
 from flox.client.parsl.pool import GRANT_VARIABLE
 from flox.core.messages import Reply, Request
 from flox.transfer.code.package import Package
-from flox.transfer.scratch import Scratch
 from flox.workers.process import WorkerProcess
+from flox.workers.scratch import Scratch
 from flox.workers.startup import limit_before_start
 
 # Every busy worker of the cluster looks at the shared disk this often.

@@ -9,7 +9,7 @@ import requests
 
 import flox
 from flox.backends.globus import limits
-from flox.transfer import scratch
+from flox.workers import scratch
 from tests.backends.contract_trainers import Shift
 from tests.backends.globus.federating import PATIENCE, TEN_KILOBYTES, eventually, statuses
 

@@ -6,7 +6,7 @@ from parsl.providers import LocalProvider
 
 import flox
 from flox.backends.parsl.foreman import Foreman
-from flox.transfer.scratch import Scratch
+from flox.workers.scratch import Scratch
 from tests.backends.contract import BackendContract, by_endpoint
 from tests.backends.contract_trainers import Shift
 from tests.backends.parsl.trainers import Reporter

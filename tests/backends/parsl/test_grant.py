@@ -15,7 +15,7 @@ from flox.client.machine.walltime import PLANNED_END_VARIABLE, Walltime, job_end
 from flox.client.parsl.pool import granted_gpus
 from flox.client.parsl.task import Answer
 from flox.core.messages import Reply, Request
-from flox.transfer.scratch import Scratch
+from flox.workers.scratch import Scratch
 
 
 @pytest.mark.parametrize(

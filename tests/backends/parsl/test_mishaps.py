@@ -15,7 +15,7 @@ from parsl.executors import HighThroughputExecutor
 from parsl.providers import LocalProvider
 
 import flox
-from flox.transfer.scratch import Scratch
+from flox.workers.scratch import Scratch
 from tests.backends.contract_trainers import Shift
 from tests.rigs.processes import is_gone, wait_until, write_script
 

@@ -8,8 +8,8 @@ import shutil
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,9 +18,10 @@ from typing import TypeAlias
 from flox.core.atomic import Bytes
 from flox.core.encoding import length_of
 from flox.core.errors import BackendError
+from flox.transfer.broadcast import Broadcast
 from flox.transfer.encoded import SHARED_MEMORY, EncodedWeights, write_weights
-from flox.transfer.janitor import Janitor
-from flox.transfer.temporary import TemporaryFolder, remove_abandoned
+from flox.workers.cleanup import CleanupProcess
+from flox.workers.temporary import TemporaryFolder, remove_abandoned
 
 HEAP_BUDGET = 16 * 2**20
 SHARED_MEMORY_BUDGET = 2**30
@@ -50,7 +51,7 @@ class Scratch:
         temporary = Path(tempfile.gettempdir())
         for place in {SHARED_MEMORY, temporary, parent or temporary}:
             remove_abandoned(place)
-        self.janitor = Janitor()
+        self.cleanup = CleanupProcess()
         self._is_shared = parent is not None
         self._heap = _Tier(None, HEAP_BUDGET)
         self._disk = _Tier(parent or temporary, float("inf"))
@@ -71,6 +72,19 @@ class Scratch:
 
     def write(self, chunks: Sequence[Bytes]) -> tuple[Path, EncodedWeights]:
         return self._placed(length_of(chunks), lambda path, _: write_weights(path, chunks))
+
+    def file_of(self, model: Broadcast) -> Path:
+        """The model's file, which is written once and lasts until the model is closed."""
+
+        @contextmanager
+        def written() -> Iterator[Path]:
+            path, encoded = self.write(model.chunks)
+            try:
+                yield path
+            finally:
+                encoded.take_back()
+
+        return model.staged(self, written)
 
     def allocate(self, size: int) -> EncodedWeights:
         """A parcel whose `file` the caller fills bit by bit. Shared memory cannot fail it then."""
@@ -106,7 +120,7 @@ class Scratch:
         for tier in (self._memory, self._disk):
             if tier.folder is not None:
                 tier.folder.remove()
-        self.janitor.dismiss()
+        self.cleanup.close()
 
     def _placed(self, size: int, prepare: _Preparation) -> tuple[Path, EncodedWeights]:
         spare = self._spare_of(size)
@@ -176,7 +190,7 @@ class Scratch:
                 raise BackendError("the backend has been closed")
             if tier.folder is None:
                 assert tier.parent is not None
-                tier.folder = TemporaryFolder(tier.parent, self.janitor)
+                tier.folder = TemporaryFolder(tier.parent, self.cleanup)
             return tier.folder.make()
 
 

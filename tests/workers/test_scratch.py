@@ -9,10 +9,10 @@ import pytest
 
 from flox.core.encoding import encode
 from flox.transfer import huge_pages
-from flox.transfer import scratch as scratch_module
 from flox.transfer.broadcast import Broadcast
 from flox.transfer.encoded import map_weights
-from flox.transfer.scratch import Scratch
+from flox.workers import scratch as scratch_module
+from flox.workers.scratch import Scratch
 
 ENCODED = b"".join(encode({"w": np.arange(100.0)}))
 
@@ -59,8 +59,8 @@ def test_without_shared_memory_files_go_to_the_disk(tmp_path, monkeypatch):
 
 def test_a_model_is_written_once_and_is_gone_after_its_round(scratch):
     model = Broadcast({"w": np.arange(100.0)})
-    path = model.file_in(scratch)
-    assert model.file_in(scratch) == path
+    path = scratch.file_of(model)
+    assert scratch.file_of(model) == path
     assert [file.read_bytes() for file in path.parent.iterdir()] == [ENCODED]
     model.close()
     assert not path.exists()
@@ -86,7 +86,7 @@ def test_a_file_is_used_again_but_only_once_nobody_holds_its_weights():
 def test_a_models_file_is_used_again_but_not_while_a_worker_holds_its_weights(size):
     def lend(value):
         with closing(Broadcast({"w": np.full(size, value)})) as model:
-            path = model.file_in(scratch)
+            path = scratch.file_of(model)
             return path, map_weights(path)["w"][-5:] if value == 2 else None
 
     with closing(Scratch()) as scratch:

@@ -17,12 +17,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from flox.transfer.janitor import Janitor, lock_file_of, remove_folder
+from flox.workers.cleanup import CleanupProcess, lock_file_of, remove_folder
 
 if sys.platform != "win32":
     import fcntl
 
-#: A lock taken on another machine may not show here, so its janitor's touches must have ceased too.
+#: A lock taken on another machine may not show here, so its heartbeat must have ceased too.
 _LONGEST_SILENCE = 15 * 60
 _LOCK_FILE = re.compile(r"\.(flox-[0-9a-f]{12})\.lock")
 
@@ -30,10 +30,10 @@ _LOCK_FILE = re.compile(r"\.(flox-[0-9a-f]{12})\.lock")
 class TemporaryFolder:
     """A folder in `parent` that only this user can read. Not thread-safe."""
 
-    def __init__(self, parent: Path, janitor: Janitor) -> None:
+    def __init__(self, parent: Path, cleanup: CleanupProcess) -> None:
         self.path = parent.absolute() / f"flox-{os.urandom(6).hex()}"
         self._unlock: Callable[[], object] = lambda: None
-        janitor.watch_folder(self.path)  # First, so that no kill can come between.
+        cleanup.watch_folder(self.path)  # First, so that no kill can come between.
 
     def make(self) -> Path:
         """Make the folder, also if someone has removed it since. Raises `OSError`."""
@@ -61,14 +61,14 @@ class TemporaryFolder:
 @contextmanager
 def temporary_folder() -> Iterator[Path]:
     """One in the system's temporary space, for the length of a block."""
-    parent, janitor = Path(tempfile.gettempdir()), Janitor()
+    parent, cleanup = Path(tempfile.gettempdir()), CleanupProcess()
     remove_abandoned(parent)
-    folder = TemporaryFolder(parent, janitor)
+    folder = TemporaryFolder(parent, cleanup)
     try:
         yield folder.make()
     finally:
         folder.remove()
-        janitor.dismiss()
+        cleanup.close()
 
 
 def remove_abandoned(parent: Path) -> None:
