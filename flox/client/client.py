@@ -127,7 +127,7 @@ class Client:
 
     def retrieve_framework_data(self, config: Config) -> Any:
         """This endpoint's share of the built-in data set that `dataset_name` names."""
-        from flox.datasets.framework import load_share
+        from flox.datasets.builtin.loading import load_share
 
         return load_share(config)
 

@@ -24,7 +24,7 @@ from flox.core.errors import WeightsError
 from flox.core.messages import Reply, Request
 from flox.core.profiles import PROFILE_KEY, profiled
 from flox.core.weights import Weights, split_extras
-from flox.transfer.code.importing import turns
+from flox.transfer.code.modules.importing import using_modules
 from flox.transfer.code.package import Package
 from flox.workers.environment import process_kept, variables_kept, working_directory
 from flox.workers.threads import thread_limit
@@ -63,7 +63,7 @@ def execute(
             # A Globus or executor worker whose GPU is lost cannot be replaced.
             is_isolated = not fresh_process and (request.config.get("isolate") or gpu_is_lost())
             run = _run_isolated if is_isolated else _run
-            with turns.with_modules(code.modules) if isinstance(code, Package) else nullcontext():
+            with using_modules(code.modules) if isinstance(code, Package) else nullcontext():
                 return run(request, guard, code, load_model, abort, on_start)
         except BaseException as error:  # Even sys.exit() in a trainer must not end the worker.
             return guard.finish(failure(error), [], error)

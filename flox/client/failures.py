@@ -12,7 +12,7 @@ from types import FrameType
 from flox.core.disclosure import is_withholding, library_message, raising_code
 from flox.core.errors import FloxError, PolicyError
 from flox.core.messages import Reply
-from flox.transfer.code.origins import find_origin, in_install_folder
+from flox.transfer.code.modules.origins import find_origin, in_install_folder
 from flox.transfer.code.package import missing_package_hint
 
 #: Their messages are about code or the machine.
@@ -79,7 +79,7 @@ def _may_quote_data(error: BaseException) -> bool:
 
 
 def _is_users(frame: FrameType) -> bool:
-    from flox.transfer.code.libraries import is_library
+    from flox.transfer.code.modules.libraries import is_library
 
     top = str(frame.f_globals.get("__name__", "")).partition(".")[0]
     if top == "flox" or top in sys.stdlib_module_names:

@@ -16,7 +16,7 @@ from flox.controller.dispatch.stopping import stop_request
 from flox.controller.session import Session
 from flox.core.arguments import real_number
 from flox.core.errors import FloxError, warn
-from flox.display.progress import view_of
+from flox.display.live.views import view_of
 from flox.display.run import Run
 
 # A notebook's interrupt, and Ctrl-C on Windows, are noticed only between waits.

@@ -20,7 +20,7 @@ from flox.core.encoding import encode, length_of
 from flox.core.messages import Kind
 from flox.core.weights import Weights, structure_of, with_extras
 from flox.display.check_report import CheckReport
-from flox.display.progress import exchange_watcher
+from flox.display.live.views import exchange_watcher
 from flox.display.watcher import Watcher
 from flox.runs.cells import Row
 from flox.runs.checkpoints import Checkpoint

@@ -26,7 +26,7 @@ from flox.core.sources import WeightsSource
 from flox.core.trainer import Trainer
 from flox.core.weights import Weights
 from flox.datasets.mapped import detached
-from flox.display.progress import view_of
+from flox.display.live.views import view_of
 from flox.display.run import Run
 from flox.runs.checkpoints import Checkpoints
 from flox.runs.directory import new_run_folder

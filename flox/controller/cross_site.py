@@ -19,7 +19,7 @@ from flox.core.atomic import write_atomically
 from flox.core.errors import RunDirectoryError, SettingsError, suggest, warn
 from flox.core.weights import Weights
 from flox.display.cross_evaluation import CrossEvaluation
-from flox.display.progress import exchange_watcher
+from flox.display.live.views import exchange_watcher
 from flox.runs.cells import Row, column_name
 from flox.runs.checkpoints import Checkpoint
 from flox.runs.directory import CROSS_EVALUATION, RECORD, RunDirectory

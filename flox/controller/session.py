@@ -15,9 +15,9 @@ from flox.controller.setup.federation import Federation
 from flox.controller.start import close_run, open_run
 from flox.core.errors import FloxError, warn
 from flox.core.weights import copy_of
-from flox.display.progress import notebook_shell
+from flox.display.live.tracker import RunTracker
+from flox.display.live.views import notebook_shell
 from flox.display.run import Run
-from flox.display.tracker import RunTracker
 from flox.display.watcher import Watcher
 from flox.display.wording import counted, duration, near_path
 from flox.runs.directory import REPORT, RunDirectory
@@ -46,7 +46,7 @@ class Session:
         # A notebook is saved and passed on, and a log is read from anywhere.
         self._place = near_path(self.path) if self.in_notebook else str(self.path)
         if done and not opening.finished:
-            self.board.first_words = f"Going on from round {done} in {self._place}."
+            self.board.start_message = f"Going on from round {done} in {self._place}."
         watcher = self.board if watched else Watcher()
         self._loop = RoundLoop(federation, plan, directory, watcher, opening)
 
@@ -80,7 +80,7 @@ class Session:
     def _warnings_in_view(self) -> AbstractContextManager[None]:
         if not self.in_notebook:
             return nullcontext()
-        from flox.display.notebook import warnings_on
+        from flox.display.live.notebook import warnings_on
 
         return warnings_on(self.board)
 

@@ -9,7 +9,7 @@ from operator import itemgetter
 from typing import Any
 
 from flox.client.data_files import manifest
-from flox.controller.changes import history, unopened
+from flox.controller.changes import history, unopened_files
 from flox.controller.changes.data import compare_data, data_changes
 from flox.controller.changes.fingerprints import Comparison, Fingerprints
 from flox.controller.changes.settings import differences, settings_of
@@ -24,7 +24,7 @@ from flox.core.errors import RunDirectoryError, WeightsError, warn
 from flox.core.secrets import without_secrets
 from flox.core.trainer import Trainer
 from flox.core.weights import Weights, structure_of
-from flox.display.progress import exchange_watcher
+from flox.display.live.views import exchange_watcher
 from flox.display.wording import some_of
 from flox.runs.cells import Row
 from flox.runs.checkpoints import Checkpoint
@@ -88,7 +88,7 @@ def open_run(
         "fingerprints": [stretch],
     }
     if in_background:  # At its end, a change in what was sent to the endpoints is the user's.
-        fingerprints.allow_for_the_run(stretch)
+        fingerprints.note_run_changes(stretch)
     directory.write_record(record, history.hparams(record))
     directory.begin(initial)
     plan.remind_callbacks([], directory.path)
@@ -113,8 +113,10 @@ def _go_on(
     upgrades = (
         fingerprints.library_changes(past["fingerprints"][-1]) if past["fingerprints"] else {}
     )
-    nearby = unopened.digests(federation, fingerprints.named_folders, directory.path, last.round)
-    found.unknown += unopened.in_doubt(record.get("unopened_files", {}), nearby)
+    nearby = unopened_files.digests(
+        federation, fingerprints.named_folders, directory.path, last.round
+    )
+    found.unknown += unopened_files.possible_changes(record.get("unopened_files", {}), nearby)
     config = federation.config_in(max(last.round, 1))  # The checkpoint's lacks its credentials.
     if finished:
         then, now = without_secrets(last.config), without_secrets(config)
@@ -191,8 +193,8 @@ def close_run(
     if at_start is not None:
         # Endpoints have these as they were at the start, while later cells may set them anew.
         shipped = ("trainer", "client") if in_background else ()
-        at_start.allow_for_the_run(record["fingerprints"][-1], except_for=shipped)
-        record["unopened_files"] = unopened.digests(
+        at_start.note_run_changes(record["fingerprints"][-1], except_for=shipped)
+        record["unopened_files"] = unopened_files.digests(
             federation, at_start.named_folders, directory.path, last_round
         )
     of_settings = [change for change in record["changes"] if not change.get("of_data")]

@@ -1,4 +1,4 @@
-"""Whatever a person passes as x or y, as an array of rows."""
+"""Turning whatever the user passes as x or y into an array of rows."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which class each row is in, however the labels spell it."""
+"""Finding each row's class, whether the labels are numbers, strings or one-hot."""
 
 from __future__ import annotations
 

@@ -12,7 +12,11 @@ _DARKEST = 16  # A pixel counts the ink in a 4 x 4 block of the scan.
 
 
 def load_digits() -> tuple[Array, Array]:
-    """1,797 images of 8 x 8 pixels as float32 rows from 0 to 1, and their int64 labels."""
+    """Load the 1,797 handwritten digits of 8 x 8 pixels that ship with flox.
+
+    Returns:
+        x as float32 from 0 to 1, shaped `(1797, 64)`, and the labels y as int64.
+    """
     packaged = resources.files("flox.datasets") / "digits.npz"
     with packaged.open("rb") as file, np.load(file) as arrays:
         return arrays["x"].astype(np.float32) / _DARKEST, arrays["y"].astype(np.int64)

@@ -1,4 +1,4 @@
-"""Telling what a file is from its first bytes, since suffixes lie."""
+"""Telling a file's format from its first bytes, since its suffix may be wrong."""
 
 from __future__ import annotations
 

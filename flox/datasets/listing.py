@@ -1,4 +1,4 @@
-"""Saying what is there when a file is not."""
+"""Listing a folder, so that the error for a missing file can say what is there."""
 
 from __future__ import annotations
 
@@ -17,6 +17,11 @@ _MOST_SCANNED = 10_000  # A folder of images can hold millions.
 def listed(names: Sequence[str]) -> str:
     more = f" and {len(names) - _MOST_SHOWN:,} more" if len(names) > _MOST_SHOWN else ""
     return ", ".join(names[:_MOST_SHOWN]) + more
+
+
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """The path with "~" expanded. Unlike `Path.expanduser`, it does not raise for "~nobody"."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def names_in(folder: Path) -> list[str]:

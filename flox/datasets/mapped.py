@@ -35,7 +35,7 @@ _MOST_KEYS = 10_000  # A vocabulary is not searched to its end.
 
 
 class WatchedFiles:
-    """Files that must stay as they are while they are read."""
+    """A set of files that must stay as they are while they are read."""
 
     def __init__(self, data: Any = None) -> None:
         self._before: dict[str, os.stat_result] = {}
@@ -72,7 +72,7 @@ class WatchedFiles:
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
-        """Raise if a file changes in the block. That comes before any error that it caused."""
+        """Raise if a file changes in the block, in place of any error that the change caused."""
         self.check()
         try:
             yield
@@ -87,10 +87,10 @@ def detached(data: Any) -> Any:
 
     A large array is copied to a temporary file. Where there is no room, it stays as it is.
     """
-    return _with_arrays_changed(data, _private)
+    return _with_arrays_changed(data, _private_copy)
 
 
-def _private(array: Any) -> Any:
+def _private_copy(array: Any) -> Any:
     if hasattr(type(array), "iloc"):
         return array.copy() if _is_mapped(np.asarray(array)) else array
     if not isinstance(array, np.ndarray):
@@ -120,7 +120,7 @@ def _is_mapped(array: Array) -> bool:
 
 
 def _is_array(value: object) -> bool:
-    """Of NumPy, PyTorch or pandas."""
+    """Whether the value is an array of NumPy, PyTorch or pandas."""
     marks = ("untyped_storage", "iloc")
     return isinstance(value, np.ndarray) or any(hasattr(type(value), mark) for mark in marks)
 
@@ -133,7 +133,7 @@ def _bases(array: Any) -> Iterator[Any]:
 
 
 def _with_arrays_changed(data: Any, change: Callable[[Any], Any]) -> Any:
-    """Only the containers and objects on the way to a changed array are copied."""
+    """`data` with `change` applied to its arrays. Only what holds a changed array is copied."""
     seen: dict[int, Any] = {}
 
     def visit(value: Any, levels: int) -> Any:

@@ -94,7 +94,7 @@ class Archive:
         return self._read([key])[0], self._describe(key)
 
     def _describe(self, key: str) -> str:
-        """Any other key could be a patient's name, and the description may leave the site."""
+        """Name an array for a message. A key other than x or y could be a patient's name."""
         is_standard = key.lower().removesuffix(f"_{self.split}") in ("x", "y")
         return f"{self.path} (key {key!r})" if is_standard else str(self.path)
 

@@ -1,4 +1,4 @@
-"""Dealing row numbers out to endpoints. Each row is dealt once, and no endpoint goes empty."""
+"""Assigning row numbers to endpoints. Each row is used once, and no endpoint is left empty."""
 
 from __future__ import annotations
 
@@ -28,7 +28,6 @@ class Partition:
 
 def partition(
     y: Array,
-    *,
     endpoints: int,
     method: str = "iid",
     alpha: float = 0.5,
@@ -83,7 +82,7 @@ def _by_class(rows: Array, y: Array, method: str) -> list[Array]:
 def _dirichlet(
     classes: list[Array], endpoints: int, alpha: float, rng: np.random.Generator
 ) -> list[Array]:
-    """Each class is shared out in proportions drawn from Dirichlet(alpha)."""
+    """Share each class out in proportions drawn from Dirichlet(alpha)."""
     if len(classes) * endpoints > MAX_PROPORTIONS:
         raise ArrayError(
             "y",
@@ -97,8 +96,8 @@ def _dirichlet(
             for rows, shares in zip(classes, proportions, strict=True)
         ]
     )
-    dealt = np.concatenate(classes)[np.argsort(owners, kind="stable")]
-    return np.split(dealt, np.cumsum(np.bincount(owners, minlength=endpoints))[:-1])
+    by_owner = np.concatenate(classes)[np.argsort(owners, kind="stable")]
+    return np.split(by_owner, np.cumsum(np.bincount(owners, minlength=endpoints))[:-1])
 
 
 def _proportions(shape: tuple[int, int], alpha: float, rng: np.random.Generator) -> Array:
@@ -114,12 +113,12 @@ def _proportions(shape: tuple[int, int], alpha: float, rng: np.random.Generator)
 def _shards(
     classes: list[Array], endpoints: int, per_endpoint: int, rng: np.random.Generator
 ) -> list[Array]:
-    """The rows, sorted by label, are cut into equal shards, and these are dealt at random."""
+    """Cut the rows, sorted by label, into equal shards, and assign these at random."""
     rows = np.concatenate(classes)
     per_endpoint = min(per_endpoint, len(rows) // endpoints)  # No shard may be empty.
     shards = np.array_split(rows, endpoints * per_endpoint)
-    hands = rng.permutation(len(shards)).reshape(endpoints, per_endpoint)
-    return [np.concatenate([shards[shard] for shard in hand]) for hand in hands]
+    assigned = rng.permutation(len(shards)).reshape(endpoints, per_endpoint)
+    return [np.concatenate([shards[shard] for shard in own]) for own in assigned]
 
 
 def _fill_empty(shares: list[Array]) -> None:

@@ -12,7 +12,7 @@ from flox.core.disclosure import confidential
 from flox.core.errors import DataError
 from flox.core.weights import Array
 from flox.datasets.formats import file_format
-from flox.datasets.listing import listed, names_in, not_a_file
+from flox.datasets.listing import expanded, listed, names_in, not_a_file
 from flox.datasets.mapped import WatchedFiles
 from flox.datasets.npy import read_npy
 from flox.datasets.npz import Archive
@@ -44,10 +44,10 @@ def load_arrays(
     A file that has its default name, such as x_train.npy, may also be found in an .npz.
     The values are not looked at: what they may be is for the trainer to say.
     """
-    root = _expanded(folder)
+    root = expanded(folder)
     try:
         root = root.absolute()
-        data = _load(root, root / _expanded(x_filename), root / _expanded(y_filename), split)
+        data = _load(root, root / expanded(x_filename), root / expanded(y_filename), split)
     except OSError as error:
         raise DataError(
             f"{error.filename or root} cannot be read: {error.strerror or error}"
@@ -60,14 +60,14 @@ def load_arrays(
 def _load(folder: Path, x_path: Path, y_path: Path, split: str) -> LoadedData:
     y_is_default = y_path == folder / f"y_{split}.npy"
     if x_path == folder / f"x_{split}.npy" and not os.path.lexists(x_path):
-        x_path = _npz_twin(x_path) or _only_archive(folder, split) or x_path
+        x_path = _same_name_npz(x_path) or _only_archive(folder, split) or x_path
     x_file = _open(x_path, "x", split)
 
     # An archive's own labels are sure to belong to its rows; a y_train.npy beside it is not.
     if isinstance(x_file, Archive) and x_file.holds_both and (y_is_default or y_path == x_path):
         return _read(x_file, x_file)
     if y_is_default and not os.path.lexists(y_path):
-        y_path = _npz_twin(y_path) or y_path
+        y_path = _same_name_npz(y_path) or y_path
     if isinstance(x_file, Archive) and not x_file.is_sparse:
         labels_expected_inside = y_is_default and len(x_file.keys) > 1 and not y_path.exists()
         if y_path == x_path or labels_expected_inside:
@@ -87,16 +87,12 @@ def _read(x_file: Path | Archive, y_file: Path | Archive) -> LoadedData:
     for file in (x_file, y_file):
         files.add(file.path if isinstance(file, Archive) else file)
     with files.unchanged():
-        x, x_source = x_file.features() if isinstance(x_file, Archive) else _array(x_file)
-        y, y_source = y_file.labels() if isinstance(y_file, Archive) else _array(y_file)
-    return LoadedData(x, y, {"x": x_source, "y": y_source})
+        x, x_source = (read_npy(x_file), x_file) if isinstance(x_file, Path) else x_file.features()
+        y, y_source = (read_npy(y_file), y_file) if isinstance(y_file, Path) else y_file.labels()
+    return LoadedData(x, y, {"x": str(x_source), "y": str(y_source)})
 
 
-def _array(path: Path) -> tuple[Array, str]:
-    return read_npy(path), str(path)
-
-
-def _npz_twin(path: Path) -> Path | None:
+def _same_name_npz(path: Path) -> Path | None:
     twin = path.with_suffix(".npz")
     return twin if twin.is_file() else None
 
@@ -106,7 +102,7 @@ def _only_archive(folder: Path, split: str) -> Path | None:
     if not folder.is_dir():
         return None
     paths = [folder / name for name in names_in(folder) if name.lower().endswith(".npz")]
-    found = [path for path in paths if _holds_split(_candidate(path, split))]
+    found = [path for path in paths if _holds_split(_open_listed(path, split))]
     if len(found) > 1:
         names = confidential(f": {listed([path.name for path in found])}")
         raise DataError(
@@ -116,8 +112,8 @@ def _only_archive(folder: Path, split: str) -> Path | None:
     return found[0] if found else None
 
 
-def _candidate(path: Path, split: str) -> Path | Archive:
-    """A file that only the folder's listing led to, and whose name is therefore confidential."""
+def _open_listed(path: Path, split: str) -> Path | Archive:
+    """Open a file that only the folder's listing led to, and whose name is thus confidential."""
     try:
         return _open(path, "x", split)
     except (DataError, OSError) as error:
@@ -151,8 +147,3 @@ def _check_lengths(data: LoadedData) -> None:
     # A few bytes can claim any number of empty rows.
     if not data.y.nbytes and not any(getattr(x, "nbytes", 0) for x in features.values()):
         raise DataError(f"{data.sources['y']} has no values in its rows, of shape {data.y.shape}")
-
-
-def _expanded(path: str | os.PathLike[str]) -> Path:
-    # Unlike Path.expanduser, this leaves "~nobody-here" to be reported as a missing folder.
-    return Path(os.path.expanduser(path))  # noqa: PTH111

@@ -37,29 +37,28 @@ def split(
     test_fraction: float = 0.0,
     seed: int = 0,
 ) -> list[Path]:
-    """Write `site-0/`, `site-1/`, ... into `output_dir`, and return those folders.
+    """Split one data set into `site-0/`, `site-1/`, ..., a folder for each endpoint.
 
-    Each row is used once, and no endpoint is left empty. `method` is one of:
+    Each row is used once, and no endpoint is left empty. After an error, nothing is left behind.
 
-    - "iid": equal shares, drawn at random.
-    - "dirichlet": each class is shared out unevenly, the more so the smaller `alpha` is.
-    - "shards": each endpoint gets `shards_per_endpoint` runs of the rows sorted by label.
+    Args:
+        x: The features: an array, a dict of arrays or a sparse matrix. It may be memory-mapped.
+        y: The labels or targets, one for each row of `x`.
+        output_dir: Where the folders go. One that holds an earlier split is refused.
+        endpoints: The number of folders.
+        method: "iid" for equal random shares, or "dirichlet" or "shards" for uneven classes.
+        alpha: For "dirichlet". The smaller it is, the more unevenly each class is shared out.
+        shards_per_endpoint: For "shards": how many slices of the rows, sorted by label, each gets.
+        test_fraction: The share of the rows that is first held out, in `test/`.
+        seed: The same seed gives the same files.
 
-    `test_fraction` of the rows are first held out, in `test/`. `x` may be a dict of arrays,
-    sparse, or memory-mapped and larger than memory. An earlier split is never overwritten.
+    Returns:
+        The endpoints' folders, in order.
     """
     sources = WatchedFiles((x, y))
     labels = as_rows(y, "y")
     features = _checked_features(x, labels)
-    rows = partition(
-        labels,
-        endpoints=endpoints,
-        method=method,
-        alpha=alpha,
-        shards_per_endpoint=shards_per_endpoint,
-        test_fraction=test_fraction,
-        seed=seed,
-    )
+    rows = partition(labels, endpoints, method, alpha, shards_per_endpoint, test_fraction, seed)
     sites = {f"site-{index}": share for index, share in enumerate(rows.endpoints)}
     output = Path(output_dir).expanduser()
     try:

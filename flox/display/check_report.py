@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from flox.core.arguments import is_finite_number
+from flox.display import palette
 from flox.display.tables import as_text, text_table
-from flox.display.wording import counted, duration, size
+from flox.display.wording import counted, duration, shortened, size
 from flox.runs.cells import Row, one_line
 
 if TYPE_CHECKING:
@@ -18,7 +19,12 @@ _MOST_IN_HTML = 30
 
 
 class CheckReport:
-    """`rows` has a dict for each endpoint, and `ok` is whether none has a problem."""
+    """What `Controller.check` found at each endpoint. It prints as a table, and is true if `ok`.
+
+    Args:
+        rows: A dict for each endpoint, with its `problem` if any, its machine, data and policy.
+        warnings: What deserves a look, but would not stop a run.
+    """
 
     def __init__(self, rows: list[Row], warnings: list[str]) -> None:
         self.rows = rows
@@ -26,6 +32,7 @@ class CheckReport:
 
     @property
     def ok(self) -> bool:
+        """Whether every endpoint is ready."""
         return all(row["ok"] for row in self.rows)
 
     def __bool__(self) -> bool:
@@ -50,17 +57,24 @@ class CheckReport:
         yield Text(self._verdict())
 
     def _repr_html_(self) -> str:
-        from flox.display.html.results import check_table
+        from flox.display.html import markup
+
+        def html_cells(row: Row) -> list[str]:
+            cells = [*_cells(row), _rules(row) or ["none" if row["reachable"] else ""]]
+            (name, state, *more), *others = ([shortened(line, 200) for line in c] for c in cells)
+            state = markup.coloured(state, palette.GREEN if row["ok"] else palette.RED)
+            return list(map(markup.lines, [[markup.tag("b", name), state, *more], *others]))
 
         rows, verdict = self.rows, self._verdict()
         if len(rows) > _MOST_IN_HTML:
             rows = sorted(rows, key=lambda row: (row["ok"], not row["policy"]))[:_MOST_IN_HTML]
             verdict += f" The table has {_MOST_IN_HTML}, problems first; .rows has all."
-        verdict = " ".join([*_privacy_notes(rows), verdict])
-        cells = [
-            [*_cells(row), _rules(row) or ["none" if row["reachable"] else ""]] for row in rows
-        ]
-        return check_table([*_HEADINGS, "policy"], cells, _problems(rows), self.warnings, verdict)
+        return markup.output(
+            markup.table([*_HEADINGS, "policy"], map(html_cells, rows)),
+            *(markup.paragraph(problem, colour=palette.RED) for problem in _problems(rows)),
+            *(markup.paragraph(f"warning: {w}", colour=palette.ORANGE) for w in self.warnings),
+            markup.paragraph(" ".join([*_privacy_notes(rows), verdict])),
+        )
 
     def _verdict(self) -> str:
         total, failed = counted(len(self.rows), "endpoint"), len(_problems(self.rows))

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from flox.core.errors import SettingsError, suggest
+from flox.display import palette
 from flox.display.curves import is_drawable
 from flox.display.tables import as_text, wrapped_tables
 from flox.display.wording import number, short_name, shortened
@@ -22,9 +23,11 @@ _MOST_PROBLEMS = 10
 
 
 class CrossEvaluation:
-    """`rows` has a dict for each model on each endpoint's data.
+    """The scores of each model on each endpoint's test data. It prints as a table.
 
-    `missing` has the endpoints whose local model could not be had, each with the reason.
+    Args:
+        rows: A dict for each model and endpoint, with the task's `status` and the metrics.
+        missing: The endpoints whose local model could not be fetched, each with the reason.
     """
 
     def __init__(self, rows: list[Row], missing: dict[str, str]) -> None:
@@ -32,7 +35,11 @@ class CrossEvaluation:
         self.missing = missing
 
     def matrix(self, metric: str) -> dict[str, dict[str, Any]]:
-        """`matrix(metric)[model][endpoint]`, which is None where the endpoint gave no score."""
+        """One metric's scores as `[model][endpoint]`, with None where an endpoint gave none.
+
+        Args:
+            metric: The name of a metric that the endpoints reported, such as "accuracy".
+        """
         if metric not in (known := self._metrics()):
             raise SettingsError(f"no endpoint reported {metric!r}. {suggest(metric, known)}")
         matrix: dict[str, dict[str, Any]] = {}
@@ -55,32 +62,34 @@ class CrossEvaluation:
                 for model, scores in matrix.items()
             ]
             yield from wrapped_tables(headings, rows, options.max_width)
-        for problem in self._some_problems():
+        for problem in self._problems():
             yield Text(one_line(problem), style="yellow")
 
     def _repr_html_(self) -> str:
-        from flox.display.html.results import cross_site_table
+        from flox.display.html.markup import output, paragraph, tag
+        from flox.display.html.results import heat_map
 
-        metric = self.main_metric()
-        matrix, which = self._excerpt(metric) if metric else ({}, "")
-        return cross_site_table(metric, matrix, which, self._some_problems())
+        problems = [paragraph(text, colour=palette.ORANGE) for text in self._problems()]
+        if not (metric := self.main_metric()):
+            return output(*problems)
+        matrix, which = self._excerpt(metric)
+        caption = f" of each model (rows) on each endpoint's test data (columns){which}"
+        return output(paragraph(tag("b", metric), caption), heat_map(metric, matrix), *problems)
 
     def main_metric(self) -> str | None:
+        """The metric that is shown by default. None if no endpoint gave a score."""
         known = self._metrics()
         ranked = [name for name in (*_SHOWN_FIRST, *known) if name in known]
         numeric = (name for name in ranked if any(is_drawable(row.get(name)) for row in self.rows))
         return next(numeric, ranked[0] if ranked else None)
 
-    def problems(self) -> list[str]:
+    def _problems(self) -> list[str]:
         failures = (
             f"endpoint {row['endpoint']!r} gave no scores ({row['status']}): {row['error']}"
             for row in self.rows
             if row["status"] != "ok"
         )
-        return list(dict.fromkeys([*self.missing.values(), *failures]))
-
-    def _some_problems(self) -> list[str]:
-        problems = self.problems()
+        problems = list(dict.fromkeys([*self.missing.values(), *failures]))
         more = len(problems) - _MOST_PROBLEMS
         return problems[:_MOST_PROBLEMS] + [f"And {more:,} more."] * (more > 0)
 

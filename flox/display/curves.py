@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import TypeAlias, TypeGuard
 
 from flox.runs.cells import Row
@@ -27,17 +28,17 @@ _HIGHER_IS_BETTER = re.compile(
 
 
 def is_drawable(value: object) -> TypeGuard[float]:
-    """An endpoint may report anything, and an axis must be able to subtract two values."""
+    """Whether a value is a number that an axis can hold. An endpoint may report anything."""
     return isinstance(value, int | float) and abs(value) < 1e300
 
 
 def is_score(value: object) -> TypeGuard[float]:
-    """NaN and infinity cannot be drawn, but they are news."""
+    """Whether a value is a number to report. NaN and infinity are, though they cannot be drawn."""
     return isinstance(value, float) or is_drawable(value)
 
 
 def lower_is_better(metric: str) -> bool:
-    """By its name. Words for an output or a class, as in "blood_loss_auc", do not count."""
+    """Whether a metric's name is that of a cost. "loss" in "blood_loss_auc" does not count."""
     name = measure_of(metric)
     if (gain := _HIGHER_IS_BETTER.search(name)) and not name.startswith("loss"):
         after = re.split("/|_at_", name[gain.end() :])[0]
@@ -63,7 +64,7 @@ def is_metric(column: str) -> bool:
 
 
 class Curves:
-    """`points` has each metric's (round, value). One thread may add while another reads."""
+    """Each metric's (round, value) points. One thread may add rounds while another reads."""
 
     def __init__(self, rows: Iterable[Row] = (), wanted: Callable[[str], bool] = is_metric) -> None:
         self._wanted = wanted
@@ -79,21 +80,19 @@ class Curves:
             if not is_score(value) or not (column in self.latest or self._admits(column)):
                 continue
             self.latest[column] = point = row["round"], value
-            if not is_drawable(value):
-                continue
-            if column in self.points:
+            if is_drawable(value) and column in self.points:
                 self.points[column].append(point)
-            else:
+            elif is_drawable(value):  # A reader must never find an empty list.
                 self.points[column] = [point]
         self._last_round = row["round"]
 
     def last_score(self, column: str) -> str:
-        """With its round if that is not the last, so that an old score never passes for new."""
+        """The latest value as text, with its round if that is not the last one."""
         number, value = self.latest[column]
         return f"{value:.4g}" + f" (round {number:,})" * (number < self._last_round)
 
     def measures(self) -> list[str]:
-        """The most telling first."""
+        """The measures that have points, with loss, accuracy and F1 first."""
         found = dict.fromkeys(map(measure_of, list(self.points)))
         return sorted(found, key=lambda name: _FIRST.index(name) if name in _FIRST else len(_FIRST))
 
@@ -114,10 +113,6 @@ def thinned(points: Sequence[Point], most: int) -> Sequence[Point]:
     stride = -(-2 * count // most)
     kept = {points[0], points[count - 1]}
     for start in range(0, count, stride):
-        stretch = points[start : min(start + stride, count)]
-        kept |= {min(stretch, key=_value), max(stretch, key=_value)}
+        segment = points[start : min(start + stride, count)]
+        kept |= {min(segment, key=itemgetter(1)), max(segment, key=itemgetter(1))}
     return sorted(kept)
-
-
-def _value(point: Point) -> float:
-    return point[1]

@@ -37,14 +37,14 @@ class Run(Snapshot):
     def plot_curves(self, *metrics: str) -> Figure:
         """A chart for each metric, such as "loss" or "test_f1". By default, loss and accuracy."""
         _imported("matplotlib", "plot_curves")
-        from flox.display import figures
+        from flox.display.plots import figures
 
         return figures.curves(self, metrics)
 
     def plot_timeline(self, rounds: int | Iterable[int] | None = None) -> Figure:
         """What each endpoint did in `rounds`, such as `range(1, 6)`. By default, the last ten."""
         _imported("matplotlib", "plot_timeline")
-        from flox.display import figures
+        from flox.display.plots import figures
 
         return figures.timeline(self, rounds)
 
@@ -55,7 +55,7 @@ class Run(Snapshot):
                 f"{self.path} has no cross-site scores: call the controller's cross_evaluate first"
             )
         _imported("matplotlib", "plot_cross_site")
-        from flox.display import figures
+        from flox.display.plots import figures
 
         return figures.cross_site(CrossEvaluation(rows, {}), metric)
 
@@ -88,7 +88,7 @@ def plot_runs(
         labels = [f"{run.path.parent.name}/{run.path.name}" for run in listed]
     labelled = list(zip(labels, listed, strict=True))
     _imported("matplotlib", "plot_runs")
-    from flox.display import figures
+    from flox.display.plots import figures
 
     return figures.comparison(labelled, metrics, against)
 

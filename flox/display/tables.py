@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import io
 import statistics
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 from flox.display.curves import is_score
 from flox.display.wording import duration, headline_metrics, number, size
@@ -15,8 +14,23 @@ from flox.runs.cells import Row, one_line
 if TYPE_CHECKING:
     from rich.table import Table
 
-#: Between two columns.
-_GAP = 3
+K = TypeVar("K")
+V = TypeVar("V")
+
+_COLUMN_GAP = 3
+
+
+def grouped(pairs: Iterable[tuple[K, V]]) -> dict[K, list[V]]:
+    """The values of each key, in the order in which they came."""
+    groups: dict[K, list[V]] = {}
+    for key, value in pairs:
+        groups.setdefault(key, []).append(value)
+    return groups
+
+
+def updates_by_endpoint(tasks: Iterable[Row]) -> dict[str, list[Row]]:
+    """Each endpoint's successful training tasks."""
+    return grouped((t["endpoint"], t) for t in tasks if (t["kind"], t["status"]) == ("train", "ok"))
 
 
 def text_table(
@@ -26,7 +40,7 @@ def text_table(
     separate_rows: bool = False,
     numbers_from: int | None = None,
 ) -> Table:
-    """A cell is a line or a list of lines. Columns from `numbers_from` on are set to the right."""
+    """A table whose cells are lines or lists of lines, set right from column `numbers_from`."""
     from rich import box
     from rich.table import Table
     from rich.text import Text
@@ -51,11 +65,11 @@ def wrapped_tables(
     first, *widths = (max(map(cell_len, column)) for column in zip(headings, *rows, strict=True))
     parts, used = [[0]], first
     for index, own in enumerate(widths, 1):
-        if used + _GAP + own > width and index > 1:
+        if used + _COLUMN_GAP + own > width and index > 1:
             parts.append([0])
             used = first
         parts[-1].append(index)
-        used += _GAP + own
+        used += _COLUMN_GAP + own
     for part in parts:
         if part is not parts[0]:
             yield ""
@@ -65,10 +79,6 @@ def wrapped_tables(
 
 def endpoints_table(tasks: Iterable[Row]) -> Table:
     """Each endpoint's machine, and its median times over the rounds that it took part in."""
-    by_endpoint = defaultdict(list)
-    for task in tasks:
-        if (task["kind"], task["status"]) == ("train", "ok"):
-            by_endpoint[task["endpoint"]].append(task)
     times = ("data_processing_runtime", "training_runtime", "task_runtime")
     rows = (
         [
@@ -79,7 +89,7 @@ def endpoints_table(tasks: Iterable[Row]) -> Table:
             f"{done[-1]['samples_count']:,}",
             *(duration(statistics.median(task[time] for task in done)) for time in times),
         ]
-        for name, done in sorted(by_endpoint.items())
+        for name, done in sorted(updates_by_endpoint(tasks).items())
     )
     headings = ["endpoint", "host", "cores", "memory", "rows", "loading", "training", "task"]
     return text_table(headings, rows, numbers_from=2)

@@ -16,11 +16,13 @@ from flox.runs.cells import Row
 
 ROUNDS_SHOWN = 10
 _MOST_LANES = 30
-#: Longer than this with no round and no task, and the run was not going.
+#: A longer gap than this, with no round and no task in it, is a pause between two calls of `run`.
 _LONGEST_GAP = 1.0
 
 
 class Span(NamedTuple):
+    """One phase of one task, as a bar of a timeline."""
+
     start: float
     seconds: float
     phase: str
@@ -28,7 +30,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Timeline:
-    """Times are seconds from its start, less any pause between two calls of `run`."""
+    """Each endpoint's phases, in seconds from the start, less pauses between calls of `run`."""
 
     lanes: dict[str, list[Span]]
     #: Each round's number, start and end.
@@ -40,13 +42,9 @@ class Timeline:
         ends = [span.start + span.seconds for spans in self.lanes.values() for span in spans]
         return max([*ends, *(end for _, _, end in self.rounds)], default=0.0)
 
-    @property
-    def phases(self) -> set[str]:
-        return {span.phase for spans in self.lanes.values() for span in spans}
-
 
 def timeline_of(tasks: Iterable[Row], rounds: Iterable[Row], wanted: Collection[int]) -> Timeline:
-    """Of the rounds that are `wanted`. Of many endpoints, it keeps the slowest."""
+    """The timeline of the rounds that are `wanted`. Of many endpoints, it keeps the slowest."""
     periods = {number: period for number, period in _periods_of(rounds).items() if number in wanted}
     by_lane = defaultdict(list)
     for task in tasks:
@@ -64,7 +62,7 @@ def timeline_of(tasks: Iterable[Row], rounds: Iterable[Row], wanted: Collection[
     own = [*periods.values(), *(period for period, task in shown if task["round"] in wanted)]
     if not shown or not own:
         return Timeline({}, [], "")
-    clock = _Clock([*periods.values(), *(period for period, _ in shown)])
+    clock = _RunningClock([*periods.values(), *(period for period, _ in shown)])
     origin = clock.at(min(start for start, _ in periods.values() or own))
     length = clock.at(max(end for _, end in own)) - origin
     lanes = {
@@ -89,14 +87,14 @@ def timeline_of(tasks: Iterable[Row], rounds: Iterable[Row], wanted: Collection[
 def seconds_until(rounds: Iterable[Row]) -> dict[int, float]:
     """For each round, how long the run had been going at its end."""
     periods = _periods_of(rounds)
-    clock = _Clock(list(periods.values()))
+    clock = _RunningClock(list(periods.values()))
     return {number: clock.at(end) for number, (_, end) in periods.items()}
 
 
 def _periods_of(rounds: Iterable[Row]) -> dict[int, tuple[float, float]]:
     periods, previous = {}, 0.0
     for row in rounds:
-        if end := _moment(row.get("finish_timestamp")):
+        if end := _time_of(row.get("finish_timestamp")):
             # A round's seconds may include its saving, which follows its timestamp.
             periods[row["round"]] = min(max(end - row["round_seconds"], previous), end), end
             previous = end
@@ -104,7 +102,7 @@ def _periods_of(rounds: Iterable[Row]) -> dict[int, tuple[float, float]]:
 
 
 def _period_of(task: Row) -> tuple[float, float] | None:
-    start, end = _moment(task.get("submit_timestamp")), _moment(task.get("receive_timestamp"))
+    start, end = _time_of(task.get("submit_timestamp")), _time_of(task.get("receive_timestamp"))
     return (start, max(start, end)) if start and end else None
 
 
@@ -133,7 +131,7 @@ def phases_of(task: Row) -> dict[str, float]:
 
 
 def _spans(task: Row, start: float, length: float) -> Iterator[Span]:
-    """Cut to what lies between 0 and `length`."""
+    """A task's phases, cut to what lies between 0 and `length`."""
     for phase, seconds in phases_of(task).items():
         left, right = max(start, 0), min(start + seconds, length)
         if right > left or (right == left and phase == "failed"):
@@ -141,15 +139,15 @@ def _spans(task: Row, start: float, length: float) -> Iterator[Span]:
         start += seconds
 
 
-def _moment(timestamp: object) -> float | None:
+def _time_of(timestamp: object) -> float | None:
     try:
         return datetime.fromisoformat(str(timestamp)).timestamp()
     except ValueError:
         return None
 
 
-class _Clock:
-    """Starts with the first of the periods, and stands still in the pauses between them."""
+class _RunningClock:
+    """A clock that starts with the first period, and stands still between the periods."""
 
     def __init__(self, periods: Sequence[tuple[float, float]]) -> None:
         self._starts: list[float] = []

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from flox.runs.cells import Row
 
 
-class Slot(NamedTuple):
-    """An endpoint may have several tasks out at once, but only one of each kind and share."""
+class TaskKey(NamedTuple):
+    """Identifies a task for a display. An endpoint has only one of each kind and share at once."""
 
     endpoint: str
     kind: str = "train"
@@ -16,15 +16,15 @@ class Slot(NamedTuple):
 
 
 class Watcher:
-    """Keeps nothing; a display overrides what it needs. Every call must return at once."""
+    """A receiver of a run's events that ignores them. An override must return at once."""
 
     def round_started(self, number: int) -> None: ...
 
-    def task_changed(self, slot: Slot, state: str, detail: str = "") -> None:
-        """`state` is "waiting" or "running", or else the status with which the task ended."""
+    def task_changed(self, key: TaskKey, state: str, detail: str = "") -> None:
+        """A task is now "waiting" or "running", or has ended with `state` as its status."""
 
     def round_finished(self, row: Row) -> None:
-        """It is saved. That may be told from another thread, when the next has started."""
+        """A round is saved. Another thread may report this after the next round has started."""
 
     def round_scored(self, scores: Row) -> None:
         """The last round is scored after all, because the run has stopped there."""

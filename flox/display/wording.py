@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from flox.display.curves import is_metric, is_score, measure_of, source_of
@@ -31,7 +31,7 @@ def duration(seconds: float) -> str:
 
 
 def size(count: float) -> str:
-    """Bytes, in powers of 1000."""
+    """A number of bytes in words, in powers of 1000."""
     for unit in ("B", "kB", "MB", "GB"):
         if count < 999.5:
             return f"{count:.3g} {unit}"
@@ -40,7 +40,7 @@ def size(count: float) -> str:
 
 
 def number(value: object) -> str:
-    """A cell of a table, which may hold anything."""
+    """The text for a cell of a table, which may hold anything."""
     if isinstance(value, float):
         return f"{value:.4f}" if 1e-3 <= abs(value) < 1e3 or not value else f"{value:.4g}"
     return "-" if value is None else f"{value:,}" if type(value) is int else str(value)
@@ -52,14 +52,14 @@ def shortened(text: str, most: int) -> str:
 
 
 def short_name(name: str, most: int) -> str:
-    """Cut in the middle, for names that start alike differ at their ends."""
+    """A name cut in the middle, since names that start alike differ at their ends."""
     if len(name) > most:
         name = f"{name[: (most - 1) // 2]}…{name[-(most // 2) :]}"
     return one_line(name)
 
 
 def near_path(path: Path) -> str:
-    """Relative to the working directory, if it lies there."""
+    """A path relative to the working directory, if it lies there."""
     try:
         return str(path.relative_to(Path.cwd()))
     except (ValueError, OSError):
@@ -71,14 +71,8 @@ def natural_order(name: str) -> list[str]:
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
-def census(counts: Mapping[str, int]) -> str:
-    """How many endpoints are in each state."""
-    states = ", ".join(f"{count:,} {state}" for state, count in counts.items())
-    return f"{counted(sum(counts.values()), 'endpoint')}: {states}"
-
-
 def headline_metrics(columns: Collection[str]) -> list[str]:
-    """Those of the columns of rounds.csv that say most."""
+    """The most important of these columns of rounds.csv, for a display that has little room."""
 
     def others(source: str) -> list[str]:
         said = _LIKE_ACCURACY if f"{source}_accuracy" in columns else ()
@@ -91,6 +85,6 @@ def headline_metrics(columns: Collection[str]) -> list[str]:
 
 
 def scores(row: Row) -> list[str]:
-    """The metrics of a round that say most, each with its name."""
+    """A round's headline metrics as text, each with its name."""
     numbers = [name for name, value in row.items() if is_score(value)]
     return [f"{name} {row[name]:.4g}" for name in headline_metrics(numbers)]

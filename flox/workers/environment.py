@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from flox.transfer.code.origins import in_install_folder
+from flox.transfer.code.modules.origins import in_install_folder
 
 
 class WorkingDirectory:

@@ -4,8 +4,8 @@ import warnings
 import pytest
 
 import flox
-from flox.display import figures
 from flox.display.cross_evaluation import CrossEvaluation
+from flox.display.plots import figures
 from flox.display.timeline import Span, seconds_until, timeline_of
 from flox.trainers import DeltaTrainer
 from tests.display.troubled import FORMULA

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from flox.display.plain import PlainView
-from flox.display.tracker import RunTracker
-from flox.display.watcher import Slot
+from flox.display.live.plain import PlainView
+from flox.display.live.tracker import RunTracker
+from flox.display.watcher import TaskKey
 from flox.display.wording import duration, scores, short_name, size
 from flox.trainers import DeltaTrainer
 from tests.rigs.kernel import COLOUR_CODES
@@ -60,14 +60,14 @@ def test_a_round_shows_its_scores_whatever_they_are_called(columns, shown):
 
 def test_a_long_round_says_whom_it_waits_for(monkeypatch, capsys):
     monkeypatch.setattr(PlainView, "FIRST_REMINDER", 0.05)
-    board = RunTracker("abcde", total_rounds=9)
-    board.round_started(1)
+    tracker = RunTracker("abcde", total_rounds=9)
+    tracker.round_started(1)
     for name in "abcde":
-        board.task_changed(Slot(name), "running")
-    board.task_changed(Slot("a"), "ok")
-    board.task_changed(Slot("b", share=1), "running")
-    board.task_changed(Slot("e"), "waiting", "in the queue")
-    with closing(PlainView(board)):
+        tracker.task_changed(TaskKey(name), "running")
+    tracker.task_changed(TaskKey("a"), "ok")
+    tracker.task_changed(TaskKey("b", share=1), "running")
+    tracker.task_changed(TaskKey("e"), "waiting", "in the queue")
+    with closing(PlainView(tracker)):
         said = wait_until(lambda: capsys.readouterr().out).splitlines()[0]
     assert said.endswith("waiting for e (in the queue), b (running), c (running) and 1 more")
 

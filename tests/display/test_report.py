@@ -9,8 +9,8 @@ import pytest
 
 import flox
 from flox.controller import session
-from flox.display.html.live import live_view
 from flox.display.html.report import write_report
+from flox.display.live.notebook import live_view
 from flox.runs.table import write_table
 from flox.trainers import DeltaTrainer
 from tests.display.troubled import ERROR, FORMULA, NAME, Troubled

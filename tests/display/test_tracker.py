@@ -5,26 +5,26 @@ import time
 import pytest
 
 import flox
-from flox.display import ticker
 from flox.display.curves import Curves, thinned
-from flox.display.html.live import live_view
-from flox.display.tracker import RunTracker
-from flox.display.watcher import Slot
+from flox.display.live import refresh
+from flox.display.live.notebook import live_view
+from flox.display.live.tracker import RunTracker
+from flox.display.watcher import TaskKey
 from flox.trainers import DeltaTrainer
 
 
-def told(board):
-    return {one.endpoint: (one.state, one.note) for one in board.standings(10)[0]}
+def told(tracker):
+    return {one.endpoint: (one.state, one.note) for one in tracker.statuses(10)[0]}
 
 
 def test_each_endpoint_has_a_state_and_a_reason():
-    board = RunTracker("abcde", total_rounds=5)
-    board.round_started(1)
-    board.task_changed(Slot("a"), "waiting", "in the Slurm queue")
-    board.task_changed(Slot("b"), "running")
-    board.task_changed(Slot("c"), "ok")
-    board.task_changed(Slot("d"), "timeout", "no result within 5 s")
-    assert told(board) == {
+    tracker = RunTracker("abcde", total_rounds=5)
+    tracker.round_started(1)
+    tracker.task_changed(TaskKey("a"), "waiting", "in the Slurm queue")
+    tracker.task_changed(TaskKey("b"), "running")
+    tracker.task_changed(TaskKey("c"), "ok")
+    tracker.task_changed(TaskKey("d"), "timeout", "no result within 5 s")
+    assert told(tracker) == {
         "a": ("waiting", "in the Slurm queue"),
         "b": ("training", ""),
         "c": ("done", ""),
@@ -34,32 +34,32 @@ def test_each_endpoint_has_a_state_and_a_reason():
 
 
 def test_a_failure_is_remembered_and_counts_once_a_round():
-    board = RunTracker("a", total_rounds=5)
-    board.round_started(1)
+    tracker = RunTracker("a", total_rounds=5)
+    tracker.round_started(1)
     for state in ("waiting", "error", "waiting", "error"):
-        board.task_changed(Slot("a"), state, "no disk" * (state == "error"))
-    board.round_started(2)
-    board.task_changed(Slot("a"), "running")
-    assert told(board)["a"] == ("training", "failed in round 1 (error): no disk")
-    board.task_changed(Slot("a"), "lost", "killed")
-    assert told(board)["a"] == ("failed", "failed in 2 rounds (last: round 2, lost): killed")
+        tracker.task_changed(TaskKey("a"), state, "no disk" * (state == "error"))
+    tracker.round_started(2)
+    tracker.task_changed(TaskKey("a"), "running")
+    assert told(tracker)["a"] == ("training", "failed in round 1 (error): no disk")
+    tracker.task_changed(TaskKey("a"), "lost", "killed")
+    assert told(tracker)["a"] == ("failed", "failed in 2 rounds (last: round 2, lost): killed")
 
 
 def test_an_endpoint_trains_until_all_its_shares_are_done():
-    board = RunTracker("a", total_rounds=1)
+    tracker = RunTracker("a", total_rounds=1)
     for share in range(3):
-        board.task_changed(Slot("a", share=share), "running")
-    board.task_changed(Slot("a"), "ok")
-    assert told(board)["a"] == ("training", "1 of 3 shares done")
+        tracker.task_changed(TaskKey("a", share=share), "running")
+    tracker.task_changed(TaskKey("a"), "ok")
+    assert told(tracker)["a"] == ("training", "1 of 3 shares done")
 
 
 def test_an_evaluation_does_not_hide_an_asynchronous_task():
-    board = RunTracker("ab", total_rounds=1)
-    board.task_changed(Slot("a"), "running")
-    board.task_changed(Slot("a", "evaluate"), "ok")
-    board.task_changed(Slot("b"), "ok")
-    board.task_changed(Slot("b", "evaluate"), "running")
-    assert told(board) == {"a": ("training", ""), "b": ("evaluating", "")}
+    tracker = RunTracker("ab", total_rounds=1)
+    tracker.task_changed(TaskKey("a"), "running")
+    tracker.task_changed(TaskKey("a", "evaluate"), "ok")
+    tracker.task_changed(TaskKey("b"), "ok")
+    tracker.task_changed(TaskKey("b", "evaluate"), "running")
+    assert told(tracker) == {"a": ("training", ""), "b": ("evaluating", "")}
 
 
 @pytest.mark.filterwarnings("ignore::flox.FloxWarning")
@@ -77,15 +77,15 @@ def test_an_update_that_is_rejected_shows_as_failed(federate):
 
 def test_a_thousand_endpoints_are_summarized_by_the_failed_and_the_slowest():
     names = [f"pi-{index}" for index in range(1000)]
-    board = RunTracker(names, total_rounds=1)
+    tracker = RunTracker(names, total_rounds=1)
     for name in names:
-        board.task_changed(Slot(name), "waiting")
-    board.task_changed(Slot("pi-777"), "running")
+        tracker.task_changed(TaskKey(name), "waiting")
+    tracker.task_changed(TaskKey("pi-777"), "running")
     for name in names[:100]:
-        board.task_changed(Slot(name), "error", "no disk")
+        tracker.task_changed(TaskKey(name), "error", "no disk")
     for name in names[100:600]:
-        board.task_changed(Slot(name), "ok")
-    html = live_view(board)
+        tracker.task_changed(TaskKey(name), "ok")
+    html = live_view(tracker)
     counts = ["1,000 endpoints", "100 failed", "1 training", "399 waiting", "500 done"]
     assert all(text in html for text in [*counts, "pi-777", "no disk"])
     assert html.count("<tr>") == 13
@@ -133,6 +133,6 @@ def test_costly_drawing_is_done_less_often(monkeypatch):
             pauses.append(timeout)
             return len(pauses) == 4
 
-    monkeypatch.setattr(ticker, "Event", Stopped)
-    ticker.Ticker(lambda: None, 0.5).stop()
+    monkeypatch.setattr(refresh, "Event", Stopped)
+    refresh.RefreshThread(lambda: None, 0.5).stop()
     assert pauses == [0.5, 0.5, 2, 5]

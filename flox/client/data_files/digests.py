@@ -28,7 +28,7 @@ MOST_FILES = 1_000
 _PROCESS_KEY = os.urandom(_KEY_BYTES)
 
 
-class Version(NamedTuple):
+class FileVersion(NamedTuple):
     """What the file system says of a file. Writing to the file changes it."""
 
     size: int
@@ -37,12 +37,12 @@ class Version(NamedTuple):
     inode: int
 
 
-def version_of(path: str) -> Version | None:
-    """None for anything but a regular file."""
+def version_of(path: str) -> FileVersion | None:
+    """The version of the file at `path`, or None for anything but a regular file."""
     with suppress(OSError, ValueError):
         found = os.stat(path)  # noqa: PTH116  (pathlib is slow, and each task comes here)
         if stat.S_ISREG(found.st_mode):
-            return Version(found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino)
+            return FileVersion(found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino)
     return None
 
 
@@ -58,8 +58,8 @@ class Digester:
     def of(self, *parts: object) -> str:
         return hmac.digest(self._key, ascii(parts).encode(), "sha256").hex()[:16]
 
-    def of_file(self, name: str, path: str, version: Version) -> str:
-        """The content counts where that is cheap, so that saving the same again is no change."""
+    def of_file(self, name: str, path: str, version: FileVersion) -> str:
+        """A file's digest. It is of the content where that is cheap, so a re-save is no change."""
         if version.size <= self._bytes_left and self._files_left:
             self._bytes_left -= version.size
             self._files_left -= 1
@@ -69,7 +69,7 @@ class Digester:
         return self.of(name, version.size, version.modified_ns)
 
 
-def _hash(path: str, version: Version) -> bytes:
+def _hash(path: str, version: FileVersion) -> bytes:
     content = hashlib.sha256()
     with Path(path).open("rb") as file:
         while piece := file.read(2**20):
@@ -82,8 +82,8 @@ def _hash(path: str, version: Version) -> bytes:
 _remembered_hash = functools.lru_cache(maxsize=2**16)(_hash)
 
 
-def _is_settled(version: Version) -> bool:
-    """Whether the file system's clock has ticked since, so that another write would show."""
+def _is_settled(version: FileVersion) -> bool:
+    """Whether the file system's clock has ticked since the write, so that another would show."""
     tick_ns = 2 * 10**7 if version.changed_ns % 10**9 else 2 * 10**9
     return abs(time.time_ns() - version.changed_ns) > tick_ns
 

@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from flox.client.data_files.digests import version_of
+from flox.client.data_files.listing import CODE_SUFFIXES
 from flox.client.data_files.manifest import Manifest
-from flox.client.data_files.sorting import Seen, sources_of
-from flox.client.data_files.tree import CODE_SUFFIXES
+from flox.client.data_files.selection import FileAccesses, sources_of
 from flox.client.folders import state_root
 from flox.core.disclosure import is_withholding
 from flox.core.messages import Request
@@ -33,17 +33,19 @@ _EVENTS = frozenset({"open", "sqlite3.connect", "os.rename", "os.listdir", "os.s
 _PATH = (str, bytes, os.PathLike, type(None))
 
 
-class _Watch:
+class _AccessRecorder:
+    """Records the files that one task opens, and the folders that it lists."""
+
     def __init__(self, path_dir: object) -> None:
         self.path_dir = path_dir if isinstance(path_dir, str) else None
-        self.seen = Seen({}, set(), set(), set())
+        self.seen = FileAccesses({}, set(), set(), set())
         self.is_loading = True
 
     @property
     def is_on(self) -> bool:
         return self.is_loading or len(self.seen.read_later) < _MOST_READ_LATER
 
-    def see(self, event: str, path: str, flags: int) -> None:
+    def record(self, event: str, path: str, flags: int) -> None:
         if event in ("os.listdir", "os.scandir"):
             if self.is_loading:
                 self.seen.listed.add(path)
@@ -62,37 +64,38 @@ class _Watch:
         return False
 
 
-_current: ContextVar[_Watch | None] = ContextVar("flox_data_watch", default=None)
+_current: ContextVar[_AccessRecorder | None] = ContextVar("flox_data_watch", default=None)
 #: A thread that a task starts has no context. In a worker, what it reads in `path_dir` counts.
-_in_worker: set[_Watch] = set()
+_in_worker: set[_AccessRecorder] = set()
 
 
 def loads_with_own_code(client: object, trainer: Trainer) -> bool:
+    """Whether the user's code finds the data, and may do so where the audit hook cannot see."""
     return not (type(client).__module__.startswith("flox.") and trainer.needs_data)
 
 
 @contextmanager
 def watching_data(request: Request, *, own_code: bool, in_worker: bool) -> Iterator[dict[str, str]]:
-    """Once the block has ended well, the dict holds the fingerprint, if files were read."""
+    """Record the files that the block reads. After a success, the dict has their fingerprint."""
     facts: dict[str, str] = {}
     if not request.comes_with_model or request.config.get("data_source") == "framework":
         yield facts
         return
-    _listen()
-    token = _current.set(watch := _Watch(request.config.get("path_dir")))
+    _add_audit_hook()
+    token = _current.set(recorder := _AccessRecorder(request.config.get("path_dir")))
     if in_worker:
-        _in_worker.add(watch)
+        _in_worker.add(recorder)
     try:
         yield facts
     finally:
-        _in_worker.discard(watch)
+        _in_worker.discard(recorder)
         _current.reset(token)
-    if watch.seen.read or watch.seen.listed or (own_code and watch.path_dir):
+    if recorder.seen.read or recorder.seen.listed or (own_code and recorder.path_dir):
         with suppress(OSError, RuntimeError):  # The working folder is gone, or there is no home.
-            facts |= _fingerprint(request, watch.seen, own_code)
+            facts |= _fingerprint(request, recorder.seen, own_code)
 
 
-def _fingerprint(request: Request, seen: Seen, own_code: bool) -> dict[str, str]:
+def _fingerprint(request: Request, seen: FileAccesses, own_code: bool) -> dict[str, str]:
     if not (sources := sources_of(request, seen, search_path_dir=own_code)):
         return {}
     written = [str(working_directory.absolute(path)) for path in seen.written]
@@ -104,13 +107,13 @@ def _fingerprint(request: Request, seen: Seen, own_code: bool) -> dict[str, str]
 
 
 def data_is_loaded() -> None:
-    """A file that the task opens from here on is data only if it is one of many in `path_dir`."""
-    if watch := _current.get():
-        watch.is_loading = False
+    """End the loading. A file opened later is data only if it is one of many in `path_dir`."""
+    if recorder := _current.get():
+        recorder.is_loading = False
 
 
 @functools.cache  # A hook cannot be removed, so a process adds it once.
-def _listen() -> None:
+def _add_audit_hook() -> None:
     sys.addaudithook(_on_event)
 
 
@@ -123,16 +126,16 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     path = "." if given is None else os.fsdecode(given)
     if path.startswith("/proc/"):  # Each task reads its memory use there.
         return
-    watches = [watch for watch in ([own] if own else list(_in_worker)) if watch.is_on]
-    if watches and not _is_importing():
+    recorders = [recorder for recorder in ([own] if own else list(_in_worker)) if recorder.is_on]
+    if recorders and not _is_importing():
         path = working_directory.opened(path)
-        for watch in watches:
-            if own or watch.is_in_path_dir(path):
-                watch.see(event, path, arguments[2] if event == "open" else 0)
+        for recorder in recorders:
+            if own or recorder.is_in_path_dir(path):
+                recorder.record(event, path, arguments[2] if event == "open" else 0)
 
 
 def _is_importing() -> bool:
-    """What a module reads as it is imported, it reads only in a worker's first task."""
+    """Whether an import is under way. What it reads, it reads only in a worker's first task."""
     frame = sys._getframe().f_back
     while frame and not frame.f_code.co_filename.startswith("<frozen importlib._bootstrap"):
         if frame.f_globals.get("__name__") == "flox.client.entry":

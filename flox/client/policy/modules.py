@@ -17,16 +17,16 @@ from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
 from flox.core.errors import PolicyError
-from flox.transfer.code.importing import TextLoader, switch_to, take_modules
-from flox.transfer.code.libraries import (
+from flox.transfer.code.modules.importing import TextLoader, switch_to, take_modules
+from flox.transfer.code.modules.libraries import (
     file_digest,
     is_framework,
     is_library,
     release_of,
     source_digest,
 )
-from flox.transfer.code.origins import Origin, find_origin
-from flox.transfer.code.package import Package, Study
+from flox.transfer.code.modules.origins import Origin, find_origin
+from flox.transfer.code.package import ModuleInventory, Package
 
 _IMPORT_MACHINERY = {"importlib", "_frozen_importlib", "_frozen_importlib_external", "pkgutil"}
 
@@ -48,7 +48,7 @@ class StudyModules:
     generation: ClassVar = 0
 
     def __init__(self, package: Package, allowed_code: tuple[str, ...]) -> None:
-        study = package.study or Study(modules={}, imported=[], others={})
+        study = package.inventory or ModuleInventory(modules={}, imported=[], others={})
         sent = {
             name: source_digest(module["source"])
             for name, module in package.modules.items()

@@ -87,7 +87,7 @@ class SiteGuard(Guard):
         names = sorted(str(name)[:200] for name in package.names)[:100]
         route = package.route if self._policy.allow_shipped_code else "installed"
         # The digests of the controller's modules say what ran only where they are compared.
-        ran = package._replace(study=None) if self._policy.allow_shipped_code else package
+        ran = package._replace(inventory=None) if self._policy.allow_shipped_code else package
         digest = checksum([json.dumps(ran.to_json(), sort_keys=True).encode()])
         self._line["code"] = {"route": route, "digest": digest, "names": names}
         self._files.distrust(package.objects)

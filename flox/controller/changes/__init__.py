@@ -1,1 +1,1 @@
-"""Telling whether a run is asked the same question as before, and recording it if not."""
+"""Finding and recording changes to a run's settings, code and data when it is run again."""

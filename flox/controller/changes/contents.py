@@ -1,4 +1,4 @@
-"""What decides an object's behaviour: by default, all that pickling it would save.
+"""Taking an object apart into what decides its behaviour: by default, all that a pickle saves.
 
 The exceptions are objects whose pickle differs from process to process.
 """
@@ -22,8 +22,8 @@ from typing import Any
 import numpy as np
 
 from flox.backends.base import Backend
-from flox.controller.changes.code import is_library
 from flox.core.weights import Array
+from flox.transfer.code.modules.libraries import counts_by_version
 from flox.transfer.code.reductions import portable_recipe
 
 _PIECE_BYTES = 2**24
@@ -31,7 +31,7 @@ LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 
 def array_digest(array: Array) -> str:
-    """Of every value, in whatever layout, with no copy of a large array in memory."""
+    """A digest of every value, in whatever layout, made without copying a large array."""
     content = hashlib.sha256(ascii((array.dtype.name, array.dtype.descr, array.shape)).encode())
     rows = np.atleast_1d(array)
     step = max(1, _PIECE_BYTES * len(rows) // max(rows.nbytes, 1))
@@ -41,7 +41,7 @@ def array_digest(array: Array) -> str:
 
 
 def contents_of(value: Any) -> dict[str, Any]:
-    """Its parts by name. Attributes start with a dot. Raises if it cannot be taken apart."""
+    """An object's parts by name, attributes with a leading dot. Raises if it cannot be read."""
     kind: Any = type(value)
     if (special := _special_contents(value)) is not None:
         return {"type": kind, **special}
@@ -64,7 +64,7 @@ def contents_of(value: Any) -> dict[str, Any]:
 
 
 def is_address(value: object) -> bool:
-    """Whether it is the `id` of an object, by which libraries keep track of theirs."""
+    """Whether a value is the `id` of an object, by which libraries keep track of theirs."""
     if type(value) is not int or value < 2**40 or value % 8:
         return False
     return any(abs(value - id(sample)) < 2**35 for sample in (is_address, Backend))
@@ -85,7 +85,7 @@ def holds_plainly(value: Any, attribute: str) -> bool:
     return False
 
 
-def is_written(name: str, member: object) -> bool:
+def is_user_defined(name: str, member: object) -> bool:
     """Whether a class has the member from its author, and not from Python's own bookkeeping."""
     if name.startswith("__") and name.endswith("__"):
         is_method = type(member) in (FunctionType, staticmethod, classmethod, property)
@@ -142,7 +142,7 @@ def _is_output(value: object) -> bool:
 
 
 def _tensor(tensor: Any) -> dict[str, Any]:
-    """Without its device and gradient. Its pickle holds the address of its memory."""
+    """A tensor's parts, without its device and gradient. Its pickle holds a memory address."""
     torch, plain = sys.modules["torch"], tensor.detach().cpu()
     facts = {"facts": (str(plain.dtype), tuple(plain.shape), tensor.requires_grad)}
     if plain.layout != torch.strided:
@@ -155,7 +155,7 @@ def _tensor(tensor: Any) -> dict[str, Any]:
 
 
 def _layer(layer: Any) -> dict[str, Any]:
-    """Without the names that Keras numbers as it goes. Its pickle holds the time of day."""
+    """A Keras layer's parts, without the names that Keras numbers. Its pickle holds the time."""
     config = [layer.get_config(), layer.get_compile_config() if hasattr(layer, "fit") else None]
     names = {name: index for index, name in enumerate(dict.fromkeys(_names_in(config)))}
     sublayers = list(getattr(layer, "layers", ()))
@@ -164,7 +164,7 @@ def _layer(layer: Any) -> dict[str, Any]:
         name: part
         for name, part in vars(layer).items()
         if inspect.isfunction(part)
-        and not is_library(str(part.__globals__.get("__name__")))
+        and not counts_by_version(str(part.__globals__.get("__name__")))
         and name not in ("build", "call")
     }
     parts = {"config": _renamed(config, names), "weights": list(layer.weights), "layers": sublayers}

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from flox.client.data_files import DATA_FINGERPRINT
-from flox.client.data_files.manifest import Manifest, key_of
+from flox.client.data_files.manifest import Manifest, is_only_a_new_cache, key_of
 from flox.controller.changes.fingerprints import Comparison
 from flox.controller.setup.federation import Federation
 from flox.core.config import Config
@@ -27,7 +27,9 @@ _SPLITS = {"train": "training", "evaluate": "test"}
 Change: TypeAlias = dict[str, Any]
 
 
-class _Report(NamedTuple):
+class _DataReport(NamedTuple):
+    """The fingerprint that one task reported, from its row of tasks.csv."""
+
     round: int
     time: str
     endpoint: str
@@ -60,7 +62,7 @@ def data_changes(folder: Path, last_round: int, of_settings: Sequence[Change]) -
         moved = moves[f"endpoints.{report.endpoint}.path_dir"]
         series = report.name, key, bisect_right(moved, report.round)
         before, latest[series] = latest.get(series, now), now
-        if before != now and not _follows(folder, before, now):
+        if before != now and not is_only_a_new_cache(folder, before, now):
             rounds[report.round].add(report.name, before, now, f"{report.subject} has changed")
         elif first_keys.setdefault(report.name, key) not in (key, None):
             first_keys[report.name] = None  # Once is enough.
@@ -73,13 +75,8 @@ def data_changes(folder: Path, last_round: int, of_settings: Sequence[Change]) -
     ]
 
 
-def _follows(folder: Path, before: str, now: str) -> bool:
-    earlier, later = Manifest.load(folder, before), Manifest.load(folder, now)
-    return earlier is not None and later is not None and later.follows_from(earlier)
-
-
 def opened_files(folder: Path, last_round: int) -> set[str]:
-    """The paths of those that each endpoint last read, where it has listed them."""
+    """The paths of the files that each endpoint last read, where it has listed them."""
     latest = {r.name: r.fingerprint for r in _reports(folder, last_round, with_fingerprint=True)}
     manifests = (Manifest.load(folder, found) for found in set(latest.values()) if found)
     sources = (source for manifest in manifests if manifest for source in manifest.digests)
@@ -92,7 +89,7 @@ def compare_data(
     federation: Federation, folder: Path, last_round: int, config: Config, result: Comparison
 ) -> None:
     """Look again at the files that each endpoint last read, where they can be seen from here."""
-    latest: dict[str, _Report] = {}
+    latest: dict[str, _DataReport] = {}
     for report in _reports(folder, last_round, with_fingerprint=False):
         if report.fingerprint or report.name not in latest:
             latest[report.name] = report
@@ -112,7 +109,7 @@ def compare_data(
         result.unknown.append(f"the data of endpoint {some_of(list(unseen))}")
 
 
-def _reports(folder: Path, last_round: int, *, with_fingerprint: bool) -> Iterator[_Report]:
+def _reports(folder: Path, last_round: int, *, with_fingerprint: bool) -> Iterator[_DataReport]:
     columns = ("round", "status", "kind", "receive_timestamp", "endpoint", DATA_FINGERPRINT)
     rows = _cells(folder / TASKS, columns, only_if_whole=with_fingerprint)
     for number, status, kind, time, name, given in rows:
@@ -120,11 +117,11 @@ def _reports(folder: Path, last_round: int, *, with_fingerprint: bool) -> Iterat
             fingerprint = given if _WELL_FORMED.fullmatch(given) else None
             if int(number) <= last_round and (fingerprint or not with_fingerprint):
                 endpoint = str(from_cell(name, text_column=True))
-                yield _Report(int(number), time, endpoint, _SPLITS[kind], fingerprint)
+                yield _DataReport(int(number), time, endpoint, _SPLITS[kind], fingerprint)
 
 
 def _cells(path: Path, columns: Sequence[str], *, only_if_whole: bool) -> Iterator[list[str]]:
-    """Just those columns, as text: parsing every cell of a large run's tasks takes seconds."""
+    """Some columns of a table, as text. Parsing every cell of a large run's tasks takes seconds."""
     rows = csv.reader(line.decode("utf-8-sig", "replace") for line in read_lines(path))
     try:
         header = next(rows, [])

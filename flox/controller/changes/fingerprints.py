@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+from flox.controller.changes.digest_tree import DigestNode, Place, differing, without
 from flox.controller.changes.named_files import NamedFiles
-from flox.controller.changes.nodes import Node, Place, differing, without
-from flox.controller.changes.walk import ITSELF, Walk
+from flox.controller.changes.walk import ITSELF, ValueWalk
 from flox.controller.setup.federation import Federation
 from flox.core.encoding import checksum, encode
 from flox.core.weights import Weights
@@ -24,12 +24,14 @@ from flox.display.wording import some_of
 _HINT_DIGITS = 3
 _MOST_PLACES = 500
 _MOST_PLACES_SOUGHT = 20_000
-#: Raise the number with any change to what `Walk` gives. Bytecode differs between Pythons.
-_METHOD = f"1-{importlib.util.MAGIC_NUMBER.hex()}"
+#: Raise the number with any change to what `ValueWalk` gives. Bytecode differs between Pythons.
+_METHOD = f"2-{importlib.util.MAGIC_NUMBER.hex()}"
 
 
 @dataclass
 class Comparison:
+    """How the present settings, code and data differ from those of a stored run."""
+
     #: By dotted name, with "from" and "to". A change of a digest also says "what" it was.
     changed: dict[str, dict[str, Any]] = field(default_factory=dict)
     #: What may or may not have changed.
@@ -41,7 +43,7 @@ class Comparison:
         self.changed[f"{name}.fingerprint"] = {"from": before, "to": after, "what": what}
 
 
-def holders_of_code(federation: Federation) -> dict[str, object]:
+def settings_with_code(federation: Federation) -> dict[str, object]:
     config = federation.config
     return {
         "trainer": federation.trainer,
@@ -56,17 +58,19 @@ def holders_of_code(federation: Federation) -> dict[str, object]:
 
 
 class Fingerprints:
-    """Of a federation's settings as they are at this moment."""
+    """Digests of a federation's present settings, and of the code and files behind them."""
 
     def __init__(self, federation: Federation) -> None:
         self._federation = federation
-        holders = holders_of_code(federation).items()
-        self._walks = {name: Walk(value, name) for name, value in holders if value is not None}
+        holders = settings_with_code(federation).items()
+        self._walks = {name: ValueWalk(value, name) for name, value in holders if value is not None}
         self._files = NamedFiles(federation, self._walks.values())
+        #: The folders on this machine that the user's code or the config names.
+        self.named_folders = self._files.folders
         self._libraries = {n: v for w in self._walks.values() for n, v in w.libraries.items()}
 
     def stored(self, model: Weights) -> dict[str, Any]:
-        """For run.json. `model` is the initial one."""
+        """The entry for run.json. `model` is the initial one."""
         return {
             "method": _METHOD,
             "host": platform.node(),
@@ -75,10 +79,6 @@ class Fingerprints:
             "files": self._files.stored(),
             "settings": {name: _stored(walk.tree) for name, walk in self._walks.items()},
         }
-
-    @property
-    def named_folders(self) -> list[str]:
-        return self._files.folders
 
     @property
     def have_users_code(self) -> bool:
@@ -109,8 +109,8 @@ class Fingerprints:
             self._compare_models(stored, model, result)
         return result
 
-    def allow_for_the_run(self, stored: dict[str, Any], *, except_for: Iterable[str] = ()) -> None:
-        """Note what has changed since this moment: a log that the run fills is no new question."""
+    def note_run_changes(self, stored: dict[str, Any], *, except_for: Iterable[str] = ()) -> None:
+        """Note in `stored` what the run has changed, such as a log, so that it is no edit."""
         now = Fingerprints(self._federation)
         now._files.drop_changed(stored["files"])
         if stored["method"] != _METHOD:
@@ -120,12 +120,12 @@ class Fingerprints:
             found = dict(islice(differing(before, after), _MOST_PLACES_SOUGHT))
             if found and not any(found.values()):  # Only the user replaces code.
                 old = stored["settings"][name]
-                places = _fewer({*found, *map(tuple, old["changed_by_the_run"])})
+                places = _coarsened({*found, *map(tuple, old["changed_by_the_run"])})
                 digests = [old["digests"][0], after.digest]
                 stored["settings"][name] = _stored(before, places) | {"digests": digests}
 
     def _compare_models(self, stored: dict[str, Any], model: Weights, result: Comparison) -> None:
-        """This notices what the trainer builds its model from, wherever it finds that."""
+        """Compare the initial models, which reveals inputs of the trainer that no walk found."""
         before, after = stored["initial_model"], _model_digest(model)
         is_given = self._federation.initial_weights is not None
         if before == after or is_given or stored["settings"]["trainer"]["changed_by_the_run"]:
@@ -139,7 +139,7 @@ class Fingerprints:
 
 
 def is_well_formed(stored: object) -> bool:
-    """Whether it has the shape that `Fingerprints.stored` gives, with the round that it is from."""
+    """Whether an entry of run.json has the shape of `Fingerprints.stored`, with its round."""
     match stored:
         case {
             "from_round": int(),
@@ -148,7 +148,7 @@ def is_well_formed(stored: object) -> bool:
             "files": {"key": _, "digests": dict()},
             "settings": dict(settings),
         }:
-            parts = _stored(Node("")).keys()
+            parts = _stored(DigestNode("")).keys()
             return method != _METHOD or all(
                 isinstance(setting, dict) and setting.keys() == parts
                 for setting in settings.values()
@@ -156,7 +156,7 @@ def is_well_formed(stored: object) -> bool:
     return False
 
 
-def _stored(tree: Node, changed_by_the_run: Iterable[Place] = ()) -> dict[str, Any]:
+def _stored(tree: DigestNode, changed_by_the_run: Iterable[Place] = ()) -> dict[str, Any]:
     places = sorted(changed_by_the_run)
     rest = without(tree, places)
     return {
@@ -167,14 +167,15 @@ def _stored(tree: Node, changed_by_the_run: Iterable[Place] = ()) -> dict[str, A
     }
 
 
-def _hints(tree: Node) -> dict[str, str]:
+def _hints(tree: DigestNode) -> dict[str, str]:
+    """A short digest of each part, with which a message can name the part that has changed."""
     parts = dict(tree.children or {})
     own = parts.pop(ITSELF).children if ITSELF in parts else None
     parts |= {f"attribute {key[1:]}": n for key, n in (own or {}).items() if key.startswith(".")}
     return {key: node.digest[:_HINT_DIGITS] for key, node in parts.items()}
 
 
-def _compare(name: str, old: dict[str, Any], walk: Walk, result: Comparison) -> None:
+def _compare(name: str, old: dict[str, Any], walk: ValueWalk, result: Comparison) -> None:
     result.unknown += walk.unreadable
     if walk.tree.digest in old["digests"]:
         result.identical.add(name)
@@ -192,7 +193,8 @@ def _compare(name: str, old: dict[str, Any], walk: Walk, result: Comparison) -> 
     result.add(name, old["digests"][0], walk.tree.digest, f"{what}: {named}" if named else what)
 
 
-def _fewer(places: set[Place]) -> set[Place]:
+def _coarsened(places: set[Place]) -> set[Place]:
+    """The places, cut back to their parents until there are few enough to store."""
     while len(places) > _MOST_PLACES and (longest := max(map(len, places))) > 1:
         places = {place[: longest - 1] for place in places}
     return places

@@ -8,17 +8,16 @@ Without this module, an edit that the stored run can reveal would go unnoticed.
 from __future__ import annotations
 
 import hashlib
-import inspect
 import platform
 from collections.abc import Iterator
-from contextlib import suppress
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
-from flox.controller.changes.fingerprints import Comparison, holders_of_code
+from flox.controller.changes.fingerprints import Comparison, settings_with_code
 from flox.controller.changes.settings import describe, differences, flattened
 from flox.controller.setup.federation import Federation
 from flox.core.secrets import without_secrets
+from flox.transfer.code.bytecode import closure_values, nested_code
 
 # Only values that cannot be a log or a cache, which change without being a setting.
 _CONSTANT_TYPES = (int, float, bool, str, bytes, type(None))
@@ -28,7 +27,7 @@ def compare(past: dict[str, Any], federation: Federation, settings: dict[str, An
     result = Comparison()
     described = {
         name: describe(value, depth=int(name == "test_data"), digest=_fingerprint)
-        for name, value in holders_of_code(federation).items()
+        for name, value in settings_with_code(federation).items()
     }
     old, new = past["settings"], dict(flattened(settings | without_secrets(described)))
     in_both = _with_parents(old) & _with_parents(new)
@@ -51,7 +50,7 @@ def _with_parents(flat: dict[str, Any]) -> set[str]:
 def _is_of_one_release(
     name: str, old: dict[str, Any], new: dict[str, Any], in_both: set[str]
 ) -> bool:
-    """Whether it is within an attribute that the same class has on only one side."""
+    """Whether a setting is within an attribute that the same class has on only one side."""
     *parts, _ = name.split(".")
     while parts and ".".join(parts) not in in_both:
         parts.pop()
@@ -61,7 +60,7 @@ def _is_of_one_release(
 
 
 def _fingerprint(value: object) -> str | None:
-    """Of a function, or of an object's class and attributes. None if the class is flox's own."""
+    """The digest of a function, or of an object's class and attributes. None for flox's own."""
     functions, constants = [value] if isinstance(value, FunctionType) else [], []
     if not functions:
         if type(value).__module__.startswith("flox."):
@@ -77,15 +76,13 @@ def _fingerprint(value: object) -> str | None:
 
 
 def _parts_of(function: FunctionType, seen: set[FunctionType]) -> Iterator[object]:
-    """Its code, the constants that it reads, and the same of the helpers beside it."""
+    """A function's code, the constants that it reads, and the same of the helpers beside it."""
     if function in seen:
         return
     seen.add(function)
     read = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):
-            read.append(cell.cell_contents)
-    for code in _codes_in(function.__code__):
+    read += closure_values(function).values()
+    for code in nested_code(function.__code__):
         yield code.co_code, code.co_names, [c for c in code.co_consts if _is_constant(c)]
         read += [function.__globals__[n] for n in code.co_names if n in function.__globals__]
     for value in read:
@@ -93,12 +90,6 @@ def _parts_of(function: FunctionType, seen: set[FunctionType]) -> Iterator[objec
             yield value
         elif isinstance(value, FunctionType) and value.__globals__ is function.__globals__:
             yield from _parts_of(value, seen)
-
-
-def _codes_in(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in filter(inspect.iscode, code.co_consts):
-        yield from _codes_in(constant)
 
 
 def _is_constant(value: object) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import platform
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ from flox.runs.cells import Row
 from flox.runs.directory import RECORD
 from flox.runs.formats import DamagedError
 
+_log = logging.getLogger(__name__)
+
 _MOST_HPARAMS_CELLS = 500_000
 
 
@@ -37,14 +40,14 @@ def as_of(record: dict[str, Any], last_round: int, folder: Path) -> dict[str, An
     for change in reversed(record["changes"]):
         if change["from_round"] > last_round:
             flat |= _values_before(change)
-    stretches = record.get("fingerprints", [])
-    if not isinstance(stretches, list) or not all(map(is_well_formed, stretches)):
+    entries = record.get("fingerprints", [])
+    if not isinstance(entries, list) or not all(map(is_well_formed, entries)):
         raise DamagedError(f"{folder / RECORD} is damaged: its fingerprints are not whole")
     return record | {
         "settings": {name: v for name, v in flat.items() if not name.startswith("versions.")},
         "versions": {name: flat[f"versions.{name}"] for name in record["versions"]},
         "changes": [c for c in record["changes"] if c["from_round"] <= last_round],
-        "fingerprints": [s for s in stretches if s["from_round"] <= max(last_round, 1)],
+        "fingerprints": [s for s in entries if s["from_round"] <= max(last_round, 1)],
     }
 
 
@@ -76,14 +79,15 @@ def continued(
     fingerprints: dict[str, Any],
     changed: dict[str, dict[str, Any]],
 ) -> dict[str, Any]:
-    """The record of a run that goes on with these settings."""
-    changes, stretches = list(past["changes"]), list(past["fingerprints"])
+    """The record of a run that resumes with these settings."""
+    changes, entries = list(past["changes"]), list(past["fingerprints"])
     if changed := changed | differences(past["versions"], versions(), "versions"):
         changes.append({"from_round": from_round, "time": utc_now(), "changed": changed})
-    if changed or not stretches or stretches[-1]["method"] != fingerprints["method"]:
-        stretches.append({"from_round": from_round, **fingerprints})
+        _log.info("the run has changed from round %d: %s", from_round, listed(changed))
+    if changed or not entries or entries[-1]["method"] != fingerprints["method"]:
+        entries.append({"from_round": from_round, **fingerprints})
     present = {"settings": settings, "versions": versions()}
-    return past | present | {"changes": changes, "fingerprints": stretches}
+    return past | present | {"changes": changes, "fingerprints": entries}
 
 
 def warn_of_unknown(found: Comparison, folder: Path) -> None:
@@ -98,13 +102,13 @@ def listed(changed: dict[str, dict[str, Any]]) -> str:
     """The changes in words. A fingerprint is mentioned only if no plain value explains it."""
     plain = {name: values for name, values in changed.items() if "what" not in values}
     explained = {f"{name.split('.')[0]}.fingerprint" for name in plain}
-    told = [f"{name} was {v['from']!r:.80} and is {v['to']!r:.80}" for name, v in plain.items()]
-    told += [v["what"] for name, v in changed.items() if "what" in v and name not in explained]
-    return some_of(told, separator="; ")
+    texts = [f"{name} was {v['from']!r:.80} and is {v['to']!r:.80}" for name, v in plain.items()]
+    texts += [v["what"] for name, v in changed.items() if "what" in v and name not in explained]
+    return some_of(texts, separator="; ")
 
 
 def hparams(record: dict[str, Any]) -> list[Row]:
-    """A row for each stretch of rounds that had the same settings, worked out backwards."""
+    """The rows of hparams.csv: one for each series of rounds that had the same settings."""
     shared: dict[str, Any] = {}
     indexes: dict[str, Any] = {}
 

@@ -5,23 +5,24 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
-from flox.client.data_files.digests import Digester, Version, version_of
-from flox.client.data_files.tree import CODE_SUFFIXES
+from flox.client.data_files.digests import Digester, FileVersion, version_of
+from flox.client.data_files.listing import CODE_SUFFIXES
 from flox.client.folders import state_root
-from flox.controller.changes.walk import Walk, could_be_a_path
+from flox.controller.changes.walk import ValueWalk, could_be_a_path
 from flox.controller.setup.federation import Federation
+from flox.datasets.listing import expanded
+from flox.transfer.code.decoding import strings_in
 
 _MOST_TEXTS = 2_000
 _MOST_FILES = 100
 
 
 class NamedFiles:
-    """They may hold data, so their digests are keyed as an endpoint's are."""
+    """Digests of the named files. These may hold data, so they are keyed as an endpoint's are."""
 
-    def __init__(self, federation: Federation, walks: Iterable[Walk]) -> None:
+    def __init__(self, federation: Federation, walks: Iterable[ValueWalk]) -> None:
         configs = [m.endpoint.config for m in federation.roster.members.values()]
         texts, words, folders = set[str](), set[str](), {""}
         for walk in walks:
@@ -31,10 +32,11 @@ class NamedFiles:
         # A config made of a script's arguments also names its log and its table of results.
         for config in [federation.config, *configs]:
             if not callable(config):
-                texts.update(_texts_in([config[key] for key in config if key in words]))
+                read = strings_in([config[key] for key in config if key in words])
+                texts.update(filter(could_be_a_path, read))
         paths = sorted(texts)[:_MOST_TEXTS]
         #: Those of the texts that are folders here.
-        self.folders = [text for text in paths if os.path.isdir(os.path.expanduser(text))]  # noqa: PTH111, PTH112
+        self.folders = [text for text in paths if os.path.isdir(expanded(text))]  # noqa: PTH112
         found = list(islice(_files(paths, sorted(folders)), _MOST_FILES))
         self._key_id, self._digests = "", {}
         if found:
@@ -59,24 +61,15 @@ class NamedFiles:
         return changed, unknown
 
     def drop_changed(self, stored: dict[str, Any]) -> None:
-        """A file that has changed during the run is likely to be its output."""
+        """Drop the digest of each file that changed during the run, and so is likely its output."""
         stored["digests"] |= dict.fromkeys(self.compare(stored)[0])
 
 
-def _files(texts: list[str], folders: list[str]) -> Iterator[tuple[str, str, Version]]:
+def _files(texts: list[str], folders: list[str]) -> Iterator[tuple[str, str, FileVersion]]:
     for text in texts:
         if text.endswith(CODE_SUFFIXES) or "\0" in text:
             continue
-        paths = (str(Path(folder, os.path.expanduser(text))) for folder in folders)  # noqa: PTH111
-        for path in paths:
+        for path in (str(folder / expanded(text)) for folder in folders):
             if version := version_of(path):
                 yield text, path, version
                 break
-
-
-def _texts_in(value: object) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for part in value.values() if isinstance(value, dict) else value:
-            yield from _texts_in(part)
-    elif isinstance(value, str) and could_be_a_path(value):
-        yield value

@@ -58,10 +58,12 @@ def settings_of(federation: Federation, initial_model: Weights) -> dict[str, Any
 
 def describe(value: Any, depth: int = 0, *, digest: Digest = lambda value: None) -> Any:
     """The type and public attributes of an object, for a person to read. It never raises."""
-    return _Describer(digest).describe(value, depth)
+    return _SettingDescriber(digest).describe(value, depth)
 
 
-class _Describer:
+class _SettingDescriber:
+    """Describes one setting, within a limit on the number of objects that it visits."""
+
     def __init__(self, digest: Digest) -> None:
         self._digest = digest
         self._objects_left = _MAX_OBJECTS
@@ -114,7 +116,7 @@ class _Describer:
 
 
 def _array(array: Array) -> str:
-    """Its dtype, its shape, and a digest of its values: of a sample of them, if it is large."""
+    """An array's dtype and shape, and a digest of its values: of a sample, if it is large."""
     shape = f"{array.dtype.name}{list(array.shape)}"
     if array.dtype.hasobject:
         return shape

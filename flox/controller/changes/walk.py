@@ -1,4 +1,4 @@
-"""Everything that a setting leads to: its attributes, its code, and all that this code reads.
+"""Digesting all that a setting leads to: its attributes, its code, and what this code reads.
 
 No value is passed over for its type. One that cannot be taken apart is listed as `unreadable`.
 """
@@ -11,7 +11,7 @@ import random
 import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from itertools import chain, islice
 from pathlib import PurePath
 from types import BuiltinMethodType, CodeType, FunctionType, ModuleType
@@ -19,21 +19,14 @@ from typing import Any
 
 import numpy as np
 
-from flox.controller.changes.code import code_digest, installed_release, is_library, source_digest
-from flox.controller.changes.contents import (
-    LOCKS,
-    array_digest,
-    attributes,
-    contents_of,
-    holds_plainly,
-    is_address,
-    is_written,
-)
-from flox.controller.changes.nodes import MOST_CHILDREN, Node, branch, leaf
-from flox.transfer.code.assignments import with_assignments
-from flox.transfer.code.bytecode import closure_values, global_reads, imported_names, nested_code
-from flox.transfer.code.dependencies import Dependencies, running_scripts
-from flox.transfer.code.importing import text_to_run
+from flox.controller.changes import contents
+from flox.controller.changes.contents import attributes, is_address
+from flox.controller.changes.digest_tree import MOST_CHILDREN, DigestNode, branch, leaf, merged
+from flox.transfer.code import bytecode
+from flox.transfer.code.modules.assignments import with_assignments
+from flox.transfer.code.modules.dependencies import Dependencies, running_scripts
+from flox.transfer.code.modules.importing import text_to_run
+from flox.transfer.code.modules.libraries import counts_by_version, installed_release
 
 #: The key of the setting's own node, beside those of the definitions and variables.
 ITSELF = "itself"
@@ -46,12 +39,15 @@ _MOST_PLAIN_DEPTH = 6
 _MADE_AT_RUN_TIME = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 _CONTAINERS = ("argparse", "builtins", "collections", "functools", "types")
 _ADDRESS = leaf("an", "address")
-_LOCK = leaf("lock")._replace(is_live=True)
+_LOCK = leaf("lock")._replace(is_process_local=True)
 _FINDS_BY_NAME = ("globals", "eval", "exec", "__import__")
 
 
-class Walk:
-    """`tree` has a node for the value, and one for each class, variable and module by its name."""
+class ValueWalk:
+    """A walk through a value and all that it refers to, which gives a tree of digests.
+
+    `tree` has a node for the value, and one for each class, variable and module by its name.
+    """
 
     def __init__(self, value: object, name: str) -> None:
         self.unreadable: dict[str, None] = {}
@@ -63,51 +59,51 @@ class Walk:
         #: The names and texts in the user's code, among which are the config keys that it reads.
         self.words: set[str] = set()
         self._dependencies = Dependencies(running_scripts())
-        self._is_library = cache(is_library)
-        self._done: dict[int, tuple[object, Node]] = {}
-        self._under_way: dict[int, int] = {}
+        self._is_library = cache(counts_by_version)
+        self._done: dict[int, tuple[object, DigestNode]] = {}
+        self._in_progress: dict[int, int] = {}
         self._queued: dict[object, object] = {}
-        self._queue: deque[tuple[str, Callable[[], Node]]] = deque()
+        self._queue: deque[tuple[str, Callable[[], DigestNode]]] = deque()
 
         # Two things may share a name, as a class does with the one that a rerun cell replaced.
-        found: dict[str, dict[str, Node]] = defaultdict(dict)
+        found: dict[str, dict[str, DigestNode]] = defaultdict(dict)
         self._queue.append((ITSELF, partial(self._node, value)))
         while self._queue:
             key, read = self._queue.popleft()
             self._reading = name if key == ITSELF else f"the {key}"
-            node = self._tolerantly(read, "value")
+            node = self._try_reading(read, "value")
             found[key].setdefault(node.digest, node)
-        parts = {key: _merged(list(nodes.values())) for key, nodes in found.items()}
+        parts = {key: merged(list(nodes.values())) for key, nodes in found.items()}
         self.tree = branch(dict(sorted((parts | self._modules()).items())))
         self._done.clear()
 
-    def _node(self, value: Any) -> Node:
+    def _node(self, value: Any) -> DigestNode:
         if type(value) in _PLAIN:
             self._note_texts([value])
             return _ADDRESS if is_address(value) else leaf(value)
         if id(value) in self._done:
             return self._done[id(value)][1]
-        if id(value) in self._under_way:
-            return leaf("cycle", len(self._under_way) - self._under_way[id(value)])
-        if len(self._under_way) >= _MOST_DEPTH or len(self._done) >= _MOST_VALUES:
-            return self._give_up("is too large to go through")
-        self._under_way[id(value)] = len(self._under_way)
-        node = self._tolerantly(partial(self._take_apart, value), type(value).__name__)
-        del self._under_way[id(value)]
+        if id(value) in self._in_progress:
+            return leaf("cycle", len(self._in_progress) - self._in_progress[id(value)])
+        if len(self._in_progress) >= _MOST_DEPTH or len(self._done) >= _MOST_VALUES:
+            return self._mark_unreadable("is too large to go through")
+        self._in_progress[id(value)] = len(self._in_progress)
+        node = self._try_reading(partial(self._take_apart, value), type(value).__name__)
+        del self._in_progress[id(value)]
         self._done[id(value)] = value, node  # Keeping it keeps its id from being used again.
         return node
 
-    def _tolerantly(self, read: Callable[[], Node], kind: str) -> Node:
+    def _try_reading(self, read: Callable[[], DigestNode], kind: str) -> DigestNode:
         try:
             return read()
         except Exception:  # The user's `__reduce__` or `__getattr__` may raise anything.
-            return self._give_up(f"holds an unreadable {kind}")
+            return self._mark_unreadable(f"holds an unreadable {kind}")
 
-    def _give_up(self, why: str) -> Node:
+    def _mark_unreadable(self, why: str) -> DigestNode:
         self.unreadable[f"{self._reading}, which {why}"] = None
         return leaf(why)
 
-    def _take_apart(self, value: Any) -> Node:
+    def _take_apart(self, value: Any) -> DigestNode:
         kind = type(value)
         if kind in (bytes, bytearray, memoryview):
             return leaf(hashlib.sha256(value).hexdigest())
@@ -120,53 +116,54 @@ class Walk:
         if kind in (np.ndarray, np.memmap):
             if value.dtype.hasobject:
                 return self._node((value.shape, value.ravel().tolist()))
-            return leaf(array_digest(value))
+            return leaf(contents.array_digest(value))
         if issubclass(kind, ModuleType):
             return self._module(value)
         if issubclass(kind, PurePath):
             return self._node(("path", str(value)))
         if kind is CodeType:
-            return Node(code_digest(value), is_code=True)
+            return DigestNode(bytecode.code_digest(value), is_code=True)
         if callable(value) and (name := self._name_in_library(value)):
             return leaf(name)
         if kind is FunctionType:
             return self._function(value)
         if issubclass(kind, type):
-            self._later(id(value), f"class {value.__name__}", self._class, value)
+            self._enqueue(id(value), f"class {value.__name__}", self._class, value)
             return leaf("class", value.__qualname__)
         return self._object(value)
 
-    def _object(self, value: Any) -> Node:
+    def _object(self, value: Any) -> DigestNode:
         kind, known = type(value), len(self.unreadable)
-        if issubclass(kind, LOCKS):
+        problem = f"holds an unreadable {kind.__name__}"
+        if issubclass(kind, contents.LOCKS):
             return _LOCK
         try:
-            node = self._named(contents_of(value))
+            node = self._named(contents.contents_of(value))
         except Exception:  # What it shows of itself still counts.
-            self._give_up(f"holds an unreadable {kind.__name__}")
+            self._mark_unreadable(problem)
             node = self._named({"type": kind, **attributes(getattr(value, "__dict__", {}))})
-            node = node._replace(is_live=True)
+            node = node._replace(is_process_local=True)
         library = str(kind.__module__).partition(".")[0]
-        if not node.is_live or library in _CONTAINERS:
+        if not node.is_process_local or library in _CONTAINERS:
             return node
         if library == "flox" or not self._is_library(kind.__module__):
-            return node._replace(is_live=False)
+            return node._replace(is_process_local=False)
         # A writer of logs or a client of a service: its state holds times, addresses and ids.
         while len(self.unreadable) > known:
             self.unreadable.popitem()
-        return self._give_up(f"holds an unreadable {kind.__name__}")._replace(is_live=True)
+        return self._mark_unreadable(problem)._replace(is_process_local=True)
 
-    def _named(self, parts: dict[str, Any]) -> Node:
+    def _named(self, parts: dict[str, Any]) -> DigestNode:
         return branch({name: self._node(part) for name, part in parts.items()})
 
-    def _dict(self, entries: dict[Any, Any]) -> Node:
+    def _dict(self, entries: dict[Any, Any]) -> DigestNode:
         nodes = {"type": leaf("dict")}
         for key, value in entries.items():
             name = f"[{self._node(key).digest[:12]}]"  # Unequal objects may have the same contents.
             nodes[f"{name}{len(nodes)}" if name in nodes else name] = self._node(value)
         return branch(nodes, has_named_keys=bool(entries) and all(type(k) is str for k in entries))
 
-    def _sequence(self, items: list[Any] | tuple[Any, ...]) -> Node:
+    def _sequence(self, items: list[Any] | tuple[Any, ...]) -> DigestNode:
         if _PLAIN.issuperset(map(type, items)) and not any(map(is_address, items[:100])):
             self._note_texts(items[:100])
             return leaf(items)
@@ -186,18 +183,18 @@ class Walk:
             return None
         return name
 
-    def _module(self, module: ModuleType) -> Node:
+    def _module(self, module: ModuleType) -> DigestNode:
         if self._dependencies.name_of(module):
             return leaf("module", module.__name__)  # The user's own count by their source.
         shown = {name: part for name, part in vars(module).items() if not name.startswith("__")}
         return self._named(attributes(shown))
 
-    def _class(self, cls: type) -> Node:
-        members = {name: part for name, part in vars(cls).items() if is_written(name, part)}
+    def _class(self, cls: type) -> DigestNode:
+        members = {name: v for name, v in vars(cls).items() if contents.is_user_defined(name, v)}
         return self._named({"bases": cls.__bases__, "type": type(cls), **attributes(members)})
 
-    def _function(self, function: FunctionType) -> Node:
-        namespace, closure = function.__globals__, closure_values(function)
+    def _function(self, function: FunctionType) -> DigestNode:
+        namespace, closure = function.__globals__, bytecode.closure_values(function)
         parts = {"defaults": (function.__defaults__, function.__kwdefaults__)}
         own = {name: part for name, part in vars(function).items() if not name.startswith("__")}
         if not self._is_library(str(namespace.get("__name__"))):
@@ -214,27 +211,27 @@ class Walk:
             self.folders.add(str(PurePath(file).parent))
         self._dependencies.add_module(str(namespace.get("__name__")))
         self._dependencies.add_imports(code, namespace.get("__package__"))
-        for block in nested_code(code):
+        for block in bytecode.nested_code(code):
             texts = [constant for constant in block.co_consts if type(constant) is str]
             self._note_texts(texts)
             self.words.update(texts, block.co_names, block.co_varnames)
             if {"environ", "getenv"}.intersection(block.co_names):
                 for name in set(texts).intersection(os.environ):
-                    self._later(name, f"environment variable {name}", leaf, os.environ[name])
-            if "import_module" in block.co_names and not any(imported_names(block, None)):
-                self._give_up("imports a module by a computed name")
-            for first, *rest in global_reads(block):
-                if first in namespace:
-                    self._variable(namespace, first, rest)
-                elif first in _FINDS_BY_NAME:
-                    self._give_up(f"calls {first}()")
+                    self._enqueue(name, f"environment variable {name}", leaf, os.environ[name])
+            if "import_module" in block.co_names and not any(bytecode.imported_names(block, None)):
+                self._mark_unreadable("imports a module by a computed name")
+        for first, *rest in bytecode.global_reads(code):
+            if first in namespace:
+                self._variable(namespace, first, rest)
+            elif first in _FINDS_BY_NAME:
+                self._mark_unreadable(f"calls {first}()")
 
     def _variable(self, namespace: dict[str, Any], name: str, path: list[str]) -> None:
-        """Where code reads just `args.rate`, the rest of `args` does not count."""
+        """Queue a global. Where code reads just `args.rate`, the rest of `args` does not count."""
         value = namespace[name]
         for attribute in path:
             is_library = isinstance(value, ModuleType) and self._is_library(value.__name__)
-            if (is_library and value is not sys) or not holds_plainly(value, attribute):
+            if (is_library and value is not sys) or not contents.holds_plainly(value, attribute):
                 break
             if value is sys and attribute != "argv":
                 break
@@ -245,23 +242,23 @@ class Walk:
             return
         kinds = {FunctionType: "function", ModuleType: "import"}
         kind = "name" if issubclass(type(value), type) else kinds.get(type(value), "variable")
-        self._later((id(namespace), name), f"{kind} {name}", self._node, value)
+        self._enqueue((id(namespace), name), f"{kind} {name}", self._node, value)
 
-    def _later(self, identity: object, key: str, read: Callable[[Any], Node], value: Any) -> None:
+    def _enqueue(self, identity: object, key: str, read: Callable[..., Any], value: Any) -> None:
         if identity not in self._queued:
             self._queued[identity] = value
             self._queue.append((key, partial(read, value)))
 
-    def _modules(self) -> dict[str, Node]:
+    def _modules(self) -> dict[str, DigestNode]:
         """The user's modules as endpoints get them: their files, and what was assigned since."""
         digests = {
-            f"module {name}": source_digest(text_to_run(module))
+            f"module {name}": _module_digest(text_to_run(module))
             for name, module in with_assignments(self._dependencies.modules).items()
         }
         for name in set(self._dependencies.distributions.values()):
             self.libraries[name], digest = installed_release(name)
             digests |= {f"package {name}": digest} if digest else {}
-        return {key: Node(digest, is_code=True) for key, digest in digests.items()}
+        return {key: DigestNode(digest, is_code=True) for key, digest in digests.items()}
 
     def _note_texts(self, values: Iterable[object]) -> None:
         self.texts.update(v for v in values if type(v) is str and could_be_a_path(v))
@@ -285,5 +282,6 @@ def _is_plain_throughout(items: Iterable[Any]) -> bool:
     return False
 
 
-def _merged(nodes: list[Node]) -> Node:
-    return nodes[0] if len(nodes) == 1 else branch({str(i): node for i, node in enumerate(nodes)})
+@lru_cache(maxsize=256)
+def _module_digest(source: str) -> str:
+    return bytecode.code_digest(bytecode.compile_module(source, "<module>"))

@@ -19,15 +19,15 @@ from flox.controller.dispatch.stopping import raise_if_stopped
 from flox.core.clock import Moment, awake, utc_now
 from flox.core.errors import BackendError
 from flox.core.messages import Reply, Status
-from flox.display.watcher import Slot, Watcher
+from flox.display.watcher import TaskKey, Watcher
 from flox.display.wording import duration
 
 # A notebook's interrupt, Ctrl-C on Windows and a request to stop are noticed only between waits.
 _LONGEST_WAIT = 0.25
 
 
-def slot_of(attempt: Attempt) -> Slot:
-    return Slot(attempt.member.name, attempt.task.request.kind, attempt.member.share)
+def slot_of(attempt: Attempt) -> TaskKey:
+    return TaskKey(attempt.member.name, attempt.task.request.kind, attempt.member.share)
 
 
 class Dispatcher:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import base64
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from unicodedata import east_asian_width
 
 from flox.display import palette
-from flox.display.curves import Curves, thinned
+from flox.display.curves import Curves, source_of, thinned
 from flox.display.html.markup import Html, joined, legend, paragraph, tag
 from flox.display.timeline import Timeline
 from flox.display.wording import short_name
@@ -23,7 +23,7 @@ _CHARACTER = 6.5
 
 @dataclass(frozen=True)
 class _Axis:
-    """Puts the values from `low` to `high` at the pixels from `start` to `end`."""
+    """An axis that puts the values from `low` to `high` at the pixels from `start` to `end`."""
 
     low: float
     high: float
@@ -53,9 +53,8 @@ def line_chart(title: str, curves: Curves, last_round: int, *, as_image: bool = 
     y = _Axis(max(low - margin, 0) if low >= 0 else low - margin, high + margin, _HEIGHT - 22, 6)
     rules = y.ticks(5)
     left = 10 + _CHARACTER * max(len(label) for _, label in rules)
-    x = _Axis(
-        1, max(last_round, 2, *(points[-1][0] for points in drawn.values())), left, _WIDTH - 18
-    )
+    last = max(last_round, 2, *(points[-1][0] for points in drawn.values()))
+    x = _Axis(1, last, left, _WIDTH - 18)
 
     parts = [_path((f"M{left} {at}H{x.end}" for at, _ in rules), stroke=palette.FAINT)]
     parts += [_text(label, left - 6, at + 4, "end") for at, label in rules]
@@ -69,10 +68,7 @@ def line_chart(title: str, curves: Curves, last_round: int, *, as_image: bool = 
         parts.append(tag("circle", cx=places[-1][0], cy=places[-1][1], r=2.8, fill=colour))
 
     picture = _svg(f"{title} by round", _WIDTH, _HEIGHT, parts)
-    latest = (
-        (f"{_whose(column, title)} {curves.last_score(column)}", palette.colour_of(column))
-        for column in columns
-    )
+    latest = ((f"{source_of(c)} {curves.last_score(c)}", palette.colour_of(c)) for c in columns)
     heading = tag("b", short_name(title, 30), style="margin-right:12px")
     return tag(
         "div",
@@ -93,7 +89,10 @@ def timeline_chart(timeline: Timeline) -> Html:
     x = _Axis(0, timeline.seconds or 1, left, _TIMELINE_WIDTH - 20)
     ends = (f"M{x(end)} 4V{bottom}" for _, _, end in timeline.rounds)
     parts = [_path([*ends, f"M{left} {bottom}H{x.end}"], stroke=palette.FAINT)]
-    parts += [_text("round", left - 8, 13, "end"), *_round_numbers(timeline, x)]
+    parts.append(_text("round", left - 8, 13, "end"))
+    for number, start, end in timeline.rounds:
+        if x(end) - x(start) > _CHARACTER * len(str(number)):
+            parts.append(_text(str(number), x((start + end) / 2), 13))
     parts += [_text(f"{label} s", at, bottom + 16) for at, label in x.ticks(10)]
 
     bars = defaultdict(list)
@@ -111,14 +110,8 @@ def timeline_chart(timeline: Timeline) -> Html:
     return joined([paragraph(legend(colours)), scrolling])
 
 
-def _round_numbers(timeline: Timeline, x: _Axis) -> Iterator[Html]:
-    for number, start, end in timeline.rounds:
-        if x(end) - x(start) > _CHARACTER * len(str(number)):
-            yield _text(str(number), x((start + end) / 2), 13)
-
-
 def _width(text: str) -> float:
-    """A guess in pixels, on the wide side, for only the browser knows its font."""
+    """A text's width in pixels, guessed on the wide side, as only the browser knows its font."""
 
     def of(character: str) -> float:
         if character in "MWmw@%…" or east_asian_width(character) in "WF":
@@ -126,10 +119,6 @@ def _width(text: str) -> float:
         return 8.5 if character.isupper() else 7
 
     return sum(map(of, text))
-
-
-def _whose(column: str, title: str) -> str:
-    return "" if column == title else column.partition("_")[0]
 
 
 def _text(text: str, x: float, y: float, anchor: str = "middle", fill: str = "") -> Html:
@@ -156,6 +145,6 @@ def _svg(label: str, width: int, height: int, parts: Sequence[Html]) -> Html:
 
 
 def _image(svg: Html, label: str) -> Html:
-    """A saved notebook that is not trusted loses its inline SVG, but keeps its images."""
+    """An SVG as an image, which a saved notebook keeps even if it is not trusted."""
     source = "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
     return tag("img", src=source, alt=label, style="margin:0;background-color:transparent")

@@ -1,4 +1,4 @@
-"""The parts of the report that go endpoint by endpoint: times, hardware and failures."""
+"""The parts of the report that go by endpoint: times, hardware, failures and privacy rules."""
 
 from __future__ import annotations
 
@@ -6,23 +6,15 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from flox.display import palette
+from flox.display import palette, wording
 from flox.display.curves import is_drawable
-from flox.display.html.markup import Html, bar, coloured, legend, paragraph, table, tag
+from flox.display.html import markup
+from flox.display.html.markup import MOST_ROWS, Html, left_out, paragraph, table, tag
+from flox.display.tables import grouped, updates_by_endpoint
 from flox.display.timeline import phases_of
-from flox.display.wording import (
-    counted,
-    duration,
-    natural_order,
-    number,
-    short_name,
-    shortened,
-    size,
-    some_of,
-)
+from flox.display.wording import natural_order, number, short_name, some_of
 from flox.runs.cells import Row
 
-MOST_ROWS = 30
 _PHASES = ("waiting", "transfer", "data", "training")
 _HARDWARE = {
     "host": "endpoint_platform_name",
@@ -37,8 +29,8 @@ _HARDWARE = {
 
 
 def times(tasks: Sequence[Row], whole_rounds: range) -> Iterator[Html]:
-    """Where the time of each endpoint's usual task goes, the slowest first."""
-    updates = _updates(tasks)
+    """A table of the median times of each endpoint's tasks, the slowest first."""
+    updates = updates_by_endpoint(tasks)
     if not updates:
         return
     medians = {}
@@ -51,12 +43,12 @@ def times(tasks: Sequence[Row], whole_rounds: range) -> Iterator[Html]:
 
     def cells(name: str) -> list[str]:
         shares = (seconds / longest for seconds in medians[name])
-        stack = bar(zip(shares, colours, strict=True), height=10, track=False)
+        stack = markup.bar(zip(shares, colours, strict=True), height=10, track=False)
         return [
             short_name(name, 60),
             number(len(updates[name])),
             number(updates[name][-1].get("samples_count")),
-            *map(duration, medians[name]),
+            *map(wording.duration, medians[name]),
             tag("div", stack, style="width:260px"),
         ]
 
@@ -64,14 +56,13 @@ def times(tasks: Sequence[Row], whole_rounds: range) -> Iterator[Html]:
         yield verdict
     which = f" The slowest {len(slowest)} of {len(medians):,}." if len(medians) > MOST_ROWS else ""
     yield paragraph(f"Median times of a task.{which}", colour=palette.GREY)
-    keys = [legend([entry]) for entry in zip(_PHASES, colours, strict=True)]
-    yield table(
-        ["endpoint", "updates", "rows", *keys, ""], map(cells, slowest), numbers=range(1, 7)
-    )
+    keys = [markup.legend([entry]) for entry in zip(_PHASES, colours, strict=True)]
+    headings = ["endpoint", "updates", "rows", *keys, ""]
+    yield table(headings, map(cells, slowest), numbers=range(1, 7))
 
 
 def _last_to_finish(tasks: Sequence[Row], rounds: range) -> Html | None:
-    """None for one endpoint, and for asynchronous rounds, which wait for nobody."""
+    """A sentence on who was most often last. None for one endpoint, or asynchronous rounds."""
     trained = [task for task in tasks if task["kind"] == "train" and task["round"] in rounds]
     is_alone = len({task["endpoint"] for task in trained}) < 2
     if is_alone or any(task.get("staleness") is not None for task in trained):
@@ -81,17 +72,22 @@ def _last_to_finish(tasks: Sequence[Row], rounds: range) -> Html | None:
     ((name, count),) = Counter(last_in.values()).most_common(1)
     if 2 * count <= len(last_in):
         return paragraph("No one endpoint was the last to finish in most rounds.")
-    total = counted(len(last_in), "round")
+    total = wording.counted(len(last_in), "round")
     return paragraph(tag("b", name), f" was the last to finish in {count:,} of {total}.")
 
 
 def hardware(tasks: Sequence[Row]) -> Iterator[Html]:
-    """Endpoints on the same machine share a row."""
-    alike = defaultdict(list)
-    for name, done in _updates(tasks).items():
-        alike[tuple(done[-1].get(column) for column in _HARDWARE.values())].append(name)
+    """A table of the machines, in which endpoints on the same one share a row."""
+
+    def cell(heading: str, value: object) -> str:
+        if heading == "memory" and is_drawable(value):
+            return wording.size(value)
+        return wording.shortened(number(value), 60)
+
+    latest = ((name, done[-1]) for name, done in updates_by_endpoint(tasks).items())
+    alike = grouped((tuple(map(task.get, _HARDWARE.values())), name) for name, task in latest)
     rows = [
-        [some_names(names), *map(_fact, _HARDWARE, facts)]
+        [_some_names(names), *map(cell, _HARDWARE, facts)]
         for facts, names in sorted(alike.items(), key=lambda item: natural_order(item[1][0]))
     ]
     if rows:
@@ -100,49 +96,50 @@ def hardware(tasks: Sequence[Row]) -> Iterator[Html]:
 
 
 def failures(failed: Iterable[Row]) -> Iterator[Html]:
-    """Failures with the same cause share a row, and the most frequent come first."""
-    alike = defaultdict(list)
-    for task in failed:
-        alike[task["status"], task["kind"], task["error"] or ""].append(task)
+    """A table of the failures by cause, the most frequent first."""
+    alike = grouped(((task["status"], task["kind"], task["error"] or ""), task) for task in failed)
+    most_frequent = sorted(alike.items(), key=lambda group: -len(group[1]))[:MOST_ROWS]
     rows = [
         [
-            some_names({task["endpoint"] for task in tasks}),
-            coloured(f"{status}{' in evaluation' * (kind == 'evaluate')}", palette.RED),
+            _some_names({task["endpoint"] for task in tasks}),
+            markup.coloured(f"{status}{' in evaluation' * (kind == 'evaluate')}", palette.RED),
             number(len(tasks)),
             some_of([str(n) for n in sorted({task["round"] for task in tasks})], 5),
-            tag("div", shortened(error, 600), style="overflow-wrap:anywhere;min-width:240px"),
+            markup.long_text(error, 600, ";min-width:240px"),
         ]
-        for (status, kind, error), tasks in _most_frequent(alike)
+        for (status, kind, error), tasks in most_frequent
     ]
     yield table(["endpoints", "status", "tasks", "in rounds", "cause"], rows, numbers=[2])
     yield from left_out(len(alike), "cause", "errors.log")
 
 
-def left_out(count: int, noun: str, file: str) -> Iterator[Html]:
-    if count > MOST_ROWS:
-        more = counted(count - MOST_ROWS, f"more {noun}")
-        yield paragraph(f"{more}: see {file}.", colour=palette.GREY)
-
-
-def _most_frequent(
-    groups: dict[tuple[str, str, str], list[Row]],
-) -> list[tuple[tuple[str, str, str], list[Row]]]:
-    return sorted(groups.items(), key=lambda group: -len(group[1]))[:MOST_ROWS]
-
-
-def _updates(tasks: Iterable[Row]) -> dict[str, list[Row]]:
-    by_endpoint = defaultdict(list)
-    for task in tasks:
-        if (task["kind"], task["status"]) == ("train", "ok"):
-            by_endpoint[task["endpoint"]].append(task)
-    return by_endpoint
-
-
-def some_names(names: Iterable[str]) -> str:
+def _some_names(names: Iterable[str]) -> str:
     return some_of([short_name(name, 60) for name in sorted(names, key=natural_order)], 4)
 
 
-def _fact(heading: str, value: object) -> str:
-    return (
-        size(value) if heading == "memory" and is_drawable(value) else shortened(number(value), 60)
+def site_privacy(tasks: Sequence[Row]) -> Iterator[Html]:
+    """A table of the sites' privacy rules. Those with the same numbers and rounds share a row."""
+    rounds = defaultdict(list)
+    for task in tasks:
+        norm, multiplier = task.get("site_clip_norm"), task.get("site_noise_multiplier")
+        if task["status"] == "ok" and is_drawable(norm):
+            rule = norm, multiplier if is_drawable(multiplier) else 0
+            rounds[task["endpoint"], rule].append(task["round"])
+    alike = grouped(((min(ns), max(ns), *rule), name) for (name, rule), ns in rounds.items())
+    if not alike:
+        return
+    yield paragraph(
+        "These sites' own privacy rules changed their updates before they left, so the model is "
+        "not the one that plain training would give."
     )
+    rows = [
+        [_some_names(names), f"{first}" if first == last else f"{first} to {last}", _rule(*rule)]
+        for (first, last, *rule), names in alike.items()
+    ]
+    yield table(["endpoints", "rounds", "each update"], rows[:MOST_ROWS])
+    yield from left_out(len(rows), "rule", "tasks.csv")
+
+
+def _rule(norm: float, multiplier: float) -> str:
+    noise = f"got noise of deviation {norm * multiplier:g} in each value" if multiplier else ""
+    return f"had its change clipped to a norm of at most {norm:g}, and {noise or 'got no noise'}"

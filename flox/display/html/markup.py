@@ -1,4 +1,4 @@
-"""HTML in which all is text, unless flox itself made it an element.
+"""Building HTML in which every string is escaped, unless flox itself made it an element.
 
 Styles are inline, because notebooks drop style sheets from outputs that they do not trust.
 """
@@ -6,17 +6,19 @@ Styles are inline, because notebooks drop style sheets from outputs that they do
 from __future__ import annotations
 
 import html
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from flox.display import palette
+from flox.display.wording import counted, shortened
 from flox.runs.cells import one_line
 
-#: Or a notebook would typeset whatever lies between two dollar signs.
+MOST_ROWS = 30
+#: Without these classes, a notebook would typeset whatever lies between two dollar signs.
 _NO_FORMULAS = "tex2jax_ignore mathjax_ignore"
 
 
 class Html(str):
-    """Markup. Any other string is escaped on its way into it."""
+    """A string that is already markup. Any other string is escaped on its way into one."""
 
 
 def joined(parts: Iterable[str], separator: str = "") -> Html:
@@ -24,7 +26,7 @@ def joined(parts: Iterable[str], separator: str = "") -> Html:
 
 
 def tag(name: str, /, *children: str, **attributes: object) -> Html:
-    """An attribute's underscores become hyphens, and one at its end is dropped."""
+    """An element. In an attribute's name, underscores become hyphens and a last one is dropped."""
     written = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{html.escape(one_line(str(value)))}"'
         for key, value in attributes.items()
@@ -49,12 +51,24 @@ def paragraph(*children: str, colour: str = "") -> Html:
     return tag("div", *children, style=style)
 
 
+def long_text(text: str, most: int, style: str = "") -> Html:
+    """A cell of up to `most` characters, which may wrap anywhere."""
+    return tag("div", shortened(text, most), style=f"overflow-wrap:anywhere{style}")
+
+
+def left_out(count: int, noun: str, file: str) -> Iterator[Html]:
+    """The note under a table that shows only `MOST_ROWS` of `count` rows."""
+    if count > MOST_ROWS:
+        more = counted(count - MOST_ROWS, f"more {noun}")
+        yield paragraph(f"{more}: see {file}.", colour=palette.GREY)
+
+
 def lines(texts: Iterable[str]) -> Html:
     return joined(texts, "<br>")
 
 
 def legend(colours: Iterable[tuple[str, str]], symbol: str = "■") -> Html:
-    """`colours` has each entry's text and colour."""
+    """A legend, from each entry's text and colour."""
     style = "margin-right:12px;white-space:nowrap;font-size:12px"
     entries = (tag("span", coloured(symbol, c), f" {text}", style=style) for text, c in colours)
     return joined(entries, " ")
@@ -63,7 +77,7 @@ def legend(colours: Iterable[tuple[str, str]], symbol: str = "■") -> Html:
 def table(
     headings: Sequence[str], rows: Iterable[Sequence[str]], *, numbers: Collection[int] = ()
 ) -> Html:
-    """The columns whose indexes are in `numbers` are set to the right, and never wrapped."""
+    """A table. The columns whose indexes are in `numbers` are set right, and never wrapped."""
 
     def row(kind: str, cells: Sequence[str]) -> Html:
         return tag("tr", *(cell(kind, index, content) for index, content in enumerate(cells)))
@@ -82,15 +96,15 @@ def framed(*parts: Html) -> Html:
 
 
 def bar(parts: Iterable[tuple[float, str]], *, height: int = 6, track: bool = True) -> Html:
-    """`parts` has each stretch's share of the whole width, and its colour."""
-    stretches = (
+    """A horizontal bar, from each part's share of the whole width and its colour."""
+    segments = (
         tag("div", style=f"float:left;height:{height}px;width:{share:.2%};background-color:{c}")
         for share, c in ((int(share * 1e4) / 1e4, colour) for share, colour in parts)
         if share
     )
     background = f";border-radius:3px;background-color:{palette.FAINT}" if track else ""
     style = f"height:{height}px;margin:4px 0;overflow:hidden{background}"
-    return tag("div", *stretches, style=style)
+    return tag("div", *segments, style=style)
 
 
 def _escaped(text: str) -> str:

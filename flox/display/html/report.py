@@ -1,29 +1,23 @@
-"""report.html: one file that needs no other, and no network."""
+"""Writing report.html: one file that needs no other, and no network."""
 
 from __future__ import annotations
 
-import json
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from flox.core.atomic import write_atomically
 from flox.display import palette
 from flox.display.cross_evaluation import CrossEvaluation
 from flox.display.curves import Curves, is_drawable
-from flox.display.html import caveats, endpoints
+from flox.display.html import endpoints, settings
 from flox.display.html.charts import line_chart, side_by_side, timeline_chart
-from flox.display.html.markup import Html, joined, paragraph, table, tag
+from flox.display.html.markup import Html, joined, paragraph, tag
 from flox.display.timeline import ROUNDS_SHOWN, seconds_until, timeline_of
 from flox.display.wording import (
     counted,
     duration,
     headline_metrics,
-    short_name,
-    shortened,
     size,
-    some_of,
 )
 from flox.runs.cells import Row
 from flox.runs.directory import REPORT
@@ -86,16 +80,16 @@ def _page(run: Snapshot) -> str:
         "body",
         tag("h1", run.path.name),
         _note(f"Begun {begun} UTC, with {versions}"),
-        _figures(run, curves, failure_count),
-        _section("Changes during the run", caveats.changes(record["changes"], _told)),
-        _section("Privacy at the sites", caveats.site_privacy(tasks), sample),
+        _summary(run, curves, failure_count),
+        _section("Changes during the run", settings.changes(record["changes"])),
+        _section("Privacy at the sites", endpoints.site_privacy(tasks), sample),
         _section("Learning curves", [side_by_side(_charts(run.rounds, curves))]),
         _section("Where the time goes", endpoints.times(tasks, whole_rounds), sample),
         _section("Timeline", _timeline(tasks, run.rounds, whole_rounds.start)),
         _section("Across sites", _cross_site(run.cross_site_rows())),
         _section("Failures", _failures(failed, failure_count)),
         _section("Hardware", endpoints.hardware(tasks), sample),
-        _section("Settings", _settings(record)),
+        _section("Settings", settings.settings_table(record["settings"])),
     )
     return f"<!DOCTYPE html>\n{tag('html', head, body, lang='en')}\n"
 
@@ -109,11 +103,11 @@ def _note(text: str) -> Html:
     return paragraph(text, colour=palette.GREY)
 
 
-def _figures(run: Snapshot, curves: Curves, failure_count: int) -> Html:
+def _summary(run: Snapshot, curves: Curves, failure_count: int) -> Html:
     def total(*columns: str) -> float:
         return sum(v for row in run.rounds for c in columns if is_drawable(v := row.get(c)))
 
-    figures = {
+    totals = {
         "rounds": f"{len(run.rounds):,}",
         "endpoints": f"{len(run.record['settings']['endpoints']):,}",
         "time": duration(max(seconds_until(run.rounds).values(), default=0)),
@@ -121,7 +115,7 @@ def _figures(run: Snapshot, curves: Curves, failure_count: int) -> Html:
         "failed tasks": f"{failure_count:,}",
         **{name: curves.last_score(name) for name in headline_metrics(curves.latest)},
     }
-    entries = (tag("div", tag("dt", name), tag("dd", value)) for name, value in figures.items())
+    entries = (tag("div", tag("dt", name), tag("dd", value)) for name, value in totals.items())
     return tag("dl", *entries)
 
 
@@ -159,39 +153,3 @@ def _failures(failed: Sequence[Row], count: int) -> Iterator[Html]:
     if count > len(failed):
         yield _note(f"The last {len(failed):,} of {counted(count, 'failed task')}.")
     yield from endpoints.failures(failed)
-
-
-def _settings(record: dict[str, Any]) -> Iterator[Html]:
-    settings = dict(record["settings"])
-    alike = defaultdict(list)
-    for name, own in settings.pop("endpoints").items():
-        alike[_arguments({key: value for key, value in own.items() if key != "index"})].append(name)
-    rows = [
-        (name, _told(value, name)) for name, value in settings.items() if value not in (None, {})
-    ]
-    rows += [
-        (f"endpoint {some_of([short_name(name, 60) for name in names])}", told)
-        for told, names in list(alike.items())[: endpoints.MOST_ROWS]
-    ]
-    style = "overflow-wrap:anywhere;font-family:ui-monospace,monospace;font-size:12px"
-    cells = ([name, tag("div", shortened(told, 1000), style=style)] for name, told in rows)
-    yield table(["setting", "value"], cells)
-    yield from endpoints.left_out(len(alike), "endpoint", "run.json")
-
-
-def _told(value: Any, name: str = "") -> str:
-    """A setting, much as it was written in Python."""
-    if "config" in name.split("."):  # Its keys are the user's, so "type" names no class.
-        return repr(value)
-    if isinstance(value, list):
-        return f"[{', '.join(map(_told, value))}]"
-    if not isinstance(value, dict):
-        return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else str(value)
-    return (
-        f"{value['type']}({_arguments(value)})" if "type" in value else f"{{{_arguments(value)}}}"
-    )
-
-
-def _arguments(settings: dict[str, Any]) -> str:
-    given = ((key, value) for key, value in settings.items() if value not in (None, {}))
-    return ", ".join(f"{k}={_told(v, k)}" for k, v in given if k not in ("type", "fingerprint"))

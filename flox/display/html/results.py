@@ -1,13 +1,13 @@
-"""A run, a check and a cross-site matrix as HTML tables."""
+"""A run and a cross-site matrix as HTML tables."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from flox.display import palette
 from flox.display.curves import is_drawable, lower_is_better
-from flox.display.html.markup import Html, coloured, framed, lines, output, paragraph, table, tag
+from flox.display.html.markup import Html, coloured, framed, output, paragraph, table, tag
 from flox.display.tables import rounds_excerpt
 from flox.display.wording import counted, near_path, number, short_name, shortened
 from flox.runs.snapshot import Snapshot
@@ -22,40 +22,8 @@ def run_table(run: Snapshot) -> Html:
     )
 
 
-def check_table(
-    headings: Sequence[str],
-    rows: Sequence[Sequence[list[str]]],
-    problems: Sequence[str],
-    warnings: Sequence[str],
-    verdict: str,
-) -> Html:
-    """A cell is a list of lines. A row's first has the endpoint's name and its verdict."""
-
-    def cells(row: Sequence[list[str]]) -> list[str]:
-        (name, state, *more), *others = ([shortened(line, 200) for line in cell] for cell in row)
-        colour = palette.GREEN if state == "ready" else palette.RED
-        return [lines([tag("b", name), coloured(state, colour), *more]), *map(lines, others)]
-
-    return output(
-        table(headings, map(cells, rows)),
-        *(paragraph(problem, colour=palette.RED) for problem in problems),
-        *(paragraph(f"warning: {warning}", colour=palette.ORANGE) for warning in warnings),
-        paragraph(verdict),
-    )
-
-
-def cross_site_table(
-    metric: str | None, matrix: Mapping[str, Mapping[str, Any]], which: str, problems: Sequence[str]
-) -> Html:
-    told = [paragraph(text, colour=palette.ORANGE) for text in problems]
-    if metric is None:
-        return output(*told)
-    caption = f" of each model (rows) on each endpoint's test data (columns){which}"
-    return output(paragraph(tag("b", metric), caption), _heat_map(metric, matrix), *told)
-
-
-def _heat_map(metric: str, matrix: Mapping[str, Mapping[str, Any]]) -> Html:
-    """The better a score, the stronger its colour."""
+def heat_map(metric: str, matrix: Mapping[str, Mapping[str, Any]]) -> Html:
+    """A table of scores in which the better ones have the stronger colour."""
     endpoints = list(next(iter(matrix.values())))
     shown = {model: list(scores.values()) for model, scores in matrix.items()}
     values = [value for row in shown.values() for value in row if is_drawable(value)] or [0]

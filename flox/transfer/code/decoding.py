@@ -1,4 +1,4 @@
-"""Objects from the JSON nodes that `encoding` writes.
+"""Decoding objects from the JSON nodes that `encoding` writes.
 
 None, booleans, integers, strings and finite floats stand for themselves. Any other value is a dict
 with a "kind". A node with an "id" is an object that a later "ref" node uses again.
@@ -97,6 +97,11 @@ def resolve(name: str) -> Any:
     return found
 
 
+def names_in(value: Any) -> Iterator[str]:
+    """Every name that decoding `value` resolves."""
+    return (node["name"] for node in nodes_in(value) if node.get("kind") == "name")
+
+
 def nodes_in(value: Any) -> Iterator[Node]:
     """Every node in `value`, outer ones first."""
     if isinstance(value, dict):
@@ -107,9 +112,13 @@ def nodes_in(value: Any) -> Iterator[Node]:
             yield from nodes_in(child)
 
 
-def names_in(value: Any) -> Iterator[str]:
-    """Every name that decoding `value` resolves."""
-    return (node["name"] for node in nodes_in(value) if node.get("kind") == "name")
+def strings_in(value: Any) -> Iterator[str]:
+    """Every string in nested lists and dicts, apart from the keys."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for child in value.values() if isinstance(value, dict) else value:
+            yield from strings_in(child)
 
 
 def _set_state(value: Any, state: Any) -> None:

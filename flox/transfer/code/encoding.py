@@ -1,4 +1,4 @@
-"""Objects as JSON nodes: classes and functions by name, and state as plain values.
+"""Encoding objects as JSON nodes: classes and functions by name, and state as plain values.
 
 It follows the protocol of `pickle` and `copy`, so `__getstate__` and `__reduce__` are honoured.
 Unlike a pickle, the result can be read and checked without being run, and holds no bytecode.
@@ -14,12 +14,16 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from flox.transfer.code.decoding import Node
-from flox.transfer.code.dependencies import Dependencies
+from flox.transfer.code.modules.dependencies import Dependencies
 from flox.transfer.code.reductions import portable_recipe
+
+# How an error names a part of the value at a place.
+ATTRIBUTE = "{place}.{key}"
+_ENTRY = "{place}[{key!r}]"
 
 
 class Unsendable(Exception):
-    """The value at `place`, such as "trainer.loss", cannot travel this way."""
+    """The error for a value that an encoder cannot encode. `place` is such as "trainer.loss"."""
 
     def __init__(self, place: str, reason: str, *, remedy: str | None = None) -> None:
         super().__init__(f"{place} {reason}")
@@ -63,7 +67,7 @@ class Encoder:
             return node
         if kind is dict:
             node = self._remember(value, {"kind": "dict"})
-            node["pairs"] = self._pairs(value.items(), place)
+            node["pairs"] = self._pairs(value.items(), place, _ENTRY)
             return node
         return self._encode_object(value, place)
 
@@ -112,10 +116,10 @@ class Encoder:
         if items is not None:
             node["items"] = self._items(items, place)
         if pairs is not None:
-            node["pairs"] = self._pairs(pairs, place)
+            node["pairs"] = self._pairs(pairs, place, _ENTRY)
         if type(state) is dict and id(state) not in self._seen:
             node["state"] = attributes = self._remember(state, {"kind": "dict"})
-            attributes["pairs"] = self._attributes(state, place)
+            attributes["pairs"] = self._pairs(state.items(), place, ATTRIBUTE)
         elif state is not None:
             node["state"] = self.encode(state, place)
         return node
@@ -123,16 +127,10 @@ class Encoder:
     def _items(self, items: Iterable[Any], place: str) -> list[Any]:
         return [self.encode(item, f"{place}[{index}]") for index, item in enumerate(items)]
 
-    def _pairs(self, pairs: Iterable[tuple[Any, Any]], place: str) -> list[list[Any]]:
+    def _pairs(self, pairs: Iterable[tuple[Any, Any]], place: str, path: str) -> list[list[Any]]:
         return [
-            [self.encode(key, place), self.encode(value, f"{place}[{key!r}]")]
+            [self.encode(key, place), self.encode(value, path.format(place=place, key=key))]
             for key, value in pairs
-        ]
-
-    def _attributes(self, attributes: Mapping[Any, Any], place: str) -> list[list[Any]]:
-        return [
-            [self.encode(name, place), self.encode(value, f"{place}.{name}")]
-            for name, value in attributes.items()
         ]
 
     def _remember(self, value: Any, node: Node) -> Node:

@@ -1,12 +1,15 @@
-"""The client and trainer in the form in which they travel, and how an endpoint builds them.
+"""The client and trainer in the form in which they are sent, and how an endpoint builds them.
 
 Every worker imports this, so it loads nothing of the controller's side, nor cloudpickle or `ast`.
 """
 
 from __future__ import annotations
 
+import base64
+import copyreg
 import hashlib
 import json
+import linecache
 import os
 import re
 import shlex
@@ -19,9 +22,9 @@ from typing import Any, NamedTuple, TypedDict
 from flox.core.errors import CodeError, ProtocolError
 from flox.core.version import __version__
 from flox.transfer.code.decoding import Decoder, names_in
-from flox.transfer.code.importing import ModuleSet, ShippedModule, switch_to
-from flox.transfer.code.unpickling import MINOR_VERSION, Pickle, unpickler
+from flox.transfer.code.modules.importing import ModuleSet, ShippedModule, switch_to
 
+MINOR_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 _PACKAGES_KEPT = 16
 
 #: What to install for a module, where the names differ. Each package adds what it knows.
@@ -39,10 +42,20 @@ _creating_process: dict[str, int] = {}
 _lock = threading.RLock()
 
 
-class Study(TypedDict):
-    """What a site that runs only its own installed code compares that code with."""
+class Pickle(TypedDict):
+    """Objects as a cloudpickle, which only the same minor version of Python can load."""
 
-    #: The digest of each module in the study's packages.
+    python: str
+    #: The pickle, in base64.
+    data: str
+    #: The file, number and text of each line of the pickled functions, for tracebacks.
+    lines: list[Any]
+
+
+class ModuleInventory(TypedDict):
+    """The controller's modules, for a site that runs only its own copies to compare them with."""
+
+    #: The digest of each module in the user's packages.
     modules: dict[str, str]
     #: Those of them that an import statement leads to.
     imported: list[str]
@@ -64,7 +77,7 @@ class Package(NamedTuple):
     #: The distribution that holds each installed package that the code refers to.
     distributions: dict[str, str]
     #: Outside the digest, since it also tells of modules that the objects do not use.
-    study: Study | None = None
+    inventory: ModuleInventory | None = None
 
     @classmethod
     def create(cls, **content: Any) -> Package:
@@ -83,9 +96,13 @@ class Package(NamedTuple):
     def to_json(self) -> dict[str, Any]:
         return self._asdict()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle it as a bare tuple, so that a flox with fewer fields can report its version."""
+        return copyreg._reconstructor, (Package, tuple, tuple(self))  # type: ignore[attr-defined]
+
     @property
     def route(self) -> str:
-        """How the code travels. Only "by name" runs nothing but what the endpoint has installed."""
+        """How the code is sent. Only "by name" runs nothing but what the endpoint has installed."""
         if self.pickle is not None:
             return "cloudpickle"
         return "source" if self.modules or self.definitions else "by name"
@@ -116,15 +133,15 @@ class Package(NamedTuple):
 
     def _load(self, cache_dir: Path) -> tuple[ModuleSet | None, Callable[[], dict[str, Any]]]:
         content = self.to_json()
-        del content["study"]
+        del content["inventory"]
         if content.pop("digest") != _hash(content):
             raise CodeError("the code package was damaged on its way: its digest does not match")
         _distributions.update(self.distributions)
-        make_objects = self._decode if self.pickle is None else unpickler(self.pickle)
+        make_objects = self._decode if self.pickle is None else _unpickler(self.pickle)
         # An executor may run tasks in the controller's process, whose modules are the originals.
-        at_home = _creating_process.get(self.digest) == os.getpid()
+        in_controller = _creating_process.get(self.digest) == os.getpid()
         modules = None
-        if self.modules and not at_home:
+        if self.modules and not in_controller:
             modules = ModuleSet.get(_hash(self.modules), self.modules, cache_dir)
         if len(_loaded) >= _PACKAGES_KEPT:
             del _loaded[next(iter(_loaded))]
@@ -134,7 +151,7 @@ class Package(NamedTuple):
     def _decode(self) -> dict[str, Any]:
         decoder = Decoder()
         if self.definitions:
-            from flox.transfer.code.source_decoding import SourceDecoder
+            from flox.transfer.code.source.decoding import SourceDecoder
 
             decoder = SourceDecoder(self.definitions)
         # Later nodes refer to earlier ones, and the order of keys may not survive the trip.
@@ -166,6 +183,33 @@ def missing_package_hint(error: ModuleNotFoundError) -> str:
             f"Run: {install} --upgrade {distribution}"
         )
     return f"the package {error.name!r} is not installed. Run: {install} {distribution}"
+
+
+def show_in_tracebacks(filename: str, texts: Mapping[int, str]) -> None:
+    """Give tracebacks these lines, by number, of a file that only the controller has."""
+    known = linecache.getlines(filename)
+    lines = known + ["\n"] * (max(texts) - len(known))
+    for number, text in texts.items():
+        lines[number - 1] = text
+    if lines != known:
+        linecache.cache[filename] = (0, None, lines, filename)
+
+
+def _unpickler(pickled: Pickle) -> Callable[[], dict[str, Any]]:
+    """A function that gives a fresh copy of the pickled objects."""
+    # Bytecode of another minor version does not fail cleanly: it crashes the interpreter.
+    if pickled["python"] != MINOR_VERSION:
+        raise CodeError(
+            f"the client and trainer were pickled by Python {pickled['python']}, which Python "
+            f"{MINOR_VERSION} cannot load. Use the same minor version on both sides, or move "
+            "their code into a module beside the script or notebook"
+        )
+    import pickle
+
+    for filename, number, text in pickled["lines"]:
+        show_in_tracebacks(filename, {number: text})
+    data = base64.b64decode(pickled["data"])
+    return lambda: pickle.loads(data)
 
 
 def _hash(content: Mapping[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Objects as a cloudpickle, for endpoints that run this minor version of Python."""
+"""Pickling objects with cloudpickle, for endpoints that run this minor version of Python."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ import cloudpickle
 from flox.core.errors import CodeError
 from flox.transfer.code.bytecode import nested_code
 from flox.transfer.code.decoding import resolve
-from flox.transfer.code.dependencies import Dependencies
+from flox.transfer.code.modules.dependencies import Dependencies
+from flox.transfer.code.package import MINOR_VERSION, Pickle
 from flox.transfer.code.reductions import portable_recipe
-from flox.transfer.code.unpickling import MINOR_VERSION, Pickle
 
 # cloudpickle has one list, for the whole process, of the modules that it pickles by value.
 _registry_lock = threading.Lock()
@@ -29,7 +29,7 @@ def pickled(value: Any, dependencies: Dependencies) -> Pickle:
     """`value` as a pickle. The modules that loading it takes are added to `dependencies`."""
     buffer = io.BytesIO()
     with _registry_lock, ExitStack() as registrations:
-        pickler = _Pickler(buffer, dependencies, registrations)
+        pickler = _CodePickler(buffer, dependencies, registrations)
         pickler.dump(value)
     return {
         "python": MINOR_VERSION,
@@ -38,7 +38,9 @@ def pickled(value: Any, dependencies: Dependencies) -> Pickle:
     }
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A cloudpickler that notes the modules and the source lines that its functions need."""
+
     def __init__(self, file: io.BytesIO, dependencies: Dependencies, registrations: ExitStack):
         super().__init__(file)
         self.lines: dict[tuple[str, int], str] = {}

@@ -1,8 +1,10 @@
-"""The user's client and trainer at the controller, and the choice of how they travel."""
+"""The user's client and trainer at the controller, and the choice of how to send them."""
 
 from __future__ import annotations
 
 import copy
+import json
+import logging
 import sys
 import threading
 from collections.abc import Mapping
@@ -12,13 +14,15 @@ from pathlib import Path
 from typing import Any
 
 from flox.core.errors import CodeError
-from flox.transfer.code.assignments import with_assignments
-from flox.transfer.code.culprits import blame
-from flox.transfer.code.dependencies import Dependencies, running_scripts
 from flox.transfer.code.encoding import Encoder, Unsendable
-from flox.transfer.code.package import Package
-from flox.transfer.code.study import describe_study
-from flox.transfer.code.syntax import syntax_problem
+from flox.transfer.code.modules.assignments import with_assignments
+from flox.transfer.code.modules.dependencies import Dependencies, running_scripts
+from flox.transfer.code.modules.inventory import take_inventory
+from flox.transfer.code.package import MINOR_VERSION, Package
+from flox.transfer.code.source.syntax import syntax_problem
+from flox.transfer.code.unsendable import copy_error
+
+_log = logging.getLogger(__name__)
 
 _OLDEST_PYTHON = (3, 10)
 _OUR_PYTHON = (sys.version_info.major, sys.version_info.minor)
@@ -47,20 +51,23 @@ class Program:
         try:
             copies: dict[str, Any] = self._copy(self._objects)
         except Exception as error:
-            raise blame(self._objects, self._copy, error) from error
+            raise copy_error(self._objects, self._copy, error) from error
         return copies
 
-    @property
+    @cached_property
     def portable(self) -> bool:
         """Whether every supported Python gets the same package."""
         with _packing:
-            return self._portable
+            package = self._importable
+            return package is not None and _module_problem(package, _OLDEST_PYTHON) is None
 
-    @property
+    @cached_property
     def lasting_digest(self) -> str:
-        """The same in the next process, if the code has source. That of a pickled class is not."""
-        with _packing:
-            return self._lasting_digest
+        """A digest that is the same in the next process, unless some code has no source."""
+        try:  # A pickled class differs from process to process; another Python gets its source.
+            return self.package((_OUR_PYTHON[0], _OUR_PYTHON[1] + 1)).digest
+        except CodeError:
+            return self.package().digest
 
     def package(self, python: tuple[int, int] | None = None) -> Package:
         """The package for an endpoint with that version of Python, by default this one."""
@@ -68,6 +75,7 @@ class Program:
         with _packing:
             if version not in self._packages:
                 self._packages[version] = self._pack(version)
+                _log_package(self._packages[version], version)
             return self._packages[version]
 
     def _pack(self, python: tuple[int, int]) -> Package:
@@ -75,20 +83,8 @@ class Program:
             return self._importable or self._as_pickle()
         package = self._importable or self._as_source(python)
         if problem := _module_problem(package, python):
-            raise _refusal(problem, python, "Rewrite that line")
+            raise _version_error(problem, python, "Rewrite that line")
         return package
-
-    @cached_property
-    def _portable(self) -> bool:
-        package = self._importable
-        return package is not None and _module_problem(package, _OLDEST_PYTHON) is None
-
-    @cached_property
-    def _lasting_digest(self) -> str:
-        try:
-            return self.package((_OUR_PYTHON[0], _OUR_PYTHON[1] + 1)).digest
-        except CodeError:
-            return self.package().digest
 
     @cached_property
     def _importable(self) -> Package | None:
@@ -98,7 +94,7 @@ class Program:
             objects = Encoder(dependencies).encode_all(self._objects)
         except Unsendable:
             return None
-        return _package(dependencies, objects=objects)._replace(study=describe_study(objects))
+        return _package(dependencies, objects=objects)._replace(inventory=take_inventory(objects))
 
     def _as_pickle(self) -> Package:
         from flox.transfer.code.pickling import pickled
@@ -109,19 +105,19 @@ class Program:
         except CodeError:
             raise
         except Exception as error:
-            raise blame(self._objects, lambda part: pickled(part, dependencies), error) from error
+            raise copy_error(self._objects, lambda v: pickled(v, dependencies), error) from error
 
     def _as_source(self, python: tuple[int, int]) -> Package:
-        from flox.transfer.code.source_encoding import SourceEncoder
+        from flox.transfer.code.source.encoding import SourceEncoder
 
         dependencies = Dependencies(self._scripts)
         encoder = SourceEncoder(dependencies, python)
         try:
             objects = encoder.encode_all(self._objects)
         except Unsendable as error:
-            self.package()  # If it cannot be pickled either, the versions are not to blame.
+            self.package()  # If it cannot be pickled either, the versions are not to copy_error.
             remedy = "Define it in a module beside the script or notebook"
-            raise _refusal(str(error), python, error.remedy or remedy) from error
+            raise _version_error(str(error), python, error.remedy or remedy) from error
         return _package(dependencies, objects=objects, definitions=encoder.definitions)
 
     def _copy(self, value: Any) -> Any:
@@ -141,6 +137,13 @@ def _package(dependencies: Dependencies, **content: Any) -> Package:
     )
 
 
+def _log_package(package: Package, python: tuple[int, int]) -> None:
+    if _log.isEnabledFor(logging.INFO):
+        size, modules = len(json.dumps(package)), ", ".join(package.modules) or "none"
+        message = "packed the code for Python %d.%d: %s, %d bytes, your modules: %s"
+        _log.info(message, *python, package.route, size, modules)
+
+
 def _module_problem(package: Package, python: tuple[int, int]) -> str | None:
     for name, module in package.modules.items():
         if problem := syntax_problem(module["source"], python):
@@ -148,12 +151,8 @@ def _module_problem(package: Package, python: tuple[int, int]) -> str | None:
     return None
 
 
-def _refusal(problem: str, python: tuple[int, int], remedy: str) -> CodeError:
+def _version_error(problem: str, python: tuple[int, int], remedy: str) -> CodeError:
     return CodeError(
-        f"code cannot go from Python {_dotted(_OUR_PYTHON)} to an endpoint with Python "
-        f"{_dotted(python)}: {problem}. {remedy}, or use the same minor version on both sides"
+        f"code cannot go from Python {MINOR_VERSION} to an endpoint with Python "
+        f"{python[0]}.{python[1]}: {problem}. {remedy}, or use the same minor version on both sides"
     )
-
-
-def _dotted(python: tuple[int, int]) -> str:
-    return f"{python[0]}.{python[1]}"

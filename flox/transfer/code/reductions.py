@@ -1,4 +1,4 @@
-"""Recipes for the values whose own `__reduce__` ties them to one version of NumPy or Python.
+"""Portable recipes for values whose own `__reduce__` ties them to one NumPy or Python version.
 
 A recipe is a function and its arguments. Endpoints call the public functions below.
 """

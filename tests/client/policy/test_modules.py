@@ -17,7 +17,7 @@ from flox.client.entry import execute
 from flox.core.encoding import decode
 from flox.core.messages import Reply, Request
 from flox.trainers import DeltaTrainer
-from flox.transfer.code.importing import switch_to, take_modules
+from flox.transfer.code.modules.importing import switch_to, take_modules
 from flox.transfer.code.package import Package
 from flox.transfer.code.program import Program
 

@@ -243,6 +243,27 @@ def test_what_cannot_be_compared_is_said(cell, federate):
         federate(DeltaTrainer(), evaluate_fn=scope["score"]).run(1)
 
 
+def test_a_run_with_fingerprints_of_another_method_goes_on(cell, adding, monkeypatch):
+    cell("def step(): return 1")
+    with monkeypatch.context() as earlier:
+        earlier.setattr("flox.controller.changes.fingerprints._METHOD", "0")
+        adding().run(1)
+    with pytest.warns(flox.FloxWarning, match="another version of Python or flox recorded"):
+        assert adding().run(2).record["changes"] == []
+    cell("def step(): return 2")
+    with pytest.raises(flox.FloxError, match="the function step"):
+        adding().run(2)
+
+
+def test_the_log_says_why_a_run_counts_as_changed(cell, adding, caplog):
+    cell("def step(): return 1")
+    adding().run(1)
+    cell("def step(): return 2")
+    with caplog.at_level("INFO", "flox"):
+        adding().run(2)
+    assert "changed from round 2: the code of trainer" in caplog.text
+
+
 def test_a_change_under_which_no_round_was_done_is_not_the_runs(cell, adding):
     cell("def step(): return 1")
     first = adding().run(2)

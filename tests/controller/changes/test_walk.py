@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from flox.controller.changes.settings import describe
-from flox.controller.changes.walk import Walk
+from flox.controller.changes.walk import ValueWalk
 from tests.rigs.processes import run_script
 
 IMPORTS = "import argparse, collections, dataclasses, enum, functools, os, re, numpy as np"
@@ -92,7 +92,7 @@ def walk_of(*cells):
     scope = {"__name__": "__main__"}
     for cell in (IMPORTS, *cells):
         exec(textwrap.dedent(cell), scope)
-    return Walk(scope["f"], "f")
+    return ValueWalk(scope["f"], "f")
 
 
 def digest_of(*cells):
@@ -113,12 +113,12 @@ def test_another_process_gets_the_same_fingerprints(tmp_path):
     cells = [cell.replace("$", text) for cell, text, _ in EDITS.values() if KERAS not in cell]
     script = f"""
         import json
-        from flox.controller.changes.walk import Walk
+        from flox.controller.changes.walk import ValueWalk
         digests = []
         for cell in {cells!r}:
             scope = {{"__name__": "__main__"}}
             exec({IMPORTS!r} + "\\n" * 7 + cell, scope)
-            digests.append(Walk(scope["f"], "f").tree.digest)
+            digests.append(ValueWalk(scope["f"], "f").tree.digest)
         print(json.dumps(digests))
     """
     printed = run_script(tmp_path, script, env={**os.environ, "PYTHONHASHSEED": "123"})
@@ -223,5 +223,5 @@ def test_any_value_can_be_recorded(depth):
     for value in awkward_values():
         for _ in range(depth):
             value = Nested(value)
-        recorded = json.dumps([describe(value), Walk(value, "f").tree.digest])
+        recorded = json.dumps([describe(value), ValueWalk(value, "f").tree.digest])
         assert len(recorded) < 1_000_000

@@ -14,7 +14,7 @@ from flox.core.messages import Reply, Request
 from flox.trainers import MLPTrainer
 from flox.transfer.code.package import Package
 from flox.transfer.code.program import Program
-from flox.transfer.code.syntax import syntax_problem
+from flox.transfer.code.source.syntax import syntax_problem
 
 MODEL = """
     class Model:

@@ -1,7 +1,10 @@
 """Copies within the controller's process, and objects that cannot be copied at all."""
 
+import json
+import pickle
 import re
 import threading
+from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -77,3 +80,19 @@ def test_what_getstate_leaves_out_stays_behind(any_worker):
 
     package = Program({"x": Local()}).package(any_worker.version)
     assert any_worker.evaluate(package, "vars(x)") == {"rate": 2}
+
+
+def test_a_flox_whose_package_has_fewer_fields_can_unpickle_one(monkeypatch):
+    package = Program({"x": 1}).package()
+    data = pickle.dumps(package)
+    assert pickle.loads(data) == package
+    older = namedtuple("Package", "digest objects modules definitions pickle distributions")
+    monkeypatch.setattr("flox.transfer.code.package.Package", older)
+    assert pickle.loads(data).objects == {"x": 1}
+
+
+def test_the_log_says_how_the_code_is_sent(caplog):
+    with caplog.at_level("INFO", "flox"):
+        package = Program({"x": "a" * 5000}).package()
+    size = re.search(r"by name, (\d+) bytes", caplog.text)[1]
+    assert int(size) == pytest.approx(len(json.dumps(package.to_json())), rel=0.05)

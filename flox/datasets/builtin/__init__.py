@@ -1,0 +1,1 @@
+"""The data sets that Keras, torchvision and scikit-learn provide."""

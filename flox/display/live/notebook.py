@@ -1,0 +1,136 @@
+"""The live view in a notebook: one HTML output, which the kernel replaces in place."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import Context
+from functools import partial
+from typing import Any
+
+from flox.core.errors import FloxWarning
+from flox.display import palette
+from flox.display.html.charts import line_chart, side_by_side
+from flox.display.html.markup import Html, bar, coloured, legend, output, paragraph, table, tag
+from flox.display.live.refresh import RefreshThread
+from flox.display.live.tracker import EndpointStatus, RunTracker
+from flox.display.wording import counted, duration, scores, short_name, shortened
+
+_MOST_ENDPOINTS = 12
+_MOST_WARNINGS = 5
+# The view has those already, each beside its endpoint.
+_OF_A_FAILED_TASK = re.compile(r"round \d+: endpoint ")
+
+
+class NotebookView:
+    """A view in one output. Updates name the output, so they never land in another cell."""
+
+    def __init__(self, tracker: RunTracker, shell: Any) -> None:
+        self._tracker = tracker
+        self._publisher = shell.display_pub
+        self._id = os.urandom(16).hex()
+        self._shown = ""
+        self._draw()
+        self._refresh = RefreshThread(self._draw, 0.5)
+
+    def close(self) -> None:
+        self._refresh.stop()
+        self._draw()
+
+    def _draw(self) -> None:
+        tracker, html = self._tracker, live_view(self._tracker)
+        if html != self._shown:
+            heading = f"round {tracker.current_round}/{tracker.total_rounds}"
+            lines = [", ".join([heading, *scores(tracker.last_row)]), *tracker.end_messages]
+            bundle = {"text/html": str(html), "text/plain": "\n".join(lines)}
+            publish = partial(self._publisher.publish, bundle, transient={"display_id": self._id})
+            if self._shown:
+                # In no cell's context, it goes with the running cell, the only one that a
+                # notebook run as a batch listens to.
+                Context().run(publish, update=True)
+            else:
+                publish()
+            self._shown = html
+
+
+@contextmanager
+def warnings_on(tracker: RunTracker) -> Iterator[None]:
+    """Show this thread's FloxWarnings in the view, not in a pile below it or in another cell."""
+    show_usual = warnings.showwarning
+    thread: threading.Thread | None = threading.current_thread()
+
+    def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+        if threading.current_thread() is not thread or not issubclass(category, FloxWarning):
+            show_usual(message, category, *place, **more)
+        elif not _OF_A_FAILED_TASK.match(str(message)):
+            tracker.warnings = [*tracker.warnings, str(message)][-_MOST_WARNINGS:]
+
+    warnings.showwarning = show
+    try:
+        yield
+    finally:
+        thread = None  # Another run may have taken over, and will put this function back.
+        if warnings.showwarning is show:
+            warnings.showwarning = show_usual
+
+
+def live_view(tracker: RunTracker) -> Html:
+    """A run's present state as HTML."""
+    ending = tracker.ending
+    done = tracker.rounds_done / tracker.total_rounds
+    colour = palette.STATES[ending or "training"]
+    heading = tag("b", f"Round {tracker.current_round:,} of {tracker.total_rounds:,}")
+    state = tag("span", ending or "running", style=f"color:{colour};margin:0 12px")
+    last_round = tracker.rounds_done if ending else min(tracker.total_rounds, _axis_end(tracker))
+    charts = (
+        line_chart(measure, tracker.curves, last_round, as_image=bool(ending))
+        for measure in tracker.curves.measures()[:2]
+    )
+    messages = tracker.end_messages or [tracker.start_message]
+    message_colour = colour if ending == "failed" else palette.GREY
+    return output(
+        paragraph(heading, " ", state, " ", coloured(tracker.time_summary(), palette.GREY)),
+        bar([(done, colour)]),
+        side_by_side(charts),
+        *_endpoints(tracker),
+        *(paragraph(shortened(w, 500), colour=palette.ORANGE) for w in tracker.warnings),
+        *(paragraph(shortened(line, 500), colour=message_colour) for line in messages if line),
+    )
+
+
+def _axis_end(tracker: RunTracker) -> int:
+    """The charts' last round: so far that the axis seldom moves, but the curves can be seen."""
+    return max(32, 1 << tracker.rounds_done.bit_length())
+
+
+def _endpoints(tracker: RunTracker) -> Iterator[Html]:
+    statuses, counts = tracker.statuses(_MOST_ENDPOINTS)
+    total = sum(counts.values())
+    if tracker.ending and counts.keys() == {"idle"}:
+        return
+    if total > len(statuses):
+        states = [(f"{count:,} {state}", palette.STATES[state]) for state, count in counts.items()]
+        heading = tag("b", counted(total, "endpoint"), style="margin-right:12px")
+        yield paragraph(heading, " ", legend(states, "●"))
+        yield bar((count / total, palette.STATES[state]) for state, count in counts.items())
+        yield paragraph("The failed and the slowest:", colour=palette.GREY)
+    longest = max(status.seconds or 0 for status in statuses) or 1
+    rows = (_cells(status, longest) for status in statuses)
+    yield table(["endpoint", "state", "time", "", ""], rows, numbers=[2])
+
+
+def _cells(status: EndpointStatus, longest: float) -> list[str]:
+    colour, seconds = palette.STATES[status.state], status.seconds
+    cells = [
+        (short_name(status.endpoint, 40), "white-space:nowrap"),
+        # Of fixed widths, or the columns would jump with each update.
+        (coloured(f"● {status.state}", colour), "width:80px;white-space:nowrap"),
+        ("" if seconds is None else duration(seconds), "width:56px"),
+        (bar([((seconds or 0) / longest, colour)], height=8, track=False), "width:100px"),
+        (shortened(status.note, 240), "overflow-wrap:anywhere"),
+    ]
+    return [tag("div", content, style=style) for content, style in cells]

@@ -1,0 +1,182 @@
+"""A run's matplotlib figures. They leave pyplot and its global state alone."""
+
+from __future__ import annotations
+
+import io
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+
+from flox.core.arguments import check_kind, whole_number
+from flox.core.errors import SettingsError, suggest
+from flox.display import palette
+from flox.display.cross_evaluation import CrossEvaluation
+from flox.display.curves import Curves, Point, is_drawable, lower_is_better
+from flox.display.plots.fonts import with_fallback_fonts
+from flox.display.timeline import ROUNDS_SHOWN, seconds_until, timeline_of
+from flox.display.wording import short_name
+from flox.runs.snapshot import Snapshot
+
+_MOST_LABELLED_CELLS = 15
+_MOST_TICKS = 40
+
+
+class _PngFigure(Figure):
+    """A figure that a notebook can show. It shows a plain one only once pyplot is set up."""
+
+    def _repr_png_(self) -> bytes:
+        png = io.BytesIO()
+        self.savefig(png, format="png")
+        return png.getvalue()
+
+
+def curves(run: Snapshot, metrics: Sequence[str]) -> Figure:
+    measures = metrics or Curves(run.rounds).measures()[:2] or ["round_seconds"]
+    figure, charts = _side_by_side(len(measures))
+    for chart, measure in zip(charts, measures, strict=True):
+        columns = _columns_of(measure, [run])
+        for column in columns:
+            _line(chart, _points(run, column, "round"), color=palette.colour_of(column))
+        _finish(chart, measure, "round", columns, [run])
+    return with_fallback_fonts(figure)
+
+
+def comparison(
+    runs: Sequence[tuple[str, Snapshot]], metrics: Sequence[str], against: str
+) -> Figure:
+    snapshots = [run for _, run in runs]
+    known = Curves(row for run in snapshots for row in run.rounds).measures()
+    measures = metrics or known[:2] or ["round_seconds"]
+    figure, charts = _side_by_side(len(measures))
+    for chart, measure in zip(charts, measures, strict=True):
+        # Scores on held-out data, if there are any.
+        column = min(_columns_of(measure, snapshots), key=lambda name: name.startswith("train_"))
+        for run in snapshots:
+            _line(chart, _points(run, column, against))
+        _finish(chart, column, against, [label for label, _ in runs], snapshots)
+    return with_fallback_fonts(figure)
+
+
+def timeline(run: Snapshot, rounds: int | Iterable[int] | None) -> Figure:
+    known = sorted({task["round"] for task in run.tasks})
+    given = known[-ROUNDS_SHOWN:] if rounds is None else rounds
+    listed = given if isinstance(given, Iterable) else [given]
+    wanted = {whole_number("each of rounds", number) for number in listed}
+    shown = timeline_of(run.tasks, run.rounds, wanted)
+    if not shown.lanes:
+        has = f"only rounds {known[0]} to {known[-1]}" if known else "no tasks yet"
+        raise SettingsError(f"there is nothing to draw: the run has {has}")
+
+    figure = _PngFigure(figsize=(9, 1.5 + 0.3 * len(shown.lanes)), layout="constrained")
+    chart, least = figure.subplots(), shown.seconds / 400
+    for index, spans in enumerate(shown.lanes.values()):
+        # A task that failed at once must still be seen.
+        bars = [(s.start, max(s.seconds, least * (s.phase == "failed"))) for s in spans]
+        colours = [palette.PHASES[span.phase] for span in spans]
+        chart.broken_barh(bars, (index - 0.35, 0.7), facecolors=colours)
+    if len(shown.rounds) <= _MOST_TICKS:
+        for _, _, end in shown.rounds:
+            chart.axvline(end, color=palette.PALE, linewidth=0.6, zorder=0)
+    chart.set_yticks(range(len(shown.lanes)), map(_label, shown.lanes))
+    chart.set(xlabel="seconds", xlim=(0, shown.seconds or 1), ylim=(len(shown.lanes) - 0.5, -0.5))
+    chart.set_title(shown.caption, loc="left")
+    chart.spines[["top", "right", "left"]].set_visible(False)
+    chart.tick_params(axis="y", length=0)
+    phases = {span.phase for spans in shown.lanes.values() for span in spans}
+    keys = [Patch(color=c, label=phase) for phase, c in palette.PHASES.items() if phase in phases]
+    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
+    return with_fallback_fonts(figure)
+
+
+def cross_site(result: CrossEvaluation, metric: str | None) -> Figure:
+    if (metric := metric or result.main_metric()) is None:
+        raise SettingsError("there is nothing to draw: no endpoint gave a score")
+    matrix: Mapping[str, Mapping[str, Any]] = result.matrix(metric)
+    endpoints = list(next(iter(matrix.values())))
+    values = [[v if is_drawable(v) else math.nan for v in row.values()] for row in matrix.values()]
+    if all(math.isnan(value) for row in values for value in row):
+        raise SettingsError(f"there is nothing to draw: no endpoint gave a number for {metric!r}")
+    size = min(3 + 0.7 * len(endpoints), 12), min(1.6 + 0.45 * len(matrix), 10)
+    for_names = 0.08 * max(max(len(_label(name)) for name in endpoints) - 8, 0)
+    figure = _PngFigure(figsize=(size[0] + for_names, size[1] + for_names), layout="constrained")
+    chart: Any = figure.subplots()
+    shades = "Blues_r" if lower_is_better(metric) else "Blues"
+    image = chart.imshow(values, shades, aspect="auto")
+    figure.colorbar(image).outline.set_visible(False)
+    step = -(-len(endpoints) // _MOST_TICKS)
+    is_crowded = len(endpoints) > 12 or any(len(name) > 8 for name in endpoints)
+    slant = {"rotation": 45, "ha": "right"} if is_crowded else {}
+    chart.set_xticks(range(len(endpoints))[::step], map(_label, endpoints[::step]), **slant)
+    chart.set_yticks(range(len(matrix))[::step], map(_label, list(matrix)[::step]))
+    chart.set(xlabel="on the test data of", ylabel="model")
+    chart.set_title(_label(metric), loc="left")
+    chart.spines[:].set_visible(False)
+    chart.tick_params(length=0)
+    if len(endpoints) <= _MOST_LABELLED_CELLS:
+        for y, row in enumerate(values):
+            for x, value in enumerate(row):
+                is_dark = not math.isnan(value) and image.to_rgba(value)[1] < 0.6
+                text = "-" if math.isnan(value) else f"{value:#.3g}".removesuffix(".")
+                chart.text(x, y, text, ha="center", va="center", color="w" if is_dark else "k")
+    return with_fallback_fonts(figure)
+
+
+def _columns_of(metric: str, runs: Sequence[Snapshot]) -> list[str]:
+    check_kind("a metric", metric, str, "a name, such as 'loss'", optional=False)
+    rows = [row for run in runs for row in run.rounds]
+    if not rows:
+        raise SettingsError("there is nothing to draw: no round has finished")
+    names = [metric, *(f"{source}_{metric}" for source in ("train", "test", "eval"))]
+    if found := [name for name in names if any(is_drawable(row.get(name)) for row in rows)]:
+        return found
+    known = dict.fromkeys(name for row in rows for name in row if is_drawable(row[name]))
+    raise SettingsError(f"rounds.csv has no numbers for {metric!r}. {suggest(metric, known)}")
+
+
+def _points(run: Snapshot, column: str, against: str) -> list[Point]:
+    points = [(row["round"], v) for row in run.rounds if is_drawable(v := row.get(column))]
+    if against == "round":
+        return points
+    seconds = seconds_until(run.rounds)
+    return [(seconds[number], value) for number, value in points]
+
+
+def _side_by_side(count: int) -> tuple[Figure, list[Any]]:
+    columns = min(count, 3)
+    rows = -(-count // columns)
+    figure = _PngFigure(figsize=(6 if count == 1 else 9, 3 * rows), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+
+
+def _line(chart: Any, points: Sequence[Point], **style: str) -> None:
+    marker = "." if len(points) <= 20 else ""
+    chart.plot([x for x, _ in points], [y for _, y in points], marker=marker, **style)
+
+
+def _finish(
+    chart: Any, title: str, against: str, labels: Sequence[str], runs: Sequence[Snapshot]
+) -> None:
+    # The axis spans the whole run, so that a curve that broke off is seen to.
+    rounds = [(x, 0) for run in runs for x, _ in _points(run, "round", against)]
+    chart.update_datalim(rounds, updatey=False)
+    chart.autoscale_view()
+    chart.set_title(_label(title), loc="left")
+    chart.set_xlabel(against)
+    if against == "round":
+        whole = MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
+        chart.xaxis.set_major_locator(whole)
+    chart.grid(axis="y", alpha=0.3)
+    chart.spines[["top", "right"]].set_visible(False)
+    # Set afterwards, as some versions of matplotlib leave out a label that starts with "_".
+    legend = chart.legend(chart.lines, ["-"] * len(labels), frameon=False)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set_text(_label(label))
+
+
+def _label(text: str) -> str:
+    """Text that matplotlib does not take for a formula."""
+    return short_name(text, 30).replace("$", r"\$")
