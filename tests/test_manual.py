@@ -77,6 +77,13 @@ def test_the_sample_sweep_and_the_sample_executor_run(after_the_demo):
     assert slow > usual > quick and last.startswith("Finished round 1")
 
 
+def test_the_sample_fork_parts_from_its_original_after_round_3(after_the_demo):
+    printed_by("docs/resuming.md", after_the_demo)
+    steady, slower = (flox.Run.open(after_the_demo / "runs" / n) for n in ("steady", "slower"))
+    pairs = zip(steady.rounds, slower.rounds, strict=True)
+    assert [a["train_loss"] == b["train_loss"] for a, b in pairs] == [True] * 3 + [False] * 3
+
+
 def test_the_sample_plots_are_saved(after_the_demo):
     assert "training_runtime" in printed_by("docs/notebooks-and-plots.md", after_the_demo)
     assert {path.name for path in after_the_demo.glob("*.png")} == {"timeline.png", "rates.png"}

@@ -6,9 +6,12 @@ of `run`. A name from format 1's first release ends after the place.
 
 from __future__ import annotations
 
+import hashlib
+import os
 import re
 from typing import NamedTuple, TypedDict
 
+STATE_FOLDER = "state"
 #: After a name, it asks the endpoint to read that version without the strategy's part.
 RESTARTED = "_restarted"
 #: The config key with which a user gives up the state saved in rounds up to its value.
@@ -41,3 +44,19 @@ class Upkeep(TypedDict):
     needed: list[str]
     #: The first and last of any older versions that are needed, so that a request stays small.
     needed_span: list[str]
+
+
+def endpoint_folder(endpoint: str, share: int | None = None) -> str:
+    """The name of the folder that holds the versions of an endpoint, or of one of its shares."""
+    digest = hashlib.sha256(ascii(endpoint).encode()).hexdigest()[:16]
+    return f"{digest}-{share:d}" if share else digest
+
+
+def new_fork_id(run_id: str) -> str:
+    """An id for a fork of that run. It begins with the id under which their state is kept."""
+    return f"{first_run_id(run_id)}_{os.urandom(6).hex()}"
+
+
+def first_run_id(run_id: str) -> str:
+    """The id of the run from which a fork descends. Any other run's id is returned as it is."""
+    return run_id.partition("_")[0]

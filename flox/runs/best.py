@@ -76,6 +76,12 @@ class BestModels:
         self._publish(weights)
         return True
 
+    def publish_newest(self) -> None:
+        """Make `best.safetensors` the newest stored model, or remove it if none is stored."""
+        self._file.unlink(missing_ok=True)
+        if stored := self._stored.rounds():
+            self._publish(self._stored.load_weights(stored[-1]))
+
     def _store(self, row: Row, weights: Weights) -> None:
         self._stored.save(Checkpoint(row["round"], weights, config={_IDENTITY: row.get(_IDENTITY)}))
 

@@ -42,6 +42,8 @@ JOURNAL = "journal"
 REPORT = "report.html"
 PROFILES = "profiles"
 TENSORBOARD = "tensorboard"
+DATA_FILES = "data_files"
+FORKS = "forks"
 _RECORD_FIELDS = {"run_id": str, "versions": dict, "settings": dict, "changes": list}
 _MOST_LEVELS = 200
 
@@ -131,8 +133,9 @@ class RunDirectory:
             write_table(self.path / CROSS_EVALUATION, rows)
 
     def has_progress(self) -> bool:
-        """Whether any round was ever finished here."""
-        return any(self.checkpoints.rounds()) or any(self._rounds.rows())
+        """Whether any round was ever finished here. A fork keeps even a checkpoint of round 0."""
+        has_rounds = any(self.checkpoints.rounds()) or any(self._rounds.rows())
+        return has_rounds or "forked_from" in read_record(self.path)
 
     def rounds_until(self, last_round: int) -> list[Row]:
         return [row for row in numbered_rows(self._rounds.path) if row["round"] <= last_round]

@@ -16,6 +16,7 @@ from flox.core.version import __version__
 RUN_FORMAT = 1
 CHECKPOINT_FORMAT = 1
 LEDGER_FORMAT = 1
+FORK_FORMAT = 1
 _SIGNS_OF_DAMAGE = (errno.ENOENT, errno.ENOTDIR, errno.EINVAL, errno.EIO, errno.ELOOP)
 
 

@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from flox.core.arguments import check_kind, whole_number
 from flox.core.encoding import read_weights
 from flox.core.errors import RunDirectoryError
 from flox.core.sources import MODEL
@@ -18,6 +19,7 @@ from flox.core.weights import Weights
 from flox.runs.cells import Row
 from flox.runs.checkpoints import CheckpointManager
 from flox.runs.directory import CHECKPOINTS, CROSS_EVALUATION, RECORD, ROUNDS, TASKS, read_record
+from flox.runs.fork import fork_run
 from flox.runs.lines import parse, read_lines
 
 if TYPE_CHECKING:
@@ -39,6 +41,7 @@ class Snapshot:
             raise RunDirectoryError(f"{path} is not a run directory: {cause}")
         self.path = path
         self.record: dict[str, Any] = read_record(path)
+        self._last_saved = max(CheckpointManager(path / CHECKPOINTS).rounds(), default=0)
         # Parsed on first use: a large federation's tasks take seconds.
         self._tables = {name: _content(path / name) for name in (ROUNDS, TASKS)}
         self.weights = self._latest_model() if weights is None else weights
@@ -61,6 +64,23 @@ class Snapshot:
     def weights_at(self, round: int) -> Weights:
         """The global model after `round`, if its checkpoint was kept. 0 is the initial model."""
         return CheckpointManager(self.path / CHECKPOINTS).load_weights(round)
+
+    def fork(self, path: str | os.PathLike[str], *, round: int | None = None) -> Self:
+        """Make a new run directory that goes on from a checkpoint of this run, and return its run.
+
+        To train the fork, give `path` to a controller as its `output_dir`. The original may go on
+        too, even now. Under `PrivateMean` the fork gets the whole privacy ledger, and what the two
+        runs spend from then on adds up.
+
+        Args:
+            path: The fork's folder. It must not exist, and must lie outside this run.
+            round: A round whose checkpoint is kept. By default, the last that was saved when this
+                run was opened.
+        """
+        check_kind("path", path, str | os.PathLike, "a path", optional=False)
+        number = self._last_saved if round is None else whole_number("round", round, minimum=0)
+        fork_run(self.path, Path(path).expanduser().absolute(), number)
+        return self.open(path)
 
     def recent_tasks(self) -> tuple[list[Row], bool]:
         """As many of the last tasks as can be read quickly, and whether that is all of them."""

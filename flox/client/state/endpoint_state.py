@@ -95,7 +95,8 @@ class EndpointState:
             raise StateError(
                 f"the state that this run saved here cannot be read: {path}: {error.strerror}. "
                 "All of an endpoint's workers must see the same lasting state_dir, and a copy of "
-                f"a run directory loses its state when the original goes on. {way_back}"
+                "a run directory, unlike a fork, loses its state when the original goes on. "
+                f"{way_back}"
             ) from None
         except WeightsError:
             content = bytearray()

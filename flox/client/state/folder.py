@@ -1,8 +1,7 @@
-"""The files of one endpoint's state in one run, and which of them may be deleted."""
+"""The files of one endpoint's state in a run and its forks, and which of them may be deleted."""
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,9 +10,14 @@ from flox.client.folders import plain_name, state_root
 from flox.core.atomic import DRAFTS, Bytes, remove_abandoned_drafts, write_atomically
 from flox.core.config import SHARE_KEY
 from flox.core.messages import Request
-from flox.core.state_versions import StateVersion, Upkeep
+from flox.core.state_versions import (
+    STATE_FOLDER,
+    StateVersion,
+    Upkeep,
+    endpoint_folder,
+    first_run_id,
+)
 
-STATE_FOLDER = "state"
 FORMAT_FOLDER = "v1"
 _SUFFIX = ".safetensors"
 # Later rounds go into subfolders, so that a task need not list every version that is kept.
@@ -22,25 +26,29 @@ _ROUNDS_PER_FOLDER = 256
 
 class StateFolder:
     def __init__(self, request: Request) -> None:
-        endpoint = hashlib.sha256(ascii(request.config["endpoint"]).encode()).hexdigest()[:16]
-        if share := request.config.get(SHARE_KEY):
-            endpoint += f"-{share:d}"
+        endpoint = endpoint_folder(request.config["endpoint"], request.config.get(SHARE_KEY))
+        run = plain_name(first_run_id(request.run_id))
+        self._request, self._subfolder = request, Path(STATE_FOLDER, FORMAT_FOLDER, run, endpoint)
         root = state_root(request.state_dir, request.run_dir)
         # All runs have their drafts in one folder, so that any of them clears the abandoned ones.
         self._drafts = root / STATE_FOLDER
-        self.path = self._drafts / FORMAT_FOLDER / plain_name(request.run_id) / endpoint
-        self._is_in_run = request.run_dir is not None and root == Path(request.run_dir)
+        self.path = root / self._subfolder
+        self._is_in_run = not request.state_dir and str(root) == request.run_dir
 
     def find(self, version: StateVersion) -> Path:
         """Where the version is, or should be. A stored run may have all in the top folder."""
-        path, on_top = self._file(version), self.path / f"{version}{_SUFFIX}"
-        with suppress(OSError):
-            if path != on_top and on_top.exists():
-                return on_top
-        return path
+        state_dir, run_dir = self._request.state_dir, self._request.run_dir
+        # A fork may be in this endpoint's sight where its original was not, or lie in a state_dir.
+        for folders in ((state_dir, run_dir), (state_dir, None), (None, run_dir)):
+            with suppress(OSError, RuntimeError):  # There may be no home folder.
+                folder = state_root(*folders) / self._subfolder
+                for path in (folder / _file_name(version), folder / f"{version}{_SUFFIX}"):
+                    if path.exists():
+                        return path
+        return self.path / _file_name(version)
 
     def write(self, version: StateVersion, chunks: Sequence[Bytes]) -> None:
-        path = self._file(version)
+        path = self.path / _file_name(version)
         for is_last_try in (False, True):
             path.parent.mkdir(parents=True, exist_ok=True)
             try:
@@ -56,7 +64,7 @@ class StateFolder:
         needed = set(map(StateVersion.parse, upkeep["needed"]))
         ends = [end.round for end in map(StateVersion.parse, upkeep["needed_span"]) if end]
         span = range(ends[0], ends[-1] + 1) if ends else range(0)
-        for path in self._entries(self.path, span, new.round):
+        for path in self._files(self.path, span):
             old = StateVersion.parse(path.name.removesuffix(_SUFFIX))
             if old is None:
                 is_spare = path.match(DRAFTS)
@@ -65,15 +73,17 @@ class StateFolder:
             if is_spare:
                 with suppress(OSError):
                     path.unlink()
+                    if path.parent != self.path:  # Only now, for a fork may be about to fill it.
+                        path.parent.rmdir()
 
     def _supersedes(self, new: StateVersion, old: StateVersion) -> bool:
-        # A copy of the run may share this folder, unless it lies in the run directory.
+        # A fork or a copy of the run may share this folder, unless it lies in the run directory.
         if old.place != new.place:
             return self._is_in_run and old.round < new.round
         # A late task knows nothing of later rounds, nor of what a resumed run played again.
         return old.round < new.round and (old.session or 0) <= (new.session or 0)
 
-    def _entries(self, folder: Path, span: range, before: int) -> Iterator[Path]:
+    def _files(self, folder: Path, span: range) -> Iterator[Path]:
         with suppress(OSError):
             for path in list(folder.iterdir()):
                 if not path.name.isdecimal():
@@ -82,11 +92,9 @@ class StateFolder:
                 first = int(path.name)
                 last = first + _ROUNDS_PER_FOLDER - 1
                 if first not in span or last not in span:
-                    yield from self._entries(path, span, before)
-                    with suppress(OSError):
-                        if last < before:
-                            path.rmdir()
+                    yield from self._files(path, span)
 
-    def _file(self, version: StateVersion) -> Path:
-        first = version.round - version.round % _ROUNDS_PER_FOLDER
-        return self.path / str(first or "") / f"{version}{_SUFFIX}"
+
+def _file_name(version: StateVersion) -> Path:
+    first = version.round - version.round % _ROUNDS_PER_FOLDER
+    return Path(str(first or ""), f"{version}{_SUFFIX}")

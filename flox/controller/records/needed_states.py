@@ -11,15 +11,15 @@ from itertools import islice
 from pathlib import Path
 
 from flox.client.folders import state_root
-from flox.client.state.folder import STATE_FOLDER
 from flox.controller.roster import Roster
 from flox.core.atomic import remove_abandoned_drafts
 from flox.core.bounded import MAX_JSON_BYTES
 from flox.core.config import Config
 from flox.core.errors import SettingsError
-from flox.core.state_versions import Upkeep
+from flox.core.state_versions import STATE_FOLDER, Upkeep
 from flox.runs.checkpoints import Checkpoint
-from flox.runs.directory import RunDirectory
+from flox.runs.directory import RunDirectory, read_record
+from flox.runs.fork import VersionsByEndpoint, reservation_files, reserved_versions
 
 # A request names this many of the versions in checkpoints. Older ones it gives as a span.
 _MOST_NAMED = 8
@@ -28,16 +28,19 @@ _BYTES_PER_NAME, _MOST_NAME_BYTES = 200, MAX_JSON_BYTES * 9 // 10
 
 
 class NeededStates:
-    """The versions that a checkpoint on disk names, or one that may yet be written."""
+    """The versions that a checkpoint names or may yet name, and those that forks have reserved."""
 
     def __init__(self, directory: RunDirectory, latest: Checkpoint) -> None:
-        self._checkpoints = directory.checkpoints
+        self._run, self._checkpoints = directory.path, directory.checkpoints
         # With the inode, a backup put in the original's place does not pass for the original.
-        place = ascii((str(directory.path), directory.path.stat().st_ino))
+        # With the id, nor does a fork that gets the path and the inode of a deleted run.
+        place = ascii((str(self._run), self._run.stat().st_ino, read_record(self._run)["run_id"]))
         self._place = hashlib.sha256(place.encode()).hexdigest()[:16]
         self._session = time.time_ns() // 1000
         #: For each endpoint its versions, oldest first, each with the last round that names it.
         self._saved: dict[str, deque[tuple[str, int]]] = defaultdict(deque)
+        self._reservations: list[Path] = []
+        self._reserved: VersionsByEndpoint = {}
         for number, versions in self._checkpoints.endpoint_states():
             self._add(number, versions)
         self.round_recorded(latest, saved=False)
@@ -46,6 +49,9 @@ class NeededStates:
         """If the next round cannot be recorded, `done` becomes the last checkpoint."""
         self._recorded = done.endpoint_states
         self._oldest = self._checkpoints.first_trained_round()
+        # After the checkpoints were looked at, so that a fork of one that has just gone is seen.
+        if (files := reservation_files(self._run)) != self._reservations:
+            self._reservations, self._reserved = files, reserved_versions(files)
         if saved:
             self._add(done.round, done.endpoint_states)
 
@@ -53,8 +59,10 @@ class NeededStates:
         saved = self._saved.get(label, deque())
         while saved and saved[0][1] < self._oldest:
             saved.popleft()
-        newest = [version for version, _ in islice(reversed(saved), _MOST_NAMED)]
-        needed = sorted(set(filter(None, [*newest, self._recorded.get(label), *in_use])))
+        named = [version for version, _ in islice(reversed(saved), _MOST_NAMED)]
+        if reserved := self._reserved.get(label):
+            named += reserved.difference(version for version, _ in saved)
+        needed = sorted(set(filter(None, [*named, self._recorded.get(label), *in_use])))
         span = [saved[0][0], saved[-_MOST_NAMED - 1][0]] if len(saved) > _MOST_NAMED else []
         return Upkeep(place=self._place, session=self._session, needed=needed, needed_span=span)
 
