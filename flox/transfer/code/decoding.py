@@ -7,8 +7,9 @@ with a "kind". A node with an "id" is an object that a later "ref" node uses aga
 from __future__ import annotations
 
 import base64
+import linecache
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any, TypeAlias, TypeVar
 
@@ -119,6 +120,16 @@ def strings_in(value: Any) -> Iterator[str]:
     elif isinstance(value, dict | list):
         for child in value.values() if isinstance(value, dict) else value:
             yield from strings_in(child)
+
+
+def show_in_tracebacks(filename: str, texts: Mapping[int, str]) -> None:
+    """Give tracebacks these lines, by number, of a file that only the controller has."""
+    known = linecache.getlines(filename)
+    lines = known + ["\n"] * (max(texts) - len(known))
+    for number, text in texts.items():
+        lines[number - 1] = text
+    if lines != known:
+        linecache.cache[filename] = (0, None, lines, filename)
 
 
 def _set_state(value: Any, state: Any) -> None:

@@ -9,7 +9,6 @@ import base64
 import copyreg
 import hashlib
 import json
-import linecache
 import os
 import re
 import shlex
@@ -21,7 +20,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from flox.core.errors import CodeError, ProtocolError
 from flox.core.version import __version__
-from flox.transfer.code.decoding import Decoder, names_in
+from flox.transfer.code.decoding import Decoder, names_in, show_in_tracebacks
 from flox.transfer.code.modules.importing import ModuleSet, ShippedModule, switch_to
 
 MINOR_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -183,16 +182,6 @@ def missing_package_hint(error: ModuleNotFoundError) -> str:
             f"Run: {install} --upgrade {distribution}"
         )
     return f"the package {error.name!r} is not installed. Run: {install} {distribution}"
-
-
-def show_in_tracebacks(filename: str, texts: Mapping[int, str]) -> None:
-    """Give tracebacks these lines, by number, of a file that only the controller has."""
-    known = linecache.getlines(filename)
-    lines = known + ["\n"] * (max(texts) - len(known))
-    for number, text in texts.items():
-        lines[number - 1] = text
-    if lines != known:
-        linecache.cache[filename] = (0, None, lines, filename)
 
 
 def _unpickler(pickled: Pickle) -> Callable[[], dict[str, Any]]:

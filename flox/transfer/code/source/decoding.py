@@ -11,8 +11,7 @@ from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, TypedDict
 
 from flox.transfer.code.bytecode import inner_code
-from flox.transfer.code.decoding import Decoder, Node
-from flox.transfer.code.package import show_in_tracebacks
+from flox.transfer.code.decoding import Decoder, Node, show_in_tracebacks
 
 
 class Definition(TypedDict):
