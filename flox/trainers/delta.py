@@ -1,4 +1,4 @@
-"""A trainer that learns nothing, to test a federation's plumbing."""
+"""A trainer that learns nothing, to test a federation's setup."""
 
 from __future__ import annotations
 
@@ -19,11 +19,16 @@ _ABORT_CHECK_SECONDS = 0.02
 
 
 class DeltaTrainer(Trainer):
-    """Sleeps for `sleep` seconds, then adds `delta` to every weight. It needs no data.
+    """Adds a constant to every weight and needs no data, to test a federation's setup.
 
-    The model is `size` float32 zeros, so its value after any round can be worked out by hand.
-    An endpoint's config may set its own `delta` and `sleep`, and with `num_samples` its weight
-    in the mean.
+    The model is one tensor of float32 zeros, so its value after any round can be worked out by
+    hand. The config keys `delta` and `sleep` override the arguments, also for one endpoint, and
+    `num_samples` (default 1) is the update's weight in the mean.
+
+    Args:
+        delta: What each task adds to every weight. It is rounded for integer tensors.
+        sleep: The seconds that each task sleeps first, unless it is aborted.
+        size: The number of weights.
     """
 
     needs_data = False

@@ -16,7 +16,7 @@ Numbers: TypeAlias = Mapping[str, float]
 _LOSS_DECAY = 0.9
 
 
-class Means:
+class MetricMeans:
     """Metrics averaged over all batches, so that they do not depend on the batch size."""
 
     def __init__(self) -> None:
@@ -25,7 +25,7 @@ class Means:
         self._denominators: dict[str, float] = defaultdict(int)
 
     def add(self, means: Numbers, rows: int, denominators: Numbers | None = None) -> None:
-        """Each of `means` is over the batch's `rows`, or over as many as `denominators` says."""
+        """Add a batch's `means`, each over its `rows` or over as many as `denominators` says."""
         for name, mean in means.items():
             if denominator := denominators.get(name, rows) if denominators else rows:
                 self._sums[name] += float(mean) * denominator
@@ -36,17 +36,17 @@ class Means:
         return {name: total / self._denominators[name] for name, total in self._sums.items()}
 
     def denominators(self) -> dict[str, float]:
-        """Those that are not the number of rows."""
+        """The total weight of each metric that is not a mean over the rows."""
         return {name: n for name, n in self._denominators.items() if n != self.rows}
 
 
 class TrainingMeter:
-    """The steps of one `fit`."""
+    """Counts the steps of one `fit`, and averages their losses and metrics."""
 
     def __init__(self) -> None:
         self.steps = 0
-        self._means = Means()
-        self._step = Means()
+        self._means = MetricMeans()
+        self._step = MetricMeans()
         self._moving_sum = self._moving_weight = 0.0
 
     def add_step(
@@ -55,19 +55,13 @@ class TrainingMeter:
         rows: int,
         metrics: Numbers | None = None,
         denominators: Numbers | None = None,
+        *,
+        is_complete: bool = True,
     ) -> None:
-        """`loss` is the batch's mean or, for an exact utility, the loss of each of its rows."""
-        self.add_rows(loss, rows, metrics, denominators)
-        self.end_step()
+        """Add a batch's mean `loss` or, for an exact utility, the loss of each of its rows.
 
-    def add_rows(
-        self,
-        loss: npt.ArrayLike,
-        rows: int,
-        metrics: Numbers | None = None,
-        denominators: Numbers | None = None,
-    ) -> None:
-        """As `add_step`, for one piece of a batch. Call `end_step` after the last."""
+        A batch may be added in pieces, of which only the last `is_complete`.
+        """
         # As Python floats, which overflow quietly and are quicker than NumPy for a small batch.
         losses = np.asarray(loss, np.float64).ravel().tolist()
         mean, norm = sum(losses) / len(losses), math.hypot(*losses)
@@ -76,12 +70,12 @@ class TrainingMeter:
         means = {"loss": mean, **(metrics or {}), "squared_loss": norm * norm / len(losses)}
         self._means.add(means, rows, denominators)
         self._step.add({"loss": mean}, rows, denominators)
-
-    def end_step(self) -> None:
-        if (loss := self._step.result().get("loss")) is not None:
-            self._moving_sum = _LOSS_DECAY * self._moving_sum + (1 - _LOSS_DECAY) * loss
+        if not is_complete:
+            return
+        if (step_loss := self._step.result().get("loss")) is not None:
+            self._moving_sum = _LOSS_DECAY * self._moving_sum + (1 - _LOSS_DECAY) * step_loss
             self._moving_weight = _LOSS_DECAY * self._moving_weight + (1 - _LOSS_DECAY)
-        self._step = Means()
+        self._step = MetricMeans()
         self.steps += 1
 
     def metrics(self, samples_count: int) -> dict[str, float]:
@@ -94,7 +88,7 @@ class TrainingMeter:
         return {**means, "moving_loss": moving_loss, "statistical_utility": utility}
 
     def denominators(self, samples_count: int) -> dict[str, float]:
-        """For `Update`: scaled from the rows that the steps saw to the endpoint's rows."""
+        """`Update.denominators`, scaled from the rows that the steps saw to the endpoint's rows."""
         return {
             name: denominator * samples_count / self._means.rows
             for name, denominator in self._means.denominators().items()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from operator import iadd
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,10 @@ from flox.core.config import Config, watched
 from flox.core.errors import SettingsError, WeightsError, suggest
 from flox.core.trainer import Evaluation, Trainer, Update
 from flox.core.weights import Array, Weights, check_structure, copy_of
+from flox.trainers.arrays import FloatRows, as_pair
 from flox.trainers.batches import batches
-from flox.trainers.features import FloatRows, as_pair
-from flox.trainers.losses import LOSSES, Loss
-from flox.trainers.meters import Means, TrainingMeter
+from flox.trainers.meters import MetricMeans, TrainingMeter
+from flox.trainers.mlp_losses import LOSSES, Loss
 from flox.trainers.model_size import check_fits_in_memory, weight_count
 from flox.trainers.settings import TrainingSettings
 from flox.trainers.unused_keys import refuse_unused_keys
@@ -32,11 +33,21 @@ _PLAIN_SGD = {"optimizer": ["sgd"]}
 
 
 class MLPTrainer(Trainer):
-    """Dense layers with ReLU between them, trained by plain minibatch SGD in float32.
+    """Trains dense layers with ReLU between them by plain minibatch SGD, in NumPy and float32.
 
-    `layers` are the sizes from input to output: `[64, 32, 10]` takes 64 features to 10 classes
-    through 32 hidden units, and `[64, 10]` is a linear model. `task` is "classification"
-    (softmax cross-entropy) or "regression" (mean squared error).
+    The data is a pair of arrays `(x, y)`. Class labels count from 0, or are one-hot.
+
+    Args:
+        layers: The sizes from input to output. `[64, 32, 10]` takes 64 features to 10 classes
+            through 32 hidden units, and `[64, 10]` is a linear model.
+        task: "classification" (softmax cross-entropy) or "regression" (mean squared error).
+
+    Config keys:
+        epochs: Passes over the data in each task. Default: 1.
+        local_steps: Exactly this many steps, in place of `epochs`.
+        batch_size: Rows in a step. Default: 32.
+        learning_rate: The step size. Default: 0.1.
+        auc: Whether to add AUC to the evaluation of a model with two classes.
     """
 
     corrects_gradients = True
@@ -74,7 +85,7 @@ class MLPTrainer(Trainer):
     def fit(self, weights: Weights, data: Any, config: Config) -> Update:
         settings = TrainingSettings.from_config(config)
         refuse_unused_keys(watched(config), _PLAIN_SGD)
-        x, loss = self._examples(data, config)
+        x, loss = self._features_and_loss(data, config)
         meter = TrainingMeter()
         # Weights that diverge are returned as they are: the controller rejects them by name.
         with np.errstate(all="ignore"):
@@ -92,33 +103,35 @@ class MLPTrainer(Trainer):
                 step: list[Array] = []
                 for rows in self._pieces(batch):
                     *inputs, outputs = _activations(parameters, x[rows])
-                    losses, sums, error = loss.score(outputs, rows)
-                    meter.add_rows(losses, len(rows), _per_row(sums, len(rows)))
-                    _accumulate(step, _gradients(parameters, inputs, rate * error))
+                    losses, metrics, error = loss.score(outputs, rows)
+                    meter.add_step(losses, len(rows), metrics, is_complete=rows[-1] == batch[-1])
+                    gradients = _gradients(parameters, inputs, rate * error)
+                    step = list(map(iadd, step, gradients)) if step else gradients
                 if correction:
-                    _correct(dict(zip(model, step, strict=True)), model, start, correction)
+                    _correct_gradients(
+                        dict(zip(model, step, strict=True)), model, start, correction
+                    )
                     step = [np.float32(settings.learning_rate) * gradient for gradient in step]
                 for parameter, change in zip(parameters, step, strict=True):
                     parameter -= change
-                meter.end_step()
             trained = {name: model[name].astype(w.dtype, copy=False) for name, w in weights.items()}
         return Update(trained, len(x), meter.metrics(len(x)), steps=meter.steps)
 
     def evaluate(self, weights: Weights, data: Any, config: Config) -> Evaluation:
-        x, loss = self._examples(data, config)
-        means = Means()
+        x, loss = self._features_and_loss(data, config)
+        means = MetricMeans()
         with np.errstate(all="ignore"):
             parameters = list(self._parameters(weights).values())
             for rows in self._pieces(np.arange(len(x))):
                 outputs = _activations(parameters, x[rows])[-1]
-                losses, sums, _ = loss.score(outputs, rows)
-                sums = {"loss": float(losses.sum(dtype=np.float64)), **sums}
-                means.add(_per_row(sums, len(rows)), len(rows))
-                loss.tally(outputs, rows)
+                losses, metrics, _ = loss.score(outputs, rows)
+                mean_loss = float(losses.sum(dtype=np.float64)) / len(rows)
+                means.add({"loss": mean_loss, **metrics}, len(rows))
+                loss.count_predictions(outputs, rows)
         return Evaluation(len(x), means.result(), counts=loss.counts())
 
     def check_data(self, weights: Weights, data: Any, config: Config) -> None:
-        x, loss = self._examples(data, config)
+        x, loss = self._features_and_loss(data, config)
         x.check_all()
         loss.check_all()
 
@@ -139,7 +152,7 @@ class MLPTrainer(Trainer):
             raise WeightsError(f"the weights do not fit layers {self.layers}: {error}") from None
         return {name: given[name] for name in model}
 
-    def _examples(self, data: Any, config: Config) -> tuple[FloatRows, Loss]:
+    def _features_and_loss(self, data: Any, config: Config) -> tuple[FloatRows, Loss]:
         x, y = as_pair(data)
         features = FloatRows(x, "x", self.layers[0])
         return features, LOSSES[self.task](y, self.layers[-1], auc=bool(config.get("auc")))
@@ -147,10 +160,6 @@ class MLPTrainer(Trainer):
     def _pieces(self, rows: Array) -> Iterator[Array]:
         size = max(_PIECE_LEAST_ROWS, _PIECE_VALUES // sum(self.layers))
         return (rows[start : start + size] for start in range(0, len(rows), size))
-
-
-def _per_row(sums: dict[str, float], rows: int) -> dict[str, float]:
-    return {name: total / rows for name, total in sums.items()}
 
 
 def _activations(parameters: list[Array], x: Array) -> list[Array]:
@@ -166,7 +175,7 @@ def _activations(parameters: list[Array], x: Array) -> list[Array]:
 
 
 def _gradients(parameters: list[Array], inputs: list[Array], error: Array) -> list[Array]:
-    """The gradient for each parameter, carried back from `error`, that of the outputs."""
+    """The gradient for each parameter, backpropagated from `error`, that of the outputs."""
     gradients: list[Array] = []
     for layer in reversed(range(len(inputs))):
         gradients = [inputs[layer].T @ error, error.sum(axis=0), *gradients]
@@ -176,7 +185,9 @@ def _gradients(parameters: list[Array], inputs: list[Array], error: Array) -> li
     return gradients
 
 
-def _correct(gradients: Weights, model: Weights, start: Weights, correction: Correction) -> None:
+def _correct_gradients(
+    gradients: Weights, model: Weights, start: Weights, correction: Correction
+) -> None:
     sums = correction.gradient_sums
     for name, gradient in gradients.items():
         if name in correction.offsets:
@@ -184,11 +195,3 @@ def _correct(gradients: Weights, model: Weights, start: Weights, correction: Cor
             gradient += correction.offsets[name]
         if correction.mu:
             gradient += np.float32(correction.mu) * (model[name] - start[name])
-
-
-def _accumulate(totals: list[Array], gradients: list[Array]) -> None:
-    if not totals:
-        totals.extend(gradients)
-        return
-    for total, gradient in zip(totals, gradients, strict=True):
-        total += gradient

@@ -1,4 +1,4 @@
-"""Refusing a model that a few extra digits have made larger than the machine."""
+"""Refusing a model that is too large for the machine's memory, as after a typo in a size."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ _FLOAT32_BYTES = 4
 
 
 def weight_count(layers: Sequence[int]) -> int:
-    """Of dense layers with these sizes, from the inputs to the outputs."""
+    """The number of weights in dense layers of these sizes, from the inputs to the outputs."""
     return sum((inputs + 1) * outputs for inputs, outputs in pairwise(layers))
 
 
 def check_fits_in_memory(name: str, weights: int, *, copies: int = 2) -> None:
-    """`name` is the setting that asks for this many weights.
+    """Raise if memory cannot hold `copies` of the `weights` that the setting `name` asks for.
 
-    Training holds `copies` of them: at least the model and an update of it.
+    Training needs at least two copies: the model and an update of it.
     """
     if weights <= _FEW_WEIGHTS:
         return

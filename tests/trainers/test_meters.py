@@ -4,13 +4,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from flox.trainers.meters import Means, TrainingMeter
+from flox.trainers.meters import MetricMeans, TrainingMeter
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 
 def test_means_are_weighted_by_rows():
-    means = Means()
+    means = MetricMeans()
     assert means.result() == {}
     means.add({"loss": 1, "accuracy": np.float32(0.5)}, 6)
     means.add({"loss": 5, "accuracy": 0}, 2)
@@ -43,9 +43,8 @@ def test_a_batch_mean_stands_for_each_of_its_rows():
 def test_pieces_make_one_step():
     whole, pieced = TrainingMeter(), TrainingMeter()
     whole.add_step([1, 3, 8], 3)
-    pieced.add_rows([1, 3], 2)
-    pieced.add_rows([8], 1)
-    pieced.end_step()
+    pieced.add_step([1, 3], 2, is_complete=False)
+    pieced.add_step([8], 1)
     assert pieced.steps == 1
     assert pieced.metrics(3) == pytest.approx(whole.metrics(3))
 

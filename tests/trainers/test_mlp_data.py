@@ -10,7 +10,7 @@ import pytest
 
 from flox.core.errors import ArrayError, DataError
 from flox.datasets.reading import load_arrays
-from flox.trainers import MLPTrainer, features
+from flox.trainers import MLPTrainer, arrays
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -143,7 +143,7 @@ def test_values_are_quoted_only_in_the_example(y, value):
 def test_a_file_too_large_to_check_ahead_is_checked_as_it_is_read(
     monkeypatch, method, data, message
 ):
-    monkeypatch.setattr(features, "_CHECK_AHEAD_BYTES", 0)
+    monkeypatch.setattr(arrays, "_CHECK_AHEAD_BYTES", 0)
     with pytest.raises(ArrayError, match=message):
         getattr(REGRESSOR, method)(REGRESSOR.initial_weights(0), data, {})
 

@@ -1,4 +1,4 @@
-"""Calling `client_fn` in the way that it expects, and getting a `NumPyClient` out of it."""
+"""Building a `NumPyClient` with `client_fn`, and keeping the state of its `Context`."""
 
 from __future__ import annotations
 
@@ -7,13 +7,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
+import numpy as np
+
 from flox.client.client import data_seed
+from flox.client.context import task_or_idle
 from flox.core.config import Config
 from flox.core.disclosure import confidential
 from flox.core.errors import SettingsError
-from flox.trainers.flower.configs import with_flower_names
-from flox.trainers.flower.context import load_context, save_context
+from flox.trainers.flower.configs import scalar_config, with_flower_names
 from flox.trainers.flower.process import call_seeded
+
+_STATE_KEY = "flower.context_state"
+_ENCODING = ("ProtoRecordDict", "recorddict_from_proto", "recorddict_to_proto")
 
 
 def argument_kind(client_fn: Callable[..., Any]) -> Literal["config", "context", "cid"] | None:
@@ -42,17 +47,17 @@ def argument_kind(client_fn: Callable[..., Any]) -> Literal["config", "context",
 
 @contextmanager
 def built_client(client_fn: Callable[..., Any], config: Config) -> Iterator[Any]:
-    """A new client. What it leaves in `context.state` is kept when the block ends.
+    """Build a client for the block, and save what it leaves in `context.state` afterwards.
 
-    It loads its data as it is built, so that happens under a seed that is the same in every task
-    of the endpoint. Else a random split would let test rows into training.
+    A client loads its data as it is built, so that happens under a seed that is the same in every
+    task of the endpoint. Otherwise a random split would let test rows into training.
     """
     kind, seed = argument_kind(client_fn), data_seed(config)
     config = {**config, "seed": seed}
 
     def build() -> tuple[Any, Any]:
         if kind == "context":
-            context = load_context(config)
+            context = _load_context(config)
             return client_fn(context), context
         plain = str(config.get("endpoint_index", 0)) if kind == "cid" else with_flower_names(config)
         return client_fn(plain) if kind else client_fn(), None
@@ -60,7 +65,7 @@ def built_client(client_fn: Callable[..., Any], config: Config) -> Iterator[Any]
     client, context = call_seeded(build, seed)
     yield _as_numpy_client(client)
     if context is not None:
-        save_context(context)
+        _save_context(context)
 
 
 def _as_numpy_client(client: Any) -> Any:
@@ -77,3 +82,43 @@ def _as_numpy_client(client: Any) -> Any:
 
 def _is_numpy_client(client: object) -> bool:
     return any(kind.__name__ == "NumPyClient" for kind in type(client).__mro__)
+
+
+def _load_context(config: Config) -> Any:
+    from flwr.common import Context
+
+    serde = _serde()
+    saved = serde.ProtoRecordDict.FromString(bytes(task_or_idle().state.get(_STATE_KEY, b"")))
+    return Context(
+        run_id=0,
+        node_id=config.get("endpoint_index", 0),
+        # flox has laid the endpoint's config over the run's, so both hold every key.
+        node_config=scalar_config(config),
+        run_config=scalar_config(config),
+        state=serde.recorddict_from_proto(saved),
+    )
+
+
+def _save_context(context: Any) -> None:
+    state = task_or_idle().state
+    encoded = _serde().recorddict_to_proto(context.state).SerializeToString(deterministic=True)
+    if encoded:
+        state[_STATE_KEY] = np.frombuffer(encoded, np.uint8)
+    else:
+        state.pop(_STATE_KEY, None)
+
+
+def _serde() -> Any:
+    """Flower's private module for encoding state. The public alternative would be to pickle."""
+    from flwr import __version__ as version
+
+    try:
+        import flwr.common.serde as serde
+    except ImportError:
+        serde = None
+    if not all(hasattr(serde, name) for name in _ENCODING):
+        raise SettingsError(
+            f"flox cannot keep a Context's state in flwr {version}. It needs 1.17 or newer; "
+            "if this one is newer, install a newer flox or an older flwr"
+        )
+    return serde

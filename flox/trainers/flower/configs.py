@@ -22,7 +22,7 @@ _FLOWER_NAMES = {
 
 
 def with_flower_names(config: Config) -> Config:
-    """A copy without the weights, with each setting under all of its names."""
+    """A copy of `config` without the weights, with each setting under all of its names."""
     own = {
         key: copy.deepcopy(value)
         for key, value in config.items()

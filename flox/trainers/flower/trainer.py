@@ -14,21 +14,29 @@ from flox.core.references import CallableOrName, resolved
 from flox.core.sources import WeightsSource, weights_in
 from flox.core.trainer import Evaluation, Trainer, Update
 from flox.core.weights import Array, Weights, check_structure
-from flox.trainers.flower.children import allow_repeated_start_method
 from flox.trainers.flower.clients import argument_kind, built_client
 from flox.trainers.flower.configs import scalar_config
-from flox.trainers.flower.parameters import as_parameters, fitted_to, named
-from flox.trainers.flower.process import process_to_itself
-from flox.trainers.flower.results import as_evaluation, as_update
+from flox.trainers.flower.conversion import (
+    as_evaluation,
+    as_parameters,
+    as_update,
+    named_weights,
+    weights_like,
+)
+from flox.trainers.flower.process import allow_repeated_start_method, exclusive_process
 
 
 class FlowerTrainer(Trainer):
-    """Runs the Flower `NumPyClient` that `client_fn` returns, which brings its own data.
+    """Runs an unchanged Flower `NumPyClient`, which loads its own data.
 
-    `client_fn` takes the config, Flower's `Context`, a `cid` or nothing, and is called for every
-    task. `initial_parameters_fn()` gives the first model, for a client with no `get_parameters`.
-    `buffers` are the places of the parameters that no gradient trains.
-    A `"module:name"` that the controller cannot import is left for the endpoints to import.
+    The client gets the whole config, with flox's keys also under Flower's usual names, such as
+    `server_round`, `partition-id`, `local-epochs` and `lr`. They count only if it reads them.
+
+    Args:
+        client_fn: Returns the client for each task. It takes the config, Flower's `Context`, a
+            `cid` or nothing. A `"module:name"` need only be importable at the endpoints.
+        initial_parameters_fn: Returns the first model. Default: the client's `get_parameters`.
+        buffers: The indices of the parameters that no gradient trains, such as BatchNorm's means.
     """
 
     needs_data = False
@@ -59,10 +67,10 @@ class FlowerTrainer(Trainer):
     def initial_weights_at_endpoint(self, data: Any, config: Config) -> Weights:
         if self.initial_parameters_fn is not None:
             build = _imported("initial_parameters_fn", self.initial_parameters_fn)
-            with process_to_itself(config):
-                return named(build(), "initial_parameters_fn")
+            with exclusive_process(config):
+                return named_weights(build(), "initial_parameters_fn")
         with self._client(config) as client:
-            weights = _own_weights(client, config)
+            weights = _client_weights(client, config)
         if not weights:
             raise SettingsError(
                 "the client's get_parameters gives no parameters to start from. Give "
@@ -99,15 +107,21 @@ class FlowerTrainer(Trainer):
             if self.initial_parameters_fn is None:
                 return
         with self._client(config) as client:
-            own = _own_weights(client, config)
+            own = _client_weights(client, config)
         if weights and own:
             try:
-                check_structure(fitted_to(weights, as_parameters(own), "get_parameters"), weights)
+                check_structure(
+                    weights_like(weights, as_parameters(own), "get_parameters"), weights
+                )
             except WeightsError as error:
                 raise WeightsError(f"the client does not fit the model: {error}") from None
 
     def load_model(self, source: WeightsSource) -> list[Array]:
-        """The model as a Flower client takes it: a list of arrays, which are copies."""
+        """Return the model as a Flower client takes it: a list of arrays, which are copies.
+
+        Args:
+            source: A `Run`, a run's folder, a safetensors file or a dict of weights.
+        """
         return [array.copy() for array in as_parameters(weights_in(source))]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -117,7 +131,7 @@ class FlowerTrainer(Trainer):
     @contextmanager
     def _client(self, config: Config) -> Iterator[Any]:
         client_fn = _imported("client_fn", self.client_fn)
-        with process_to_itself(config) as seed_again, built_client(client_fn, config) as client:
+        with exclusive_process(config) as seed_again, built_client(client_fn, config) as client:
             seed_again()  # From here on, the task's own seed decides.
             yield client
 
@@ -135,10 +149,10 @@ def _refuse_auc(config: Config) -> None:
         )
 
 
-def _own_weights(client: Any, config: Config) -> Weights:
+def _client_weights(client: Any, config: Config) -> Weights:
     if not hasattr(client, "get_parameters"):
         return {}
-    return named(client.get_parameters(config=scalar_config(config)), "get_parameters")
+    return named_weights(client.get_parameters(config=scalar_config(config)), "get_parameters")
 
 
 def _resolved_if_here(argument: str, value: CallableOrName) -> CallableOrName:

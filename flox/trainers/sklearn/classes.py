@@ -14,14 +14,13 @@ from flox.core.errors import ArrayError, SettingsError
 from flox.core.weights import Array
 from flox.datasets.classes import one_label_per_row
 from flox.datasets.listing import listed
-from flox.trainers.features import is_numeric
-from flox.trainers.labels import class_numbers
+from flox.trainers.arrays import class_numbers, is_numeric
 
 MAX_CLASSES = 100_000
 
 
 def checked_classes(classes: Any, estimator: Any) -> list[Any] | None:
-    """In scikit-learn's order, which is sorted. None for a regressor."""
+    """The `classes` argument as a sorted list, as scikit-learn keeps it. None for a regressor."""
     name = type(estimator).__name__
     if not is_classifier(estimator):
         if classes is not None:
@@ -43,8 +42,8 @@ def checked_classes(classes: Any, estimator: Any) -> list[Any] | None:
     return sorted(set(labels))
 
 
-def by_class(class_weight: Mapping[Any, Any], classes: list[Any]) -> dict[Any, Any]:
-    """`class_weight` under the classes themselves. A federation file's keys are all texts."""
+def class_weight_by_label(class_weight: Mapping[Any, Any], classes: list[Any]) -> dict[Any, Any]:
+    """`class_weight` keyed by the classes themselves, as a federation file's keys are all text."""
     known = {str(c): c for c in classes} | {c: c for c in classes}
     for key in class_weight:
         if key not in known:
@@ -52,7 +51,7 @@ def by_class(class_weight: Mapping[Any, Any], classes: list[Any]) -> dict[Any, A
     return {known[key]: weight for key, weight in class_weight.items()}
 
 
-def positions(y: Array, classes: Array) -> Array:
+def class_indices(y: Array, classes: Array) -> Array:
     """Where each row's label is in `classes`."""
     if y.size > len(y):
         return class_numbers(y, len(classes))
@@ -72,7 +71,7 @@ def positions(y: Array, classes: Array) -> Array:
 
 
 def _as_text(y: Array) -> Array:
-    """HDF5 and netCDF give text as bytes."""
+    """Labels as Unicode strings. HDF5 and netCDF give them as bytes."""
     if y.dtype.kind == "T":
         return np.array(y.tolist(), str)
     distinct, where = np.unique(y.reshape(-1), return_inverse=True)

@@ -25,7 +25,7 @@ def is_mlp(estimator: Any) -> bool:
 
 
 def changed_parameters(estimator: Any) -> dict[str, Any]:
-    """Those that differ from the defaults: another release may not know all of the others."""
+    """The parameters that are not at their defaults. Another release may not know the rest."""
     declared = inspect.signature(type(estimator)).parameters
     return {
         name: value
@@ -66,24 +66,26 @@ def is_fitted(estimator: Any) -> bool:
     return hasattr(estimator, "coefs_" if is_mlp(estimator) else "coef_")
 
 
-def start(estimator: Any, classes: Any, features: int, outputs: int = 1, seed: int = 0) -> None:
+def initialize(
+    estimator: Any, classes: Any, features: int, outputs: int = 1, seed: int = 0
+) -> None:
     """Have `estimator` allocate an untrained model, by fitting one row and undoing the step."""
     layers = layer_sizes(estimator, classes, features, outputs)
     cause = "hidden_layer_sizes" if max(layers[1:-1], default=0) > features else "the data's width"
     copies = _COPIES_OF_AN_MLP if is_mlp(estimator) else 2
     check_fits_in_memory(cause, weight_count(layers), copies=copies)
     own = estimator.get_params(deep=False)
-    passing: dict[str, Any] = {"random_state": seed, "verbose": 0}
+    temporary: dict[str, Any] = {"random_state": seed, "verbose": 0}
     if is_mlp(estimator):  # Its random start must outlast the step.
-        passing |= {"learning_rate_init": 1e-30, "batch_size": 1, "warm_start": False}
-    passing = {name: value for name, value in passing.items() if name in own}
-    estimator.set_params(**passing)
+        temporary |= {"learning_rate_init": 1e-30, "batch_size": 1, "warm_start": False}
+    temporary = {name: value for name, value in temporary.items() if name in own}
+    estimator.set_params(**temporary)
     x = np.zeros((1, features), np.float32)
     if is_classifier(estimator):
         estimator.partial_fit(x, classes[:1], classes=np.array(classes))
     else:
         estimator.partial_fit(x, np.zeros((1, outputs) if outputs > 1 else 1, np.float32))
-    estimator.set_params(**{name: own[name] for name in passing})
+    estimator.set_params(**{name: own[name] for name in temporary})
 
     if is_mlp(estimator):
         vars(estimator).pop("_optimizer", None)  # It is made again by the next step.
@@ -97,7 +99,7 @@ def start(estimator: Any, classes: Any, features: int, outputs: int = 1, seed: i
 
 
 def weights_of(estimator: Any) -> Weights:
-    """Named as the estimator's attributes are, and sharing their memory."""
+    """The estimator's weights, named as its attributes are and sharing their memory."""
     if not is_mlp(estimator):
         # A step turns the intercept of some models into float64.
         intercept = estimator.intercept_.astype(np.float32, copy=False)
@@ -108,10 +110,10 @@ def weights_of(estimator: Any) -> Weights:
     return weights
 
 
-def restore(estimator: Any, classes: Any, weights: Weights) -> None:
+def load_weights(estimator: Any, classes: Any, weights: Weights) -> None:
     """Make a new `estimator` a fitted one, with copies of `weights`."""
     try:
-        start(estimator, classes, *_sizes(weights, is_mlp(estimator)))
+        initialize(estimator, classes, *_sizes(weights, is_mlp(estimator)))
         own = weights_of(estimator)
         check_structure({name: np.asarray(w, np.float32) for name, w in weights.items()}, own)
     except WeightsError as error:
@@ -121,7 +123,7 @@ def restore(estimator: Any, classes: Any, weights: Weights) -> None:
 
 
 def _sizes(weights: Weights, of_mlp: bool) -> tuple[int, int]:
-    """The features and outputs, which only the weights tell."""
+    """The numbers of features and of outputs, read from the shapes of `weights`."""
     first = "coefs.0" if of_mlp else "coef"
     if first not in weights or not weights[first].ndim or not weights[first].size:
         raise WeightsError(f"missing tensor {first!r}")

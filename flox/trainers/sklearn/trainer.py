@@ -19,22 +19,34 @@ from flox.core.sources import WeightsSource, weights_in
 from flox.core.trainer import Evaluation, Trainer, Update
 from flox.core.weights import Weights, copy_of
 from flox.datasets.rows import row_chunks
-from flox.trainers.features import as_pair
-from flox.trainers.meters import Means, TrainingMeter
+from flox.trainers.arrays import FloatRows, as_pair
+from flox.trainers.meters import MetricMeans, TrainingMeter
 from flox.trainers.settings import TrainingSettings, setting
 from flox.trainers.sklearn import estimators
-from flox.trainers.sklearn.classes import by_class, checked_classes
-from flox.trainers.sklearn.examples import Classification, Regression, width
-from flox.trainers.sklearn.steps import Steps
+from flox.trainers.sklearn.classes import checked_classes, class_weight_by_label
+from flox.trainers.sklearn.data import ClassificationData, EstimatorData, RegressionData, row_width
+from flox.trainers.sklearn.loop import PartialFitLoop
 from flox.trainers.unused_keys import refuse_unused_keys
 
 
 class SklearnTrainer(Trainer):
-    """Trains a linear model or an MLP by calling its `partial_fit` on each batch.
+    """Trains a scikit-learn linear model or MLP by calling its `partial_fit` on each batch.
 
-    `estimator` is one, or a class or function that makes one from the keywords in `parameters`.
-    A classifier needs `classes`: every label that any endpoint has, or their number if they count
-    from 0. The number of features is taken from an endpoint's data.
+    The data is `(x, y)`, where x may be sparse. The number of features is taken from it.
+
+    Args:
+        estimator: An `SGDClassifier`, `SGDRegressor`, `Perceptron`, `MLPClassifier` or
+            `MLPRegressor`, or a class, function or `"module:name"` that makes one. A fitted one
+            with `warm_start=True` is the initial model.
+        classes: For a classifier, every label of any endpoint, or their count if they go from 0.
+        parameters: Keyword arguments for the estimator.
+
+    Config keys:
+        epochs: Passes over the data in each task. Default: 1.
+        local_steps: Exactly this many calls of `partial_fit`, in place of `epochs`.
+        batch_size: Rows in a call. Default: an MLP's own if it is set, else 32.
+        learning_rate: A constant rate, in place of the estimator's own rate and schedule.
+        auc: Whether to add AUC to the evaluation of a classifier with two classes.
     """
 
     reports_steps = True
@@ -52,14 +64,14 @@ class SklearnTrainer(Trainer):
     ) -> None:
         check_kind("parameters", parameters, Mapping, "a dict of the estimator's arguments")
         try:
-            given, template = _made(estimator, parameters or {})
+            given, template = _given_and_template(estimator, parameters or {})
             # Not the estimator itself, whose state is tied to one release of scikit-learn.
             self.estimator = type(template)
             self.parameters = estimators.changed_parameters(template)
             self.classes = checked_classes(classes, template)
             if self.classes and isinstance(weights := self.parameters.get("class_weight"), Mapping):
-                self.parameters["class_weight"] = by_class(weights, self.classes)
-            estimators.start(self._new(), self.classes, features=1)
+                self.parameters["class_weight"] = class_weight_by_label(weights, self.classes)
+            estimators.initialize(self._new_estimator(), self.classes, features=1)
             if getattr(template, "warm_start", False) and estimators.is_fitted(given):
                 self._start_from(given)
         except SettingsError:
@@ -72,23 +84,29 @@ class SklearnTrainer(Trainer):
 
     def initial_weights_at_endpoint(self, data: Any, config: Config) -> Weights:
         x, y = as_pair(data)
-        estimator = self._new()
-        if self.classes is None and width(y) != 1 and not estimators.is_mlp(estimator):
-            raise ArrayError("y", f"it has {width(y)} targets a row; a linear model predicts one")
-        estimators.start(estimator, self.classes, width(x), width(y), setting(config, "seed", 0))
+        estimator = self._new_estimator()
+        if self.classes is None and row_width(y) != 1 and not estimators.is_mlp(estimator):
+            raise ArrayError(
+                "y", f"it has {row_width(y)} targets a row; a linear model predicts one"
+            )
+        estimators.initialize(
+            estimator, self.classes, row_width(x), row_width(y), setting(config, "seed", 0)
+        )
         return estimators.weights_of(estimator)
 
     def fit(self, weights: Weights, data: Any, config: Config) -> Update:
         config = watched(config)
         estimator = self.load_model(weights)
         estimator.t_ += self._rows_seen
-        examples = self._examples(estimator, data)
+        dataset = self._checked_data(estimator, data)
         settings = TrainingSettings.from_config(config)
         own_size = self.parameters.get("batch_size")
         if isinstance(own_size, int | np.integer) and config.get("batch_size") is None:
             settings = replace(settings, batch_size=int(own_size))
-        steps = Steps(estimator, settings, config, examples.count)
-        refuse_unused_keys(config, {**steps.in_force(), "batch_size": [settings.batch_size]})
+        loop = PartialFitLoop(estimator, settings, config, dataset.count)
+        refuse_unused_keys(
+            config, {**loop.optimizer_settings(), "batch_size": [settings.batch_size]}
+        )
 
         meter = TrainingMeter()
         # All is checked by now, and checking it again would be most of a step's time.
@@ -96,40 +114,48 @@ class SklearnTrainer(Trainer):
             config_context(assume_finite=True, skip_parameter_validation=True),
             np.errstate(all="ignore"),
         ):
-            for rows in steps.batches():
-                x = examples.x[rows]
-                losses, metrics = examples.score(x, rows)
+            for rows in loop.batches():
+                x = dataset.x[rows]
+                losses, metrics = dataset.score(x, rows)
                 meter.add_step(losses, len(rows), metrics)
-                steps.take(x, examples.targets(rows))
+                loop.step(x, dataset.targets(rows))
         trained = estimators.weights_of(estimator)
         trained = {name: trained[name].astype(w.dtype, copy=False) for name, w in weights.items()}
-        return Update(trained, examples.count, meter.metrics(examples.count), steps=meter.steps)
+        return Update(trained, dataset.count, meter.metrics(dataset.count), steps=meter.steps)
 
     def evaluate(self, weights: Weights, data: Any, config: Config) -> Evaluation:
         estimator = self.load_model(weights)
-        examples = self._examples(estimator, data, auc=self._wants_auc(config))
-        means, task = Means(), task_or_idle()
+        dataset = self._checked_data(estimator, data, auc=self._wants_auc(config))
+        means, task = MetricMeans(), task_or_idle()
         features = min(estimator.n_features_in_, 1024)
         widest = max(estimators.layer_sizes(estimator, self.classes, features))
-        for chunk in row_chunks(examples.count, widest):
+        for chunk in row_chunks(dataset.count, widest):
             if task.aborted:
                 break
-            rows = np.arange(*chunk.indices(examples.count))
-            losses, metrics = examples.score(examples.x[rows], rows)
+            rows = np.arange(*chunk.indices(dataset.count))
+            losses, metrics = dataset.score(dataset.x[rows], rows)
             means.add({"loss": losses.mean(dtype=np.float64), **metrics}, len(rows))
-        return Evaluation(examples.count, means.result(), counts=examples.counts())
+        return Evaluation(dataset.count, means.result(), counts=dataset.counts())
 
     def check_data(self, weights: Weights, data: Any, config: Config) -> None:
         estimator = self.load_model(weights or self.initial_weights_at_endpoint(data, config))
-        self._examples(estimator, data, auc=self._wants_auc(config)).check_all()
+        dataset = self._checked_data(estimator, data, auc=self._wants_auc(config))
+        if isinstance(dataset.x, FloatRows):
+            dataset.x.check_all()
+        if isinstance(dataset, RegressionData):
+            dataset.y.check_all()
 
     def load_model(self, source: WeightsSource) -> Any:
-        """A fitted estimator with the weights of a run, its folder, a file or a dict."""
-        estimator = self._new()
-        estimators.restore(estimator, self.classes, weights_in(source))
+        """Return a fitted estimator with the given weights.
+
+        Args:
+            source: A `Run`, a run's folder, a safetensors file or a dict of weights.
+        """
+        estimator = self._new_estimator()
+        estimators.load_weights(estimator, self.classes, weights_in(source))
         return estimator
 
-    def _new(self) -> Any:
+    def _new_estimator(self) -> Any:
         return self.estimator(**self.parameters)
 
     def _start_from(self, fitted: Any) -> None:
@@ -148,16 +174,14 @@ class SklearnTrainer(Trainer):
             raise SettingsError(f"auc needs two classes, but this {self.estimator.__name__} {has}")
         return bool(config.get("auc"))
 
-    def _examples(
-        self, estimator: Any, data: Any, *, auc: bool = False
-    ) -> Classification | Regression:
+    def _checked_data(self, estimator: Any, data: Any, *, auc: bool = False) -> EstimatorData:
         x, y = as_pair(data)
         if self.classes is None:
-            return Regression(estimator, x, y)
-        return Classification(estimator, x, y, auc=auc)
+            return RegressionData(estimator, x, y)
+        return ClassificationData(estimator, x, y, auc=auc)
 
 
-def _made(estimator: Any, parameters: Mapping[str, Any]) -> tuple[Any, Any]:
+def _given_and_template(estimator: Any, parameters: Mapping[str, Any]) -> tuple[Any, Any]:
     """The estimator as the user gave or built it, and one that has the `parameters`."""
     given = made = estimator
     if isinstance(estimator, BaseEstimator):

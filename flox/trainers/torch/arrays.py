@@ -12,7 +12,7 @@ from flox.core.errors import ArrayError, DataError
 from flox.core.weights import Array, is_integral
 from flox.datasets.arrays import Part, as_rows, check_same_length
 from flox.datasets.rows import row_chunks
-from flox.trainers.features import is_numeric
+from flox.trainers.arrays import is_numeric
 from flox.trainers.torch.tensors import as_array, as_tensor, float_dtype
 
 

@@ -13,7 +13,7 @@ from flox.core.errors import ArrayError
 from flox.core.weights import Array
 from flox.datasets.arrays import Part, as_rows, check_same_length
 from flox.datasets.listing import listed
-from flox.trainers.features import FloatRows, is_numeric
+from flox.trainers.arrays import FloatRows, is_numeric
 from flox.trainers.keras.data.targets import Target, Targets
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from flox.core.errors import ArrayError
 from flox.core.weights import Array
+from flox.trainers.arrays import class_numbers
 from flox.trainers.keras.compiled import Output
-from flox.trainers.labels import class_numbers
 
 
 class Classes:

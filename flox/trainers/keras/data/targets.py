@@ -13,7 +13,7 @@ from keras import ops
 
 from flox.core.errors import ArrayError
 from flox.core.weights import Array
-from flox.trainers.features import is_numeric
+from flox.trainers.arrays import is_numeric
 from flox.trainers.keras.compiled import Compiled, Output
 from flox.trainers.keras.data.labels import classes_of, in_unit_range
 from flox.trainers.keras.parts import is_from_keras

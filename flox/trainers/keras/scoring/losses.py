@@ -17,7 +17,7 @@ from flox.trainers.keras.data.targets import Target
 from flox.trainers.keras.parts import is_from_keras
 from flox.trainers.keras.scoring.metrics import Logs
 from flox.trainers.keras.steps import Step, as_array
-from flox.trainers.meters import Means
+from flox.trainers.meters import MetricMeans
 
 _PREFIX = f"{OWN_COUNTS}keras/loss/"
 
@@ -29,8 +29,8 @@ class Losses:
     """
 
     def __init__(self) -> None:
-        self._terms = Means()
-        self._by_output = Means()
+        self._terms = MetricMeans()
+        self._by_output = MetricMeans()
         #: Whether Keras takes every term for a plain mean over the rows.
         self.is_by_rows = True
 

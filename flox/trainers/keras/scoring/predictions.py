@@ -10,20 +10,20 @@ from flox.core.metrics.auc import LogitHistogram
 from flox.core.metrics.confusion import Confusion
 from flox.core.metrics.perplexity import token_counts
 from flox.core.weights import Array
+from flox.trainers.arrays import class_numbers
 from flox.trainers.keras.compiled import Compiled
 from flox.trainers.keras.data.batcher import Batch
 from flox.trainers.keras.data.targets import Target
 from flox.trainers.keras.scoring.losses import unmasked
 from flox.trainers.keras.steps import Step, as_array
-from flox.trainers.labels import class_numbers
-from flox.trainers.meters import Means
+from flox.trainers.meters import MetricMeans
 
 
 class Predictions:
     """Of a model with one output."""
 
     def __init__(self, compiled: Compiled, *, with_auc: bool) -> None:
-        self.accuracy = Means()
+        self.accuracy = MetricMeans()
         self._compiled = compiled
         self._confusion: Confusion | None = None
         self._histogram = LogitHistogram() if with_auc else None

@@ -17,7 +17,7 @@ from flox.trainers.keras.scoring.padding import padding_labels
 from flox.trainers.keras.scoring.pooling import is_defined, row_counts, state_counts
 from flox.trainers.keras.scoring.trial import Trial
 from flox.trainers.keras.steps import Step
-from flox.trainers.meters import Means
+from flox.trainers.meters import MetricMeans
 
 _ROWS_TRIED_IN_TRAINING = 64
 
@@ -37,7 +37,7 @@ class Scores:
         self._kept, self._is_training, self._is_alone = kept, is_training, is_alone
         self._losses = Losses()
         # A metric may give one number for a batch, which Keras counts as one whatever its rows.
-        self._by_count, self._by_rows = Means(), Means()
+        self._by_count, self._by_rows = MetricMeans(), MetricMeans()
         self._counts_rows: set[str] = set()
         self._aliases: dict[str, list[Any]] = {}
         self._first: Batch | None = None

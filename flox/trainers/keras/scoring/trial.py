@@ -12,7 +12,7 @@ import numpy as np
 from keras import ops
 
 from flox.core.weights import Array
-from flox.trainers.features import is_numeric
+from flox.trainers.arrays import is_numeric
 from flox.trainers.keras.scoring.metrics import Logs, Metrics, as_logs, is_mean, is_own, result_of
 from flox.trainers.keras.scoring.pooling import read_state, result_from, take_state
 from flox.trainers.keras.steps import Step, as_array

@@ -1,4 +1,4 @@
-"""The calls of `partial_fit` in one task, which carry on from the rounds before as in one loop."""
+"""The calls of `partial_fit` in one task, which continue those of earlier rounds."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from flox.trainers.sklearn.estimators import is_mlp
 _PASSIVE_AGGRESSIVE = ("pa1", "pa2")
 
 
-class Steps:
-    """Trains `estimator`, which is fitted, on data of `rows` rows."""
+class PartialFitLoop:
+    """The batches and steps that train a fitted `estimator` on `rows` rows for one task."""
 
     def __init__(
         self, estimator: Any, settings: TrainingSettings, config: Config, rows: int
@@ -40,7 +40,7 @@ class Steps:
                 "not have. Use 'constant' or 'invscaling', or give the config a learning_rate"
             )
 
-        # A falling rate goes on from round to round. The default would else start each at about 10.
+        # The rate keeps decaying across rounds. Otherwise the default would restart at about 10.
         self._steps_a_pass = math.ceil(rows / settings.batch_size)
         steps = min(settings.most_passes * self._steps_a_pass, settings.local_steps or math.inf)
         rounds = setting(config, "round", 1) - 1
@@ -52,8 +52,8 @@ class Steps:
         )
         self._resumes_schedule = _mlp_schedule(estimator) == "invscaling" and estimator.t_ > 0
 
-    def in_force(self) -> dict[str, list[object]]:
-        """For `refuse_unused_keys`."""
+    def optimizer_settings(self) -> dict[str, list[object]]:
+        """The estimator's rate, solver, momentum and weight decay, for `refuse_unused_keys`."""
         own = self._estimator.get_params(deep=False)
         solver = own.get("solver", "sgd")
         has_rate = is_mlp(self._estimator) or own.get("learning_rate") != "optimal"
@@ -71,7 +71,7 @@ class Steps:
             start = step % self._steps_a_pass * size
             yield np.arange(start, min(start + size, self._rows)) if self._in_order else rows
 
-    def take(self, x: Any, y: Any) -> None:
+    def step(self, x: Any, y: Any) -> None:
         if is_mlp(self._estimator):
             self._estimator.batch_size = len(y)
         try:
@@ -91,7 +91,7 @@ class Steps:
         return passes * self._rows + further * self._settings.batch_size
 
     def _resume_schedule(self, x: Any, y: Any) -> None:
-        """An MLP makes its optimizer in its first step, at the top of the schedule."""
+        """Take the first step at the decayed rate: an MLP's new optimizer would start anew."""
         mlp, top = self._estimator, self._estimator.learning_rate_init
         mlp.learning_rate_init = top / (mlp.t_ + 1) ** mlp.power_t
         mlp.partial_fit(x, y)

@@ -1,4 +1,4 @@
-"""Numbers as people save them, read as the rows of float32 that a model takes."""
+"""Checking and converting saved features and labels: to float32 rows and to class numbers."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import numpy as np
 from flox.core.errors import ArrayError, DataError
 from flox.core.weights import Array
 from flox.datasets.arrays import Part, as_features, as_rows, check_same_length
+from flox.datasets.classes import one_label_per_row
 from flox.datasets.rows import row_chunks
 from flox.datasets.sparse import is_sparse
 
@@ -32,8 +33,8 @@ def is_numeric(array: Array) -> bool:
     return np.can_cast(array.dtype, np.float64, "same_kind")
 
 
-def kind_of(array: Array) -> str:
-    """What an array holds in place of numbers. The names of its fields may be confidential."""
+def _describe_dtype(array: Array) -> str:
+    """What an array holds in place of numbers, without field names, which may be confidential."""
     if array.dtype.names:
         return "records with named fields"
     return "strings" if array.dtype.kind in "SUT" else f"of dtype {array.dtype}"
@@ -51,7 +52,7 @@ class FloatRows:
         noun = "features" if part == "x" else "targets"
         if not is_numeric(array):
             raise ArrayError(
-                part, f"the {noun} must be real numbers, but they are {kind_of(array)}"
+                part, f"the {noun} must be real numbers, but they are {_describe_dtype(array)}"
             )
         if (found := math.prod(array.shape[1:])) != width:
             raise ArrayError(
@@ -77,7 +78,7 @@ class FloatRows:
         with np.errstate(all="ignore"):
             values = self._converted(chosen)
         if not np.isfinite(values).all():
-            raise self._fault(rows, values)
+            raise self._not_finite_error(rows, values)
         return values
 
     def check_all(self) -> None:
@@ -95,7 +96,7 @@ class FloatRows:
     def _converted(self, chosen: Array) -> Array:
         return np.ascontiguousarray(chosen, np.float32).reshape(-1, self._width)
 
-    def _fault(self, rows: Array | slice, values: Array) -> ArrayError:
+    def _not_finite_error(self, rows: Array | slice, values: Array) -> ArrayError:
         position, column = divmod(int(np.isfinite(values).argmin()), self._width)
         row = range(len(self))[rows][position] if isinstance(rows, slice) else rows[position]
         value = np.ravel(self._dense([row]))[column]
@@ -104,3 +105,28 @@ class FloatRows:
         else:
             found = "NaN" if np.isnan(value) else "infinity"
         return ArrayError(self._part, f"it holds {found}", f"row {row}, column {column} is {value}")
+
+
+def class_numbers(y: Array, classes: int) -> Array:
+    """Labels shaped `(n,)`, `(n, 1)` or one-hot, as `n` integers from 0 to `classes` - 1."""
+    expected = f"the model's {classes} classes, 0 to {classes - 1}"
+    if not is_numeric(y):
+        raise ArrayError(
+            "y",
+            f"the labels are {_describe_dtype(y)}. Map them to {expected}, "
+            "in the same way at every endpoint",
+            f"row 0 is {y[:1].tolist()[0]!r}",
+        )
+    labels = one_label_per_row(y if y.dtype.kind in "biuf" else y.astype(np.float32))
+    if y.size > len(y) and y.shape[1] != classes:
+        raise ArrayError("y", f"one-hot labels with {y.shape[1]} columns do not fit {expected}")
+
+    lowest, highest = int(labels.min()), int(labels.max())
+    if lowest < 0 or highest >= classes:
+        row = int(labels.argmin() if lowest < 0 else labels.argmax())
+        one_based = lowest >= 1 and highest == classes
+        hint = ". If the labels count from 1, subtract 1" if one_based else ""
+        raise ArrayError(
+            "y", f"a label is outside {expected}{hint}", f"row {row} is {labels[row]!s}"
+        )
+    return labels.astype(np.intp, copy=False)

@@ -1,8 +1,8 @@
-"""What `MLPTrainer` minimizes: one class for each task."""
+"""The losses of `MLPTrainer`. Each holds one data set's labels, checked against the model."""
 
 from __future__ import annotations
 
-from typing import NamedTuple, Protocol
+from typing import TypeAlias
 
 import numpy as np
 
@@ -10,34 +10,10 @@ from flox.core.errors import SettingsError
 from flox.core.metrics.auc import LogitHistogram
 from flox.core.metrics.confusion import Confusion
 from flox.core.weights import Array
-from flox.trainers.features import FloatRows
-from flox.trainers.labels import class_numbers
+from flox.trainers.arrays import FloatRows, class_numbers
 
-
-class Score(NamedTuple):
-    """Each row's loss, further metrics summed over the rows, and the summed loss's gradient."""
-
-    losses: Array
-    sums: dict[str, float]
-    gradient: Array
-
-
-class Loss(Protocol):
-    """A loss that holds one data set's labels, checked against the model's outputs."""
-
-    def __init__(self, y: Array, outputs: int, *, auc: bool) -> None: ...
-
-    def check_all(self) -> None:
-        """Raise if any label is unusable."""
-
-    def score(self, outputs: Array, rows: Array) -> Score:
-        """How `outputs` compare with the labels of `rows`."""
-
-    def tally(self, outputs: Array, rows: Array) -> None:
-        """Add to `counts`."""
-
-    def counts(self) -> dict[str, float] | None:
-        """The evaluation's counts, if this task has any."""
+#: Each row's loss, further metrics as means over the rows, and the gradient of the summed loss.
+LossResult: TypeAlias = tuple[Array, dict[str, float], Array]
 
 
 class SoftmaxCrossEntropy:
@@ -49,9 +25,9 @@ class SoftmaxCrossEntropy:
         self._histogram = LogitHistogram() if auc else None
 
     def check_all(self) -> None:
-        """The labels were all checked as they were converted."""
+        """Do nothing: the labels were all checked as they were converted."""
 
-    def score(self, outputs: Array, rows: Array) -> Score:
+    def score(self, outputs: Array, rows: Array) -> LossResult:
         each, labels = np.arange(len(rows)), self._labels[rows]
         predicted = outputs.argmax(axis=1)
         shifted = outputs - outputs[each, predicted][:, None]  # So that exp cannot overflow.
@@ -61,19 +37,19 @@ class SoftmaxCrossEntropy:
         gradient /= total[:, None]
         gradient[each, labels] -= 1
         correct = np.count_nonzero(predicted == labels)
-        return Score(losses, {"accuracy": int(correct)}, gradient)
+        return losses, {"accuracy": int(correct) / len(rows)}, gradient
 
-    def tally(self, outputs: Array, rows: Array) -> None:
+    def count_predictions(self, outputs: Array, rows: Array) -> None:
         self._confusion.add(outputs.argmax(axis=1), self._labels[rows])
         if self._histogram:
             self._histogram.add(outputs[:, 1] - outputs[:, 0], self._labels[rows])
 
-    def counts(self) -> dict[str, float] | None:
+    def counts(self) -> dict[str, float]:
         return self._confusion.counts() | (self._histogram.counts() if self._histogram else {})
 
 
 class MeanSquaredError:
-    """A row's loss is the mean over its outputs."""
+    """The squared error of each row, averaged over its outputs."""
 
     def __init__(self, y: Array, outputs: int, *, auc: bool) -> None:
         if auc:
@@ -83,20 +59,21 @@ class MeanSquaredError:
     def check_all(self) -> None:
         self._targets.check_all()
 
-    def score(self, outputs: Array, rows: Array) -> Score:
+    def score(self, outputs: Array, rows: Array) -> LossResult:
         errors = outputs - self._targets[rows]
         width = errors.shape[1]
         losses = np.square(errors, dtype=np.float64).sum(axis=1) / width
         absolute = float(np.abs(errors).sum(dtype=np.float64)) / width
-        return Score(losses, {"mae": absolute}, errors * np.float32(2 / width))
+        return losses, {"mae": absolute / len(rows)}, errors * np.float32(2 / width)
 
-    def tally(self, outputs: Array, rows: Array) -> None:
-        """There are no classes to count."""
+    def count_predictions(self, outputs: Array, rows: Array) -> None:
+        """Do nothing: there are no classes to count."""
 
-    def counts(self) -> dict[str, float] | None:
+    def counts(self) -> None:
         return None
 
 
+Loss: TypeAlias = SoftmaxCrossEntropy | MeanSquaredError
 LOSSES: dict[str, type[Loss]] = {
     "classification": SoftmaxCrossEntropy,
     "regression": MeanSquaredError,
