@@ -28,10 +28,10 @@ def seeded(seed: int) -> Iterator[None]:
         random.seed(seed)
         np.random.seed(seed)
         if keras.backend.backend() == "torch":  # There, dropout draws from PyTorch's.
-            from flox.trainers.torch import machine
+            from flox.trainers.torch import global_state
 
-            undo.enter_context(machine.seeded(seed))
-            undo.enter_context(machine.repeatable_cudnn())
+            undo.enter_context(global_state.seeded(seed))
+            undo.enter_context(global_state.repeatable_cudnn())
         yield
 
 

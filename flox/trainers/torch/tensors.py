@@ -1,4 +1,4 @@
-"""Between PyTorch's tensors and NumPy's arrays, sharing memory where that can be done."""
+"""Converting between tensors and NumPy arrays, sharing memory where that can be done."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def as_real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def widened(tensor: torch.Tensor) -> torch.Tensor:
+def upcast(tensor: torch.Tensor) -> torch.Tensor:
     """Half precision as float32, in which sums and losses keep their digits."""
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
@@ -44,7 +44,7 @@ def differ_only_in_ones(first: Sequence[int], second: Sequence[int]) -> bool:
 
 
 def float_dtype(model: torch.nn.Module) -> torch.dtype:
-    """What the model's first layer computes in. A lone scale or bias may be of another dtype."""
+    """The dtype of the model's first layer. A lone scale or bias may have another."""
     lone = None
     for parameter in (each for each in model.parameters() if each.is_floating_point()):
         if parameter.ndim >= 2:
@@ -54,8 +54,8 @@ def float_dtype(model: torch.nn.Module) -> torch.dtype:
 
 
 @contextmanager
-def undone_on_failure(model: torch.nn.Module) -> Iterator[None]:
-    """A forward pass that fails halfway must not count in BatchNorm's statistics."""
+def undo_buffers_on_error(model: torch.nn.Module) -> Iterator[None]:
+    """Restore the buffers if the block raises, so that a failed pass leaves BatchNorm alone."""
     dense = (buffer for buffer in model.buffers() if buffer.layout == torch.strided)
     saved = [(buffer, buffer.clone()) for buffer in dense] if model.training else []
     try:

@@ -1,4 +1,4 @@
-"""The trainer itself: what a user gives, and what can be overridden."""
+"""The trainer for PyTorch models."""
 
 from __future__ import annotations
 
@@ -23,37 +23,52 @@ from flox.core.sources import MODEL, WeightsSource, weights_in
 from flox.core.trainer import Evaluation, Trainer, Update, overrides
 from flox.core.weights import Weights
 from flox.trainers.settings import TrainingSettings
-from flox.trainers.torch.batch import call, described, rows_in
-from flox.trainers.torch.bench import LACKING, Bench
-from flox.trainers.torch.building import COMMON_SEED, build, refuse_lightning
-from flox.trainers.torch.feeds import Feed, feed_of
-from flox.trainers.torch.gpu import checking_lookups, explained, tidy_gpu
-from flox.trainers.torch.loop import train
-from flox.trainers.torch.machine import (
-    choose_device,
+from flox.trainers.torch import devices
+from flox.trainers.torch.data.batch import call_model, describe_batch, rows_in
+from flox.trainers.torch.data.sources import BatchSource, batch_source
+from flox.trainers.torch.global_state import (
+    enabling_grad,
     limited_threads,
-    own_defaults,
     repeatable_cudnn,
     seeded,
 )
-from flox.trainers.torch.modes import start_training
-from flox.trainers.torch.optimizers import configured
-from flox.trainers.torch.replica import DIGEST, Replica
-from flox.trainers.torch.scoring.scorer import Scorer
+from flox.trainers.torch.model.building import COMMON_SEED, build_model, refuse_lightning
+from flox.trainers.torch.model.modes import start_training
+from flox.trainers.torch.model.weights import DIGEST, FederatedModel
+from flox.trainers.torch.runner import TRAINING_ONLY_ERRORS, BatchRunner
+from flox.trainers.torch.scoring.scorer import BatchScorer
 from flox.trainers.torch.scoring.totals import EvaluationTotals, TrainingTotals
 from flox.trainers.torch.tensors import float_dtype
-from flox.trainers.torch.unsaved import UnsavedState
+from flox.trainers.torch.training.loop import train
+from flox.trainers.torch.training.optimizers import apply_config
+from flox.trainers.torch.training.unsaved_state import UnsavedState
 
 
 class TorchTrainer(Trainer):
-    """Trains the `torch.nn.Module` that `model_fn()` builds, which it does anew for each task.
+    """Trains any `torch.nn.Module`. Each task builds its own model and optimizer.
 
-    `loss_fn(outputs, targets)` is the model's own loss by default, or else cross-entropy.
-    `optimizer_fn(parameters)` is plain SGD by default. `metrics_fn(outputs, targets)` gives a
-    dict of means over a batch's rows, and `counts_fn(outputs, targets)` one of totals.
+    The data is `(x, y)`, a dict of arrays, a `Dataset`, an `IterableDataset` or a `DataLoader`. For
+    anything that the arguments cannot say, override `forward`, `training_step` or `make_optimizer`.
+    Each function may also be given as `"module:name"`.
 
-    `private` lists the tensors that stay at each endpoint: by name, pattern, module or class of
-    module. With `share_frozen=False`, parameters that need no gradient do not travel either.
+    Args:
+        model_fn: Builds a new model at each call.
+        loss_fn: `loss_fn(outputs, targets)` gives the batch's mean loss, or each row's. A class
+            such as `nn.MSELoss` will do. Default: the model's own loss, or else cross-entropy.
+        optimizer_fn: `optimizer_fn(parameters)` builds the optimizer. Default: SGD at 0.1.
+        metrics_fn: `metrics_fn(outputs, targets)` gives a dict of means over a batch's rows.
+        counts_fn: `counts_fn(outputs, targets)` gives a dict of totals, for `summarize`.
+        private: The tensors that stay at each endpoint, by name, pattern, module or module class.
+        share_frozen: If False, parameters that need no gradient are neither sent nor saved.
+
+    Config keys:
+        epochs: Passes over the data in each task. Default: 1.
+        local_steps: Exactly this many steps, in place of `epochs`.
+        batch_size: Rows in a batch, also for evaluation. Default: a `DataLoader`'s own, else 32.
+        learning_rate: Replaces the optimizer's own. Parameter groups keep their ratios.
+        auc: Whether to add AUC to the evaluation of a model with two classes.
+        device: Such as "cpu" or "cuda:1". Default: CUDA, else MPS, else the CPU.
+        threads: Given to `torch.set_num_threads`. Default: the task's share of the cores.
     """
 
     corrects_gradients = True
@@ -86,24 +101,38 @@ class TorchTrainer(Trainer):
                 f"private must list names or classes of module, not {private!r:.80}"
             )
         self.model_fn = resolved("model_fn", model_fn)
-        self.loss_fn = _optional("loss_fn", loss_fn)
-        self.optimizer_fn = _optional("optimizer_fn", optimizer_fn)
-        self.metrics_fn = _optional("metrics_fn", metrics_fn)
-        self.counts_fn = _optional("counts_fn", counts_fn)
+        self.loss_fn = None if loss_fn is None else resolved("loss_fn", loss_fn)
+        self.optimizer_fn = None if optimizer_fn is None else resolved("optimizer_fn", optimizer_fn)
+        self.metrics_fn = None if metrics_fn is None else resolved("metrics_fn", metrics_fn)
+        self.counts_fn = None if counts_fn is None else resolved("counts_fn", counts_fn)
         self.private = list(rules)
         self.share_frozen = boolean("share_frozen", share_frozen)
 
     def forward(self, model: torch.nn.Module, batch: Any) -> tuple[Any, Any]:
-        """The outputs and the targets of a batch, for the loss and the metrics. Overridable."""
-        return call(model, batch)
+        """Return a batch's `(outputs, targets)`, for the loss and the metrics.
+
+        Args:
+            model: The task's model.
+            batch: A batch of the data, already on the model's device.
+        """
+        return call_model(model, batch)
 
     def training_step(self, model: torch.nn.Module, batch: Any) -> torch.Tensor:
-        """The loss to minimize and to report: the batch's mean, or each row's. Overridable."""
-        scorer = Scorer(self.loss_fn, next(model.parameters()).device)
+        """Return the loss to minimize and report: the batch's mean, or each row's.
+
+        Args:
+            model: The task's model. The trainer calls `backward` and steps the optimizer.
+            batch: A batch of the data, already on the model's device.
+        """
+        scorer = BatchScorer(self.loss_fn, next(model.parameters()).device)
         return scorer.score(*self.forward(model, batch), rows_in(batch)).loss
 
     def make_optimizer(self, model: torch.nn.Module) -> torch.optim.Optimizer:
-        """A new optimizer for one task. Override it to group the parameters by name."""
+        """Return a new optimizer for one task. Override it to group the parameters by name.
+
+        Args:
+            model: The task's model.
+        """
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         if not parameters:
             raise SettingsError("the model has no parameter that requires a gradient")
@@ -114,41 +143,42 @@ class TorchTrainer(Trainer):
     def load_model(
         self, source: WeightsSource, *, untrained_private: bool = False
     ) -> torch.nn.Module:
-        """The model of a run, a run's folder, a safetensors file or weights, in `eval` mode.
+        """Return a new model with the given weights, in `eval` mode.
 
-        Private tensors stay at the endpoints. A run gives the model that `test_data` scored, in
-        which they are untrained. Other weights without them need `untrained_private=True`.
+        Args:
+            source: A `Run`, a run's folder, a safetensors file, weights or a `state_dict`. A run
+                gives the model that `test_data` scored, whose private tensors are untrained.
+            untrained_private: Whether other weights may lack the private tensors, too.
         """
-        with own_defaults():
-            replica = self._replica()
-            shared, private = replica.imported(weights_in(source))
-            if replica.private and not (
-                private or untrained_private or _is_run_or_endpoint(source)
-            ):
+        with enabling_grad():
+            federated = self._new_federated()
+            shared, private = federated.split_state_dict(weights_in(source))
+            lacks_private = federated.private and not private
+            if lacks_private and not untrained_private and not _is_run_or_endpoint(source):
                 raise WeightsError(
-                    f"these weights lack the private tensors, such as {replica.private[0]!r}, "
+                    f"these weights lack the private tensors, such as {federated.private[0]!r}, "
                     "which never leave an endpoint. For its model, call load_model in a client's "
                     "hook there. To have them as model_fn builds them, pass untrained_private=True"
                 )
-            replica.load(shared, private)
-            return replica.model.eval()
+            federated.load(shared, private)
+            return federated.model.eval()
 
-    @own_defaults()
+    @enabling_grad()
     def initial_weights(self, seed: int) -> Weights:
-        replica = self._replica(seed)
-        self._refuse_other_loops(replica.model)
-        if replica.bookkeeping and seed != COMMON_SEED:
+        federated = self._new_federated(seed)
+        self._refuse_lightning(federated.model)
+        if federated.frozen_digest and seed != COMMON_SEED:
             # Trained tensors may be derived from frozen ones, so both must come from one build.
-            common = self._replica()
-            if not np.array_equal(common.bookkeeping[DIGEST], replica.bookkeeping[DIGEST]):
+            common = self._new_federated()
+            if not np.array_equal(common.frozen_digest[DIGEST], federated.frozen_digest[DIGEST]):
                 return common.weights()
-        return replica.weights()
+        return federated.weights()
 
-    @own_defaults()
+    @enabling_grad()
     def import_weights(self, weights: Mapping[str, Any]) -> Weights:
-        replica = self._replica()
-        shared, private = replica.imported(weights)
-        for name, built in replica.private_weights().items():
+        federated = self._new_federated()
+        shared, private = federated.split_state_dict(weights)
+        for name, built in federated.private_weights().items():
             if not np.array_equal(private.get(name, built), built):
                 raise WeightsError(
                     f"the private tensor {name!r} does not travel, so it starts as model_fn "
@@ -156,92 +186,92 @@ class TorchTrainer(Trainer):
                 )
         return shared
 
-    @own_defaults()
+    @enabling_grad()
     def buffer_names(self) -> set[str]:
-        return self._replica().buffer_names()
+        return self._new_federated().buffer_names()
 
-    @tidy_gpu()
+    @devices.releasing_gpu_memory()
     def fit(self, weights: Weights, data: Any, config: Config) -> Update:
         config = watched(config)
-        with self._task(weights, data, config) as (replica, feed, bench):
-            start_training(replica.model)
-            unsaved = UnsavedState(replica.model)
-            optimizer = configured(self.make_optimizer(replica.model), config)
+        with self._task(weights, data, config) as (federated, source, runner):
+            start_training(federated.model)
+            unsaved = UnsavedState(federated.model)
+            optimizer = apply_config(self.make_optimizer(federated.model), config)
             totals = TrainingTotals(self.metrics_fn)
-            steps, last_batch = train(replica, feed, bench, optimizer, totals, start=weights)
-            update = totals.update(replica.weights(), feed.rows, steps)
+            steps, last_batch = train(federated, source, runner, optimizer, totals, start=weights)
+            update = totals.update(federated.weights(), source.rows, steps)
             if steps and unsaved.changed():
-                unsaved.check(bench, partial(self._as_loaded, replica, bench.device), last_batch)
-            replica.keep_private()
+                unsaved.check(runner, partial(self._reloaded, federated, runner.device), last_batch)
+            federated.save_private()
             return update
 
-    @tidy_gpu()
+    @devices.releasing_gpu_memory()
     def evaluate(self, weights: Weights, data: Any, config: Config) -> Evaluation:
         # What is made for a step would stay on the controller's trainer, and travel with it.
         trainer = copy.copy(self) if "training_step" in self._overridden() else self
-        with trainer._task(weights, data, config) as (replica, feed, bench):
-            trainer._prepare_step(bench)
-            totals = self._evaluation_totals(replica.model.eval(), config)
-            for batch in feed.one_pass():
-                totals.add(*bench.evaluate_on(batch))
-            return totals.evaluation(feed.rows)
+        with trainer._task(weights, data, config) as (federated, source, runner):
+            trainer._prepare_step(runner)
+            totals = self._evaluation_totals(federated.model.eval(), config)
+            for batch in source.one_pass():
+                totals.add(runner.evaluate_on(batch))
+            return totals.evaluation(source.rows)
 
-    @tidy_gpu()
+    @devices.releasing_gpu_memory()
     def check_data(self, weights: Weights, data: Any, config: Config) -> None:
         config, training = watched(config), config.get("split") != "test"
-        with self._task(None, data, config) as (replica, feed, bench):
-            replica.check_fit(weights)
+        with self._task(None, data, config) as (federated, source, runner):
+            federated.check_fit(weights)
             if training:
-                start_training(replica.model)
-                configured(self.make_optimizer(replica.model), config)
+                start_training(federated.model)
+                apply_config(self.make_optimizer(federated.model), config)
             else:
-                self._prepare_step(bench)
-            model = replica.model if training else replica.model.eval()
+                self._prepare_step(runner)
+            model = federated.model if training else federated.model.eval()
             totals = self._evaluation_totals(model, {} if training else config)
-            for batch in feed.for_checking():
+            for batch in source.for_checking():
                 try:
-                    totals.add(*(bench.train_on if training else bench.evaluate_on)(batch))
+                    totals.add(runner.train_on(batch) if training else runner.evaluate_on(batch))
                 except FloxError:
                     raise
                 except (IndexError, RuntimeError, TypeError, ValueError) as error:
-                    cause = explained(error) or library_message(error)
+                    cause = devices.explain_cuda_error(error) or library_message(error)
                     raise DataError(
-                        f"the model fails on a batch of {described(batch)}: {cause}"
+                        f"the model fails on a batch of {describe_batch(batch)}: {cause}"
                     ) from error
-            totals.evaluation(feed.rows)
+            totals.evaluation(source.rows)
 
-    def _replica(self, seed: int = COMMON_SEED) -> Replica:
-        model = build(self.model_fn, seed, may_copy=not self.private)
-        return Replica(model, private=self.private, share_frozen=self.share_frozen)
+    def _new_federated(self, seed: int = COMMON_SEED) -> FederatedModel:
+        model = build_model(self.model_fn, seed, may_copy=not self.private)
+        return FederatedModel(model, private=self.private, share_frozen=self.share_frozen)
 
     @contextmanager
     def _task(
         self, weights: Weights | None, data: Any, config: Config
-    ) -> Iterator[tuple[Replica, Feed, Bench]]:
+    ) -> Iterator[tuple[FederatedModel, BatchSource, BatchRunner]]:
         seed = TrainingSettings.from_config(config).seed
-        with limited_threads(config), own_defaults():
-            replica = self._replica()
-            self._refuse_other_loops(replica.model)
+        with limited_threads(config), enabling_grad():
+            federated = self._new_federated()
+            self._refuse_lightning(model := federated.model)
             if weights is not None:
-                replica.load(weights)
-            device = choose_device(config, float_dtype(replica.model))
-            replica.move_to(device)
-            feed = feed_of(data, replica.model, config)
-            with seeded(seed, device), repeatable_cudnn(), checking_lookups(replica.model):
-                yield replica, feed, Bench(self, replica.model, device, self._overridden())
+                federated.load(weights)
+            device = devices.choose_device(config, float_dtype(model))
+            federated.move_to(device)
+            source = batch_source(data, model, config)
+            with seeded(seed, device), repeatable_cudnn(), devices.checking_indices(model):
+                yield federated, source, BatchRunner(self, model, device, self._overridden())
 
-    def _prepare_step(self, bench: Bench) -> None:
-        """For evaluation, as a step may use what `make_optimizer` leaves on the trainer."""
-        if bench.has_own_step:
-            with suppress(*LACKING):
-                self.make_optimizer(bench.model)
+    def _prepare_step(self, runner: BatchRunner) -> None:
+        """Call `make_optimizer` before an evaluation, as a custom step may use what it sets up."""
+        if runner.has_custom_step:
+            with suppress(*TRAINING_ONLY_ERRORS):
+                self.make_optimizer(runner.model)
 
-    def _as_loaded(self, trained: Replica, device: torch.device) -> Bench:
-        """A bench with the model that the next task will build from what this one saves."""
-        replica = self._replica()
-        replica.load(trained.weights(), trained.private_weights())
-        replica.move_to(device)
-        return Bench(self, replica.model, device, self._overridden())
+    def _reloaded(self, trained: FederatedModel, device: torch.device) -> BatchRunner:
+        """A runner with the model that the next task will build from what this one saves."""
+        federated = self._new_federated()
+        federated.load(trained.weights(), trained.private_weights())
+        federated.move_to(device)
+        return BatchRunner(self, federated.model, device, self._overridden())
 
     def _evaluation_totals(self, model: torch.nn.Module, config: Config) -> EvaluationTotals:
         return EvaluationTotals(model, self.metrics_fn, self.counts_fn, auc=bool(config.get("auc")))
@@ -250,7 +280,7 @@ class TorchTrainer(Trainer):
         methods = ("forward", "training_step", "make_optimizer")
         return {method for method in methods if overrides(self, TorchTrainer, method)}
 
-    def _refuse_other_loops(self, model: torch.nn.Module) -> None:
+    def _refuse_lightning(self, model: torch.nn.Module) -> None:
         if not self._overridden() >= {"training_step", "make_optimizer"}:
             refuse_lightning(model)
 
@@ -263,7 +293,3 @@ def _is_run_or_endpoint(source: WeightsSource) -> bool:
         return not isinstance(source, Mapping) or bool(current_task())
     except FloxError:
         return False
-
-
-def _optional(argument: str, value: CallableOrName | None) -> Any:
-    return None if value is None else resolved(argument, value)

@@ -15,7 +15,7 @@ import flox
 from flox.client.context import TaskContext, running
 from flox.client.correction import Correction
 from flox.trainers import TorchTrainer
-from flox.trainers.torch.modes import start_training
+from flox.trainers.torch.model.modes import start_training
 from tests.trainers.contract import CLASSES, FEATURES, ROWS, bits, blobs, flat
 from tests.trainers.torch.test_data import Stream
 from tests.trainers.torch.test_losses import tagger

@@ -10,7 +10,7 @@ from torch import nn
 import flox
 from flox.client.context import TaskContext, running
 from flox.trainers import TorchTrainer
-from flox.trainers.torch.replica import Replica
+from flox.trainers.torch.model.weights import FederatedModel
 from tests.trainers.contract import CLASSES, FEATURES, bits, blobs, save
 
 DIGEST = "flox.frozen_digest"
@@ -134,7 +134,7 @@ def test_tensors_that_only_share_memory_still_do_after_a_move(trained):
     model = tied()
     model[1].weight = nn.Parameter(model[0].weight, requires_grad=trained)
     # A change of dtype copies each tensor just as a change of device does.
-    Replica(model, private=(), share_frozen=True).move_to(torch.float64)
+    FederatedModel(model, private=(), share_frozen=True).move_to(torch.float64)
     assert model[1].weight.data_ptr() == model[0].weight.data_ptr()
     assert (model[1].weight is model[0].weight) == trained
 

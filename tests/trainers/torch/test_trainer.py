@@ -16,8 +16,8 @@ import flox
 from flox.client.context import TaskContext, running
 from flox.client.correction import Correction
 from flox.trainers import TorchTrainer
-from flox.trainers.torch.batch import on_device, tensors_in
-from flox.trainers.torch.machine import choose_device
+from flox.trainers.torch.data.batch import on_device, tensors_in
+from flox.trainers.torch.devices import choose_device
 from tests.trainers.contract import CLASSES, FEATURES, ROWS, TrainerContract, bits, blobs, save
 
 

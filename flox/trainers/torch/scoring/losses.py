@@ -10,25 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from flox.trainers.torch.scoring.binary import refuse_other_labels
-from flox.trainers.torch.scoring.denominators import SUM, Reading, Trials
-from flox.trainers.torch.scoring.divisors import QUOTIENT
-from flox.trainers.torch.scoring.sample import Sample, length_of, on_all_rows
-from flox.trainers.torch.scoring.scorer import Score
+from flox.trainers.torch.data.labels import refuse_non_binary_labels
+from flox.trainers.torch.scoring.denominators import SUM, DenominatorSearch, Measurement
+from flox.trainers.torch.scoring.row_sample import RowSample, common_length, on_all_rows
+from flox.trainers.torch.scoring.scorer import BatchScore
+from flox.trainers.torch.tracing.divisors import QUOTIENT
 
 _AS_GUESSED = "as guessed"
 
 
-class Replay(NamedTuple):
-    """How to compute a batch's loss again on some of its rows: `score(*arguments, rows)`."""
-
-    score: Callable[[Any, Any, int], Score]
-    arguments: tuple[Any, Any]
-    #: How many rows it may be tried on at once. Running a model on more than a batch may not fit.
-    most_rows: int
-
-
 class BatchLoss(NamedTuple):
+    """The part of a `BatchScore` that is kept until the task ends. It holds no tensor."""
+
     losses: npt.ArrayLike
     weight: float
     rows: int
@@ -36,25 +29,24 @@ class BatchLoss(NamedTuple):
     seems_summed: bool
 
 
-class Losses:
+class LossAccumulator:
     def __init__(self) -> None:
         self._batches: list[BatchLoss] = []
-        self._sample = Sample()
+        self._sample = RowSample()
         self._most_rows = 0
-        self._score: Callable[[Any, Any, int], Score] | None = None
+        self._score: Callable[[Any, Any, int], BatchScore] | None = None
 
-    def add(self, score: Score, rows: int, replay: Replay | None) -> None:
-        self._batches.append(
-            BatchLoss(score.losses, score.weight, rows, score.counts, score.seems_summed)
-        )
-        if score.counts is not None and replay:
+    def add(self, score: BatchScore) -> None:
+        loss = BatchLoss(score.losses, score.weight, score.rows, score.counts, score.seems_summed)
+        self._batches.append(loss)
+        if score.counts is not None and (replay := score.replay):
             self._score = replay.score
             self._most_rows = max(self._most_rows, replay.most_rows)
             self._sample.add(replay.arguments)
 
     def batches(self) -> list[BatchLoss]:
         """Each batch's loss as a mean, with its true weight."""
-        return self._on(self._basis())
+        return self._weighted_by(self._basis())
 
     def mean(self) -> tuple[float, float]:
         """The loss of all the rows, and its weight.
@@ -64,10 +56,10 @@ class Losses:
         its divisor, a quotient such as Dice is then off only by its smoothing term.
         """
         basis = self._basis()
-        batches = [batch for batch in self._on(basis) if batch.weight]
+        batches = [batch for batch in self._weighted_by(basis) if batch.weight]
         if not (weight := sum(batch.weight for batch in batches)):
             return 0.0, 0
-        if basis is None and len(self._batches) > 1 and (whole := self._at_once()):
+        if basis is None and len(self._batches) > 1 and (whole := self._on_all_rows()):
             return whole.values["loss"], _divisor_in(whole.counts["loss"], weight)
         means = (float(np.asarray(b.losses, np.float64).mean()) * b.weight for b in batches)
         return sum(means) / weight, weight
@@ -80,14 +72,14 @@ class Losses:
             counts.update(batch.counts)
         sample = self._sample.rows()[0]
         if sample is not None:
-            refuse_other_labels(lambda *part: self._read(*part).values["loss"], *sample)
-        trials = Trials(self._read, sample, self._most_rows)
-        return trials.basis("loss", {**counts, SUM: 1}, _AS_GUESSED)
+            refuse_non_binary_labels(lambda *part: self._read(*part).values["loss"], *sample)
+        search = DenominatorSearch(self._read, sample, self._most_rows)
+        return search.basis("loss", {**counts, SUM: 1}, _AS_GUESSED)
 
-    def _on(self, basis: str | None) -> list[BatchLoss]:
+    def _weighted_by(self, basis: str | None) -> list[BatchLoss]:
         are_quotients = not any(math.isnan(_divisor_in(b.counts, math.nan)) for b in self._batches)
 
-        def settled(batch: BatchLoss) -> BatchLoss:
+        def reweighted(batch: BatchLoss) -> BatchLoss:
             if batch.counts is None:
                 return batch
             if basis == SUM or (basis == _AS_GUESSED and batch.seems_summed):
@@ -96,9 +88,9 @@ class Losses:
                 return batch._replace(weight=batch.counts[QUOTIENT]) if are_quotients else batch
             return batch._replace(weight=batch.counts.get(basis, 0))
 
-        return list(map(settled, self._batches))
+        return list(map(reweighted, self._batches))
 
-    def _at_once(self) -> Reading | None:
+    def _on_all_rows(self) -> Measurement | None:
         rows, are_all = self._sample.rows()
         if not are_all or any(batch.counts is None for batch in self._batches):
             return None
@@ -107,10 +99,10 @@ class Losses:
         except Exception:  # Code that is right for real batches may not take these.
             return None
 
-    def _read(self, first: Any, targets: Any) -> Reading:
+    def _read(self, first: Any, targets: Any) -> Measurement:
         assert self._score is not None
-        rows = length_of((first, targets))
-        return self._score(first, targets, rows).reading(rows)
+        rows = common_length((first, targets))
+        return self._score(first, targets, rows).measurement(rows)
 
 
 def _divisor_in(counts: Mapping[str, float] | None, default: float) -> float:

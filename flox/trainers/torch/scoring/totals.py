@@ -1,4 +1,4 @@
-"""A task's scores, gathered batch by batch."""
+"""A task's `Update` or `Evaluation`, from its batches: loss, accuracy, F1, AUC and perplexity."""
 
 from __future__ import annotations
 
@@ -6,28 +6,34 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn import functional
 
+from flox.core.errors import SettingsError
+from flox.core.metrics.auc import LogitHistogram
+from flox.core.metrics.confusion import Confusion
+from flox.core.metrics.perplexity import token_counts
 from flox.core.trainer import Evaluation, Update
 from flox.core.weights import Weights
 from flox.trainers.meters import TrainingMeter
-from flox.trainers.torch.scoring.losses import Losses, Replay
-from flox.trainers.torch.scoring.measures import Measure
-from flox.trainers.torch.scoring.predictions import Accuracy, Auc, Perplexity
-from flox.trainers.torch.scoring.scorer import Score
+from flox.trainers.torch.data.labels import BinaryScores, ClassScores, aligned_classes
+from flox.trainers.torch.scoring.losses import LossAccumulator
+from flox.trainers.torch.scoring.scorer import BatchScore
+from flox.trainers.torch.scoring.user_metrics import UserMetrics
+from flox.trainers.torch.tensors import as_array, differ_only_in_ones, upcast
 
 
 class TrainingTotals:
     def __init__(self, metrics_fn: Callable[..., Any] | None) -> None:
-        self._losses = Losses()
-        self._accuracy = Accuracy(by_class=False)
-        self._metrics = Measure("metrics_fn", metrics_fn)
+        self._losses = LossAccumulator()
+        self._accuracy = _AccuracyCounter(by_class=False)
+        self._metrics = UserMetrics("metrics_fn", metrics_fn)
         self._rows = 0
 
-    def add(self, score: Score, rows: int, replay: Replay | None) -> None:
-        self._losses.add(score, rows, replay)
+    def add(self, score: BatchScore) -> None:
+        self._losses.add(score)
         self._accuracy.add(score)
-        self._metrics.add(score, rows)
-        self._rows += rows
+        self._metrics.add(score)
+        self._rows += score.rows
 
     def update(self, weights: Weights, samples_count: int, steps: int) -> Update:
         meter = TrainingMeter()
@@ -50,26 +56,118 @@ class EvaluationTotals:
         *,
         auc: bool,
     ) -> None:
-        self._losses = Losses()
-        self._accuracy = Accuracy(by_class=counts_fn is None)
-        self._counters: list[Accuracy | Perplexity | Auc] = [self._accuracy, Perplexity(model)]
-        self._counters += [Auc()] if auc else []
-        self._metrics = Measure("metrics_fn", metrics_fn)
-        self._counts = Measure("counts_fn", counts_fn)
+        self._losses = LossAccumulator()
+        self._accuracy = _AccuracyCounter(by_class=counts_fn is None)
+        self._perplexity = _PerplexityCounter(model)
+        self._histogram = LogitHistogram() if auc else None
+        self._metrics = UserMetrics("metrics_fn", metrics_fn)
+        self._counts = UserMetrics("counts_fn", counts_fn)
 
-    def add(self, score: Score, rows: int, replay: Replay | None) -> None:
-        self._losses.add(score, rows, replay)
-        for counter in self._counters:
-            counter.add(score)
-        self._metrics.add(score, rows)
-        self._counts.add(score, rows)
+    def add(self, score: BatchScore) -> None:
+        self._losses.add(score)
+        self._accuracy.add(score)
+        self._perplexity.add(score)
+        if self._histogram:
+            self._histogram.add(*(as_array(upcast(tensor)) for tensor in _ranking_scores(score)))
+        self._metrics.add(score)
+        self._counts.add(score)
 
     def evaluation(self, rows: int) -> Evaluation:
         means = {"loss": self._losses.mean()} | self._accuracy.means() | self._metrics.means()
-        counts = {name: n for counter in self._counters for name, n in counter.counts().items()}
+        counts = self._accuracy.counts() | self._perplexity.counts()
+        counts |= self._histogram.counts() if self._histogram else {}
         return Evaluation(
             rows,
             {name: mean for name, (mean, count) in means.items() if count},
             counts=(counts | self._counts.totals()) or None,
             denominators={name: n for name, (_, n) in means.items() if n and n != rows},
         )
+
+
+class _AccuracyCounter:
+    """Counts right predictions and, with `by_class`, what precision, recall and F1 need."""
+
+    def __init__(self, *, by_class: bool) -> None:
+        self._by_class = by_class
+        self._confusion: Confusion | None = None
+        self._right = self._labelled = self._classes = 0
+        self._are_classes = True
+
+    def add(self, score: BatchScore) -> None:
+        if (found := score.predictions) is None or not self._are_classes:
+            return
+        if isinstance(found, BinaryScores):
+            predicted, classes = (found.scores > found.threshold).long(), 2
+        else:
+            predicted, classes = found.scores.argmax(1), found.scores.shape[1]
+        self._classes = self._classes or classes
+        # Whole numbers that merely fit the outputs' shape, such as counts, are no labels.
+        if classes != self._classes or (found.labels >= classes).any():
+            self._are_classes = False
+            return
+        self._right += int((predicted == found.labels).sum())
+        self._labelled += len(predicted)
+        if self._by_class:
+            self._confusion = self._confusion or Confusion(classes)
+            self._confusion.add(as_array(predicted), as_array(found.labels))
+
+    def means(self) -> dict[str, tuple[float, float]]:
+        if not self._are_classes or not self._labelled:
+            return {}
+        return {"accuracy": (self._right / self._labelled, self._labelled)}
+
+    def counts(self) -> dict[str, float]:
+        return self._confusion.counts() if self._confusion and self._are_classes else {}
+
+
+class _PerplexityCounter:
+    """Sums the loss of a language model: one that scores every token that it can embed."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        tables = (layer for layer in model.modules() if isinstance(layer, torch.nn.Embedding))
+        self._vocabularies = {table.num_embeddings for table in tables}
+        self._loss, self._tokens = 0.0, 0
+
+    def add(self, score: BatchScore) -> None:
+        found = score.predictions
+        if not isinstance(found, ClassScores) or found.scores.shape[1] not in self._vocabularies:
+            return
+        targets = score.targets
+        are_tokens = targets is None or (targets.ndim == 2 and not targets.is_floating_point())
+        if are_tokens and not (found.labels >= found.scores.shape[1]).any():
+            each = functional.cross_entropy(upcast(found.scores), found.labels, reduction="none")
+            self._loss += float(each.cpu().double().sum())
+            self._tokens += len(each)
+
+    def counts(self) -> dict[str, float]:
+        return token_counts(self._loss, self._tokens) if self._tokens else {}
+
+
+def _ranking_scores(score: BatchScore) -> tuple[torch.Tensor, torch.Tensor]:
+    """A number for each labelled position that is higher for the second class, and the labels."""
+    outputs, targets, found = score.outputs, score.targets, score.predictions
+    if isinstance(outputs, torch.Tensor) and isinstance(targets, torch.Tensor):
+        is_single = outputs.ndim != 2 or outputs.shape[1] == 1
+        if isinstance(found, BinaryScores):
+            if is_single:  # A sigmoid in the loss would round the outputs to 0 and 1.
+                are_all = found.threshold and found.scores.numel() == outputs.numel()
+                return outputs.reshape(-1) if are_all else found.scores, found.labels
+        elif found is None and is_single and differ_only_in_ones(outputs.shape, targets.shape):
+            counted = targets.reshape(-1) != score.ignored
+            return outputs.reshape(-1)[counted], targets.reshape(-1)[counted]
+        else:
+            classes = found or aligned_classes(outputs, targets)
+            if classes is not None and classes.scores.shape[1] == 2:
+                return _second_class(upcast(classes.scores)), classes.labels
+    raise SettingsError(
+        "auc needs a model with two classes: one output or two for each label, of 0 or 1"
+    )
+
+
+def _second_class(scores: torch.Tensor) -> torch.Tensor:
+    """The probability of the second of two classes, or else its log-odds."""
+    is_half = any(torch.equal(scores, s.to(scores)) for s in (scores.bfloat16(), scores.half()))
+    # In half precision, probabilities add up only roughly.
+    sums_to_one = (scores.sum(1) - 1).abs() <= (2**-8 if is_half else 1e-6)
+    are_probabilities = bool((scores >= 0).all() and sums_to_one.all())
+    return scores[:, 1] if are_probabilities else scores[:, 1] - scores[:, 0]

@@ -25,7 +25,7 @@ def is_compiled(model: torch.nn.Module) -> bool:
 
 @contextmanager
 def recording_outputs(model: torch.nn.Module | None) -> Iterator[list[Any]]:
-    """What the model gives meanwhile. TorchScript takes no hooks, and so shows nothing."""
+    """Collect the model's outputs during the block. TorchScript takes no hooks, and gives none."""
     outputs: list[Any] = []
     if model is None or isinstance(model, torch.jit.ScriptModule):
         yield outputs

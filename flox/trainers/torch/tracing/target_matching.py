@@ -2,7 +2,7 @@
 
 No one shape suits all code: for outputs `(n, 1)`, `outputs - targets` needs a column, and
 `outputs[:, 0] - targets` does not. So the first batch of each kind is traced, and gets the first
-form of the targets with which nothing fails or broadcasts. If there is none, as for a dict of
+layout of the targets with which nothing fails or broadcasts. If there is none, as for a dict of
 targets, every batch is traced, and targets are reshaped where they meet their outputs.
 """
 
@@ -10,68 +10,63 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
 from flox.core.errors import ArrayError, FloxError
-from flox.trainers.torch.batch import logits_of, tensors_in
-from flox.trainers.torch.scoring.watch import BroadcastError, Watch
+from flox.trainers.torch.data.batch import logits_of, tensors_in
+from flox.trainers.torch.model.wrappers import recording_outputs
 from flox.trainers.torch.tensors import differ_only_in_ones
-from flox.trainers.torch.wrappers import recording_outputs
+from flox.trainers.torch.tracing.tracer import BroadcastError, LossTracer
 
-
-class Paired(NamedTuple):
-    result: Any
-    watch: Watch
-
-
+#: What a function returned, and the tracer under which it ran.
+TracedResult: TypeAlias = tuple[Any, LossTracer]
 #: A shape and a dtype, or None for targets that are not one tensor, and so stay as they are.
-_Form: TypeAlias = tuple[torch.Size, torch.dtype] | None
+_Layout: TypeAlias = tuple[torch.Size, torch.dtype] | None
 
 
-class Pairing:
-    """For one function of the user's, which messages call `name`. It may also run a `model`."""
+class TargetMatcher:
+    """Calls one of the user's functions, `name`, with matching targets. It may run a `model`."""
 
     def __init__(self, name: str, model: torch.nn.Module | None = None) -> None:
         self._name = name
         self._model = model
         self._chosen: dict[Hashable, tuple[int, bool]] = {}
 
-    def call(self, function: Callable[[Any, Any], Any], first: Any, targets: Any) -> Paired:
+    def call(self, function: Callable[[Any, Any], Any], first: Any, targets: Any) -> TracedResult:
         """Call `function(first, targets)`. `first` is the outputs, or else the model's batch."""
-        forms = _forms(targets, first if self._model is None else None)
-        shapes = [form[0] for form in forms if form] + [t.shape for t in tensors_in(first)]
-        kind = (
-            getattr(targets, "dtype", None),
-            len(forms),
-            *(tuple(n == 1 for n in s) for s in shapes),
-        )
+        layouts = _layouts(targets, first if self._model is None else None)
+        shapes = [layout[0] for layout in layouts if layout] + [t.shape for t in tensors_in(first)]
+        unit_axes = tuple(tuple(size == 1 for size in shape) for shape in shapes)
+        kind = getattr(targets, "dtype", None), len(layouts), unit_axes
         if chosen := self._chosen.get(kind):
             index, aligning = chosen
+            matched = _in_layout(targets, layouts[index])
             if aligning:
-                return self._traced(function, first, _in_form(targets, forms[index]), aligning)
-            return _watched(Watch(), function, first, _in_form(targets, forms[index]))
+                return self._traced(function, first, matched, aligning)
+            with LossTracer() as tracer:
+                return function(first, matched), tracer
 
-        failures: dict[_Form, Exception] = {}
-        given, found = (targets.shape, targets.dtype) if forms[0] else None, None
-        for aligning, (index, form) in itertools.product((False, True), enumerate(forms)):
-            is_reshaped = form is not None and form[0] != targets.shape
+        failures: dict[_Layout, Exception] = {}
+        given, found = (targets.shape, targets.dtype) if layouts[0] else None, None
+        for aligning, (index, layout) in itertools.product((False, True), enumerate(layouts)):
+            is_reshaped = layout is not None and layout[0] != targets.shape
             if (found and aligning) or (is_reshaped and (found or aligning)):
                 continue
             try:
-                found = self._traced(function, first, _in_form(targets, form), aligning)
+                found = self._traced(function, first, _in_layout(targets, layout), aligning)
             except FloxError:
                 raise
             except Exception as error:
                 # A model that fails by itself is not run again.
                 if self._model is not None and not (failures or isinstance(error, BroadcastError)):
                     raise
-                failures[form] = error
+                failures[layout] = error
                 continue
             self._chosen[kind] = index, aligning
             # Code that sorts or indexes by the targets was written for their shape as given.
-            if self._model is not None or not (is_reshaped and found.watch.shape_matters):
+            if self._model is not None or not (is_reshaped and found[1].shape_matters):
                 break
         if found:
             return found
@@ -79,15 +74,16 @@ class Pairing:
 
     def _traced(
         self, function: Callable[[Any, Any], Any], first: Any, targets: Any, aligning: bool
-    ) -> Paired:
-        watch = Watch(aligning=aligning)
-        watch.trace(first, targets, self._model)
+    ) -> TracedResult:
+        tracer = LossTracer(aligning=aligning)
+        tracer.trace(first, targets, self._model)
         with recording_outputs(self._model) as outputs:
             try:
-                return _watched(watch, function, first, targets)
+                with tracer:
+                    return function(first, targets), tracer
             finally:  # This also explains a failure.
                 for tensor in map(logits_of, [first] if self._model is None else outputs):
-                    if isinstance(tensor, torch.Tensor) and tensor.shape in watch.unequal:
+                    if isinstance(tensor, torch.Tensor) and tensor.shape in tracer.unequal:
                         raise BroadcastError(tensor.shape, targets.shape)
 
     def _explained(self, error: Exception) -> Exception:
@@ -101,12 +97,7 @@ class Pairing:
         )
 
 
-def _watched(watch: Watch, function: Callable[[Any, Any], Any], *arguments: Any) -> Paired:
-    with watch:
-        return Paired(function(*arguments), watch)
-
-
-def _forms(targets: Any, outputs: Any) -> list[_Form]:
+def _layouts(targets: Any, outputs: Any) -> list[_Layout]:
     """The shapes and dtypes to try, the likeliest first."""
     if not isinstance(targets, torch.Tensor):
         return [None]
@@ -127,8 +118,8 @@ def _forms(targets: Any, outputs: Any) -> list[_Form]:
     return list(dict.fromkeys((shape, dtype) for shape in shapes for dtype in dtypes))
 
 
-def _in_form(targets: Any, form: _Form) -> Any:
-    if form is None:
+def _in_layout(targets: Any, layout: _Layout) -> Any:
+    if layout is None:
         return targets
-    shape, dtype = form
+    shape, dtype = layout
     return (targets if shape == targets.shape else targets.reshape(shape)).to(dtype)

@@ -12,10 +12,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from flox.trainers.torch.batch import tensors_in
-from flox.trainers.torch.scoring.divisors import Divisors
-from flox.trainers.torch.scoring.loss_calls import ELEMENTWISE_LOSSES, LOSSES, LossCall
+from flox.trainers.torch.data.batch import tensors_in
 from flox.trainers.torch.tensors import differ_only_in_ones
+from flox.trainers.torch.tracing.divisors import DivisorTracker
+from flox.trainers.torch.tracing.loss_calls import ELEMENTWISE_LOSSES, LOSSES, LossCall
 
 # Operations by name, without the underscores of operators and in-place methods.
 _DIFFERENCES = {"sub", "rsub", "subtract", "eq", "ne", "isclose", "dist", "broadcast_tensors"}
@@ -36,7 +36,7 @@ class BroadcastError(Exception):
         super().__init__(f"outputs shaped {list(outputs)} with targets shaped {list(targets)}")
 
 
-class _Origin(enum.Flag):
+class _Lineage(enum.Flag):
     """What a tensor was computed from."""
 
     PARAMETERS = enum.auto()
@@ -44,17 +44,17 @@ class _Origin(enum.Flag):
     OUTPUTS = PARAMETERS | TARGETS
 
 
-class Watch(TorchFunctionMode):  # type: ignore[misc]
-    """Checks and records the calls of PyTorch's losses. After `trace`, it stops broadcasting.
+class LossTracer(TorchFunctionMode):  # type: ignore[misc]
+    """Checks and records calls of PyTorch's losses. After `trace`, it also refuses broadcasting.
 
-    With `aligning`, it reshapes the targets instead, where they lack or have an axis of length one.
+    With `aligning`, it reshapes the targets instead, if they lack or have an axis of length one.
     """
 
     def __init__(self, *, aligning: bool = False) -> None:
         super().__init__()
         self._aligning = aligning
         self.calls: list[LossCall] = []
-        self.divisors = Divisors()
+        self.divisors = DivisorTracker()
         #: Whether the targets went into an operation whose result depends on their axes.
         self.shape_matters = False
         #: The shapes of the tensors against which all the targets were compared, if not theirs.
@@ -69,9 +69,9 @@ class Watch(TorchFunctionMode):  # type: ignore[misc]
         """
         self._origins = WeakIdKeyDictionary()
         self._targets = targets if isinstance(targets, torch.Tensor) else None
-        self._mark(tensors_in(targets), _Origin.TARGETS)
-        self._mark(tensors_in(first), _Origin.OUTPUTS if model is None else _Origin.TARGETS)
-        self._mark(() if model is None else model.parameters(), _Origin.PARAMETERS)
+        self._mark(tensors_in(targets), _Lineage.TARGETS)
+        self._mark(tensors_in(first), _Lineage.OUTPUTS if model is None else _Lineage.TARGETS)
+        self._mark(() if model is None else model.parameters(), _Lineage.PARAMETERS)
 
     def __torch_function__(
         self,
@@ -87,7 +87,7 @@ class Watch(TorchFunctionMode):  # type: ignore[misc]
             return self._observed(func, args, func(*args, **kwargs))
         name = _name_of(func)
         if self._aligning and (func in ELEMENTWISE_LOSSES or name in _ELEMENTWISE):
-            args = self._aligned(args, differ_only_in_ones if func in LOSSES else _crosses)
+            args = self._aligned(args, differ_only_in_ones if func in LOSSES else _mixes_rows)
         origin = self._inspect(func, name, list(tensors_in([args, kwargs])))
         if call := LossCall.of(func, args, kwargs) if func in LOSSES else None:
             call.check()
@@ -99,14 +99,14 @@ class Watch(TorchFunctionMode):  # type: ignore[misc]
                 self.divisors.add_mean(result, partial(call.denominator, 0))
         if origin:
             self._mark(tensors_in(result), origin)
-        return result.view(_WatchedArray) if origin and name == "numpy" else result
+        return result.view(_TracedArray) if origin and name == "numpy" else result
 
     def _observed(self, func: object, args: Sequence[Any], result: Any) -> Any:
         if isinstance(result, float) or (isinstance(result, torch.Tensor) and not result.ndim):
             self.divisors.observe(_name_of(func), args, result)
         return result
 
-    def _mark(self, tensors: Iterable[torch.Tensor], origin: _Origin) -> None:
+    def _mark(self, tensors: Iterable[torch.Tensor], origin: _Lineage) -> None:
         assert self._origins is not None
         for tensor in tensors:
             self._origins[tensor] = self._origins.get(tensor, origin) | origin
@@ -117,29 +117,29 @@ class Watch(TorchFunctionMode):  # type: ignore[misc]
         assert self._origins is not None
         origins = [self._origins.get(arg) if torch.is_tensor(arg) else None for arg in args]
         aligned = list(args)
-        if _Origin.OUTPUTS in origins:
-            shape = args[origins.index(_Origin.OUTPUTS)].shape
+        if _Lineage.OUTPUTS in origins:
+            shape = args[origins.index(_Lineage.OUTPUTS)].shape
             for place, origin in enumerate(origins):
-                if origin is _Origin.TARGETS and applies(shape, args[place].shape):
+                if origin is _Lineage.TARGETS and applies(shape, args[place].shape):
                     aligned[place] = args[place].reshape(shape)
                     self._mark([aligned[place]], origin)
         return aligned
 
-    def _inspect(self, func: object, name: str, operands: list[torch.Tensor]) -> _Origin:
+    def _inspect(self, func: object, name: str, operands: list[torch.Tensor]) -> _Lineage:
         """Raise if the call would broadcast by accident. Return the origin of its result."""
         if self._origins is None:
-            return _Origin(0)
-        origins = [(tensor, self._origins.get(tensor, _Origin(0))) for tensor in operands]
-        targets = [tensor for tensor, origin in origins if origin is _Origin.TARGETS]
-        outputs = [tensor for tensor, origin in origins if origin is _Origin.OUTPUTS]
+            return _Lineage(0)
+        origins = [(tensor, self._origins.get(tensor, _Lineage(0))) for tensor in operands]
+        targets = [tensor for tensor, origin in origins if origin is _Lineage.TARGETS]
+        outputs = [tensor for tensor, origin in origins if origin is _Lineage.OUTPUTS]
         if func in ELEMENTWISE_LOSSES:  # Its third tensor would hold weights.
             pair = [origin for _, origin in origins[:2]]
-            are_rows = _Origin.TARGETS in pair and operands[pair.index(_Origin.TARGETS)].ndim
+            are_rows = _Lineage.TARGETS in pair and operands[pair.index(_Lineage.TARGETS)].ndim
             if are_rows and operands[0].shape != operands[1].shape:
                 raise BroadcastError(operands[0].shape, operands[1].shape)
         elif name in _ELEMENTWISE:
             for output, target in ((output, target) for output in outputs for target in targets):
-                if _crosses(output.shape, target.shape):
+                if _mixes_rows(output.shape, target.shape):
                     raise BroadcastError(output.shape, target.shape)
                 are_all = target.shape == getattr(self._targets, "shape", None)
                 is_compared = name in _DIFFERENCES or target is self._targets
@@ -149,23 +149,24 @@ class Watch(TorchFunctionMode):  # type: ignore[misc]
             self.shape_matters = True
         if name in ("to", "type_as", "view_as", "reshape_as", "expand_as"):
             origins = origins[:1]  # The other tensor gives only its dtype or its shape.
-        merged = _Origin(0)
+        merged = _Lineage(0)
         for _, origin in origins:
             merged |= origin
         return merged
 
 
-class _WatchedArray(np.ndarray[Any, Any]):
+class _TracedArray(np.ndarray[Any, Any]):
     """Outputs or targets that a metric has taken to NumPy."""
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        shapes = [part.shape for part in inputs if isinstance(part, _WatchedArray)]
-        if method == "__call__" and not ufunc.signature and len(shapes) == 2 and _crosses(*shapes):
+        shapes = [part.shape for part in inputs if isinstance(part, _TracedArray)]
+        is_elementwise = method == "__call__" and not ufunc.signature
+        if is_elementwise and len(shapes) == 2 and _mixes_rows(*shapes):
             raise BroadcastError(*shapes)
         if "out" in options:
             options["out"] = tuple(map(_plain, options["out"]))
         result = getattr(ufunc, method)(*map(_plain, inputs), **options)
-        return result.view(_WatchedArray) if isinstance(result, np.ndarray) else result
+        return result.view(_TracedArray) if isinstance(result, np.ndarray) else result
 
 
 def _name_of(func: object) -> str:
@@ -173,15 +174,15 @@ def _name_of(func: object) -> str:
 
 
 def _plain(value: Any) -> Any:
-    return value.view(np.ndarray) if isinstance(value, _WatchedArray) else value
+    return value.view(np.ndarray) if isinstance(value, _TracedArray) else value
 
 
-def _crosses(first: Sequence[int], second: Sequence[int]) -> bool:
-    """As `(n, 1)` and `(n,)` do. Whoever wants all pairs gives both as many axes."""
-    is_implicit = len(first) != len(second)
-    return is_implicit and differ_only_in_ones(first, second) and _core(first) != _core(second)
+def _mixes_rows(first: Sequence[int], second: Sequence[int]) -> bool:
+    """Whether the shapes broadcast to all pairs of rows by accident, as `(n, 1)` and `(n,)` do."""
+    is_implicit = len(first) != len(second)  # Code that wants all pairs gives both as many axes.
+    return is_implicit and differ_only_in_ones(first, second) and _trim(first) != _trim(second)
 
 
-def _core(shape: Sequence[int]) -> tuple[int, ...]:
+def _trim(shape: Sequence[int]) -> tuple[int, ...]:
     """The shape without its leading ones, which broadcast harmlessly."""
     return next((tuple(shape[at:]) for at, size in enumerate(shape) if size != 1), ())

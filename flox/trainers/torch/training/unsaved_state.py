@@ -1,4 +1,4 @@
-"""What a model holds beside its weights: non-persistent buffers, and extra state."""
+"""Refusing a model whose training changes state that is not saved with its weights."""
 
 from __future__ import annotations
 
@@ -9,12 +9,15 @@ from typing import Any
 import torch
 
 from flox.core.errors import SettingsError
-from flox.trainers.torch.bench import Bench
-from flox.trainers.torch.machine import seeded
+from flox.trainers.torch.global_state import seeded
+from flox.trainers.torch.runner import BatchRunner
 
 
 class UnsavedState:
-    """Each task builds these anew, which is fine for constants, caches and counters."""
+    """A model's non-persistent buffers and extra state, which each task builds anew.
+
+    That is fine for constants, caches and counters, but not for anything that is learned.
+    """
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
@@ -23,13 +26,13 @@ class UnsavedState:
     def changed(self) -> list[str]:
         return [n for n, v in self._values().items() if not _is_same(self._before.get(n), v)]
 
-    def check(self, trained: Bench, as_loaded: Callable[[], Bench], batch: Any) -> None:
+    def check(self, trained: BatchRunner, reloaded: Callable[[], BatchRunner], batch: Any) -> None:
         """Raise if the model, loaded from its weights, would not be the one that was trained."""
         name, losses = self.changed()[0], []
-        for bench in (trained, as_loaded()):
-            bench.model.eval()
-            with seeded(0, bench.device):
-                losses.append(bench.evaluate_on(batch).score.loss.detach())
+        for runner in (trained, reloaded()):
+            runner.model.eval()
+            with seeded(0, runner.device):
+                losses.append(runner.evaluate_on(batch).loss.detach())
         if not torch.allclose(*losses, rtol=1e-4, equal_nan=True):
             raise SettingsError(
                 f"training changed {name!r}, on which the model's outputs depend, but which is "

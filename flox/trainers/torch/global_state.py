@@ -1,4 +1,4 @@
-"""What PyTorch keeps for the whole process: devices, threads and random generators."""
+"""Setting and restoring PyTorch's process-wide state: random generators, threads and defaults."""
 
 from __future__ import annotations
 
@@ -10,26 +10,7 @@ import torch
 from flox.client import generators
 from flox.core.arguments import whole_number
 from flox.core.config import Config
-from flox.core.errors import SettingsError
 from flox.trainers.settings import setting
-
-
-def choose_device(config: Config, dtype: torch.dtype) -> torch.device:
-    """`config["device"]`, or else the best that this machine has for a model of `dtype`."""
-    name = setting(config, "device", "auto")
-    if name == "auto":
-        if torch.cuda.is_available():
-            return torch.device("cuda")
-        suits_mps = torch.backends.mps.is_available() and dtype != torch.float64
-        return torch.device("mps" if suits_mps else "cpu")
-    try:
-        return torch.empty(0, device=name).device
-    except Exception as error:  # Each kind of device is missing in a way of its own.
-        cause = str(error).partition("\n")[0].partition(". ")[0]
-        raise SettingsError(
-            f"device {name!r} cannot be used on this machine: {cause}. Leave it out, or give "
-            "one that is here, such as 'cpu' or 'cuda:0'"
-        ) from None
 
 
 @contextmanager
@@ -45,7 +26,7 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
 
 
 def _seed_cuda(seed: int, undo: ExitStack) -> None:
-    """Whatever the task's device, for `model_fn` may draw on a GPU. This does not start CUDA."""
+    """Seed every GPU without starting CUDA. `model_fn` may use one whatever the task's device."""
     if torch.cuda.is_initialized():
         undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
     else:  # It has no state yet, only the seed that `torch.manual_seed` gives all devices.
@@ -55,7 +36,7 @@ def _seed_cuda(seed: int, undo: ExitStack) -> None:
 
 @contextmanager
 def repeatable_cudnn() -> Iterator[None]:
-    """Its usual convolutions add up in any order. Whoever sets `benchmark` has chosen speed."""
+    """Make cuDNN deterministic, unless the user has chosen speed by setting `benchmark`."""
     cudnn = torch.backends.cudnn
     before = cudnn.deterministic
     cudnn.deterministic = before or not cudnn.benchmark
@@ -77,8 +58,8 @@ def limited_threads(config: Config) -> Iterator[None]:
 
 
 @contextmanager
-def own_defaults() -> Iterator[None]:
-    """Train whatever the caller's grad mode, and leave the next task PyTorch's default dtype."""
+def enabling_grad() -> Iterator[None]:
+    """Enable gradients whatever the caller's mode, and restore the default dtype afterwards."""
     with generators.turn, torch.inference_mode(False), torch.enable_grad():
         before = torch.get_default_dtype()
         try:

@@ -1,4 +1,4 @@
-"""Putting a model in training mode, except for the parts that `model_fn` meant to hold still."""
+"""Putting a model in training mode, except for modules that `model_fn` put in `eval` mode."""
 
 from __future__ import annotations
 
@@ -8,19 +8,20 @@ import torch
 
 
 def start_training(model: torch.nn.Module) -> None:
-    held = [module for module in _held(model, chosen=False, parent=None) if not module.training]
+    in_eval = [m for m in _kept_in_eval(model, chosen=False, parent=None) if not m.training]
     model.train()
-    for module in held:
+    for module in in_eval:
         module.training = False
 
 
-def _held(
+def _kept_in_eval(
     module: torch.nn.Module, *, chosen: bool, parent: torch.nn.Module | None
 ) -> Iterator[torch.nn.Module]:
-    """`chosen` is whether `eval` mode here is the user's choice: the parent is in training mode.
+    """The modules that stay in `eval` mode. `chosen` says that the parent is in training mode.
 
-    Loaders such as `from_pretrained` leave a whole network in `eval` mode, and a plain loop would
-    train its dropout. Within one, only a frozen normalization keeps its statistics.
+    Only then is `eval` mode the user's choice. Loaders such as `from_pretrained` leave a whole
+    network in it, and a plain loop would train its dropout. Within such a network, only a frozen
+    normalization keeps its statistics.
     """
     is_leaf = next(module.children(), None) is None
     is_loaded = _is_pretrained(module) and not (parent is not None and _is_pretrained(parent))
@@ -34,7 +35,7 @@ def _held(
                 yield module
     for child in module.children():
         is_choice = module.training and (chosen or parent is None)
-        yield from _held(child, chosen=is_choice, parent=module)
+        yield from _kept_in_eval(child, chosen=is_choice, parent=module)
 
 
 def _is_frozen(module: torch.nn.Module) -> bool:

@@ -1,4 +1,4 @@
-"""Calling `model_fn`, so that each task has a model of its own, and the same one."""
+"""Calling `model_fn` so that every task gets an identical model that no other task shares."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import torch
 
 from flox.client.generators import repeatable
 from flox.core.errors import SettingsError
-from flox.trainers.torch.machine import seeded
-from flox.trainers.torch.wrappers import unwrapped
+from flox.trainers.torch.global_state import seeded
+from flox.trainers.torch.model.wrappers import unwrapped
 
 #: Every site builds with this seed, so that what does not travel starts out the same.
 COMMON_SEED = 0
@@ -20,8 +20,12 @@ _models: WeakValueDictionary[int, torch.nn.Module] = WeakValueDictionary()
 _memory: WeakValueDictionary[int, torch.UntypedStorage] = WeakValueDictionary()
 
 
-def build(model_fn: Callable[[], object], seed: int, *, may_copy: bool) -> torch.nn.Module:
-    """Without `may_copy`, an earlier task may have trained a tensor that nothing overwrites."""
+def build_model(model_fn: Callable[[], object], seed: int, *, may_copy: bool) -> torch.nn.Module:
+    """Call `model_fn` under `seed`, and check the model.
+
+    One that shares a parameter with an earlier model is copied if `may_copy`, which is safe only if
+    the weights overwrite every tensor that an earlier task may have trained.
+    """
     with seeded(seed):
         model = repeatable(model_fn, seed)
     if not isinstance(model, torch.nn.Module):
@@ -48,7 +52,7 @@ def build(model_fn: Callable[[], object], seed: int, *, may_copy: bool) -> torch
 
 
 def _reused_parameter(model: torch.nn.Module) -> str | None:
-    """A trained one that an earlier model has too, as from a layer made outside `model_fn`."""
+    """The name of a trained parameter that an earlier model has too, as from a global layer."""
     storages = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad and parameter.numel() and parameter.layout == torch.strided:

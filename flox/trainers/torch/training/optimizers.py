@@ -15,8 +15,8 @@ from flox.trainers.settings import TrainingSettings
 from flox.trainers.unused_keys import refuse_unused_keys
 
 
-def configured(optimizer: Any, config: Config) -> torch.optim.Optimizer:
-    """What `make_optimizer` gave, with the config's learning rate."""
+def apply_config(optimizer: Any, config: Config) -> torch.optim.Optimizer:
+    """Check what `make_optimizer` returned, and give it the config's learning rate."""
     if not hasattr(optimizer, "param_groups"):
         raise SettingsError(
             f"optimizer_fn must return an optimizer, not {optimizer!r:.80}. To use a scheduler, "
@@ -24,12 +24,12 @@ def configured(optimizer: Any, config: Config) -> torch.optim.Optimizer:
         )
     if config.get("learning_rate") is not None:
         _set_learning_rate(optimizer, TrainingSettings.from_config(config).learning_rate)
-    refuse_unused_keys(config, _settings_in_force(optimizer))
+    refuse_unused_keys(config, _optimizer_settings(optimizer))
     return optimizer
 
 
 def _set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
-    """As if the optimizer had been built with `rate`. Groups keep their ratios."""
+    """Set the rate as if the optimizer had been built with it. Groups keep their ratios."""
     groups = optimizer.param_groups
     highest = max(_base_rates(optimizer))
     if not any("initial_lr" in group for group in groups):
@@ -59,7 +59,7 @@ def _set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
             setattr(scheduler, name, [rate * (old / highest) for old in getattr(scheduler, name)])
 
 
-def _settings_in_force(optimizer: torch.optim.Optimizer) -> dict[str, Collection[object]]:
+def _optimizer_settings(optimizer: torch.optim.Optimizer) -> dict[str, Collection[object]]:
     groups = optimizer.param_groups
     return {
         "learning_rate": [*_base_rates(optimizer), *(group.get("max_lr") for group in groups)],
@@ -74,7 +74,7 @@ def _base_rates(optimizer: torch.optim.Optimizer) -> list[float]:
 
 
 def _schedulers_of(optimizer: torch.optim.Optimizer) -> list[Any]:
-    """An optimizer does not know its schedulers, so they are found by their references to it."""
+    """The optimizer's schedulers. It does not know them, so their references to it are sought."""
     holders = gc.get_referrers(optimizer)
     attributes = [h for h in holders if type(h) is dict and h.get("optimizer") is optimizer]
     holders += gc.get_referrers(*attributes) if attributes else []

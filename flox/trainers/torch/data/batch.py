@@ -1,4 +1,4 @@
-"""A batch, whether a tuple or a dict, and how a model is called on it."""
+"""Taking a batch apart, whether it is a tuple or a dict, and calling a model on it."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from weakref import WeakKeyDictionary
 import torch
 
 from flox.core.errors import DataError
+from flox.trainers.torch.model.wrappers import unwrapped
 from flox.trainers.torch.tensors import float_dtype
-from flox.trainers.torch.wrappers import unwrapped
 
 #: The label of a position that does not count, in PyTorch and at Hugging Face.
 IGNORED = -100
@@ -23,15 +23,15 @@ _methods: WeakKeyDictionary[object, tuple[frozenset[str], bool]] = WeakKeyDictio
 
 
 def on_device(batch: Any, device: torch.device) -> Any:
-    return batch if device.type == "cpu" else mapped(batch, lambda part: part.to(device))
+    return batch if device.type == "cpu" else map_batch(batch, lambda item: item.to(device))
 
 
 def tensors_in(batch: Any) -> Iterator[torch.Tensor]:
     if isinstance(batch, torch.Tensor):
         yield batch
     elif isinstance(batch, Mapping | tuple | list):
-        for part in batch.values() if isinstance(batch, Mapping) else batch:
-            yield from tensors_in(part)
+        for item in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from tensors_in(item)
 
 
 def rows_in(batch: Any) -> int:
@@ -43,16 +43,16 @@ def rows_in(batch: Any) -> int:
     raise DataError(f"a batch must hold a tensor of rows, but this {type(batch).__name__} has none")
 
 
-def described(batch: Any) -> str:
+def describe_batch(batch: Any) -> str:
     shapes = (f"{tensor.dtype}{list(tensor.shape)}" for tensor in tensors_in(batch))
     return ", ".join(shape.removeprefix("torch.") for shape in shapes)
 
 
-def call(model: torch.nn.Module, batch: Any) -> tuple[Any, Any]:
+def call_model(model: torch.nn.Module, batch: Any) -> tuple[Any, Any]:
     """The model's outputs, and the targets that they are to be compared with."""
-    inputs, targets = split(batch)
+    inputs, targets = split_batch(batch)
     dtype = float_dtype(model)
-    inputs = mapped(inputs, lambda part: part.to(dtype) if _is_float(part) else part)
+    inputs = map_tensors(inputs, lambda x: x.to(dtype) if x.is_floating_point() else x)
     names, takes_any = _parameters(model)
     keywords = {"labels": targets} if "labels" in names and targets is not None else {}
     if len(inputs) == 1 and isinstance(named := inputs[0], Mapping):
@@ -69,10 +69,7 @@ def call(model: torch.nn.Module, batch: Any) -> tuple[Any, Any]:
 
 @contextmanager
 def tolerating_one_row(model: torch.nn.Module) -> Iterator[None]:
-    """A pass may end with a single row, from which BatchNorm refuses to take statistics.
-
-    For that step, such a layer uses its running ones.
-    """
+    """Have BatchNorm use its running statistics for a batch of one row, which it would refuse."""
 
     def pause(layer: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
         if layer.training and inputs and inputs[0].numel() == layer.num_features:
@@ -86,28 +83,28 @@ def tolerating_one_row(model: torch.nn.Module) -> Iterator[None]:
         yield
 
 
-def split(batch: Any) -> tuple[tuple[Any, ...], Any]:
+def split_batch(batch: Any) -> tuple[tuple[Any, ...], Any]:
     """The model's inputs, and the targets if there are any."""
     if isinstance(batch, Mapping):
         key = next((key for key in _TARGET_KEYS if key in batch), None)
-        return ({name: part for name, part in batch.items() if name != key},), batch.get(key)
+        return ({name: item for name, item in batch.items() if name != key},), batch.get(key)
     if not isinstance(batch, tuple | list):
         return (batch,), None
-    return (tuple(batch[:-1]), batch[-1]) if len(batch) > 1 else split(batch[0])
+    return (tuple(batch[:-1]), batch[-1]) if len(batch) > 1 else split_batch(batch[0])
 
 
-def field(outputs: Any, name: str) -> Any:
+def output_field(outputs: Any, name: str) -> Any:
     return outputs.get(name) if isinstance(outputs, Mapping) else getattr(outputs, name, None)
 
 
 def logits_of(outputs: Any) -> Any:
-    return outputs if (logits := field(outputs, "logits")) is None else logits
+    return outputs if (logits := output_field(outputs, "logits")) is None else logits
 
 
 def with_targets(batch: Any, targets: torch.Tensor) -> Any:
-    """A batch that has targets, with others in their place."""
+    """A copy of `batch` with its targets replaced by `targets`."""
     if isinstance(batch, Mapping):
-        changed = mapped(batch, lambda part: part)
+        changed = map_batch(batch, lambda item: item)
         changed[next(key for key in _TARGET_KEYS if key in batch)] = targets
         return changed
     parts = [*batch[:-1], targets] if len(batch) > 1 else [with_targets(batch[0], targets)]
@@ -118,22 +115,23 @@ def takes_labels(model: torch.nn.Module) -> bool:
     return "labels" in _parameters(model)[0]
 
 
-def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+def map_batch(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of a nested batch, with `change` applied to each item that has a `to` method."""
     if isinstance(value, Mapping):
         # Of the same class, so that `batch.input_ids` works on a GPU as it does on the CPU.
         changed = copy.copy(value) if isinstance(value, dict | UserDict) else {}
-        for key, part in value.items():
-            changed[key] = mapped(part, change)
+        for key, item in value.items():
+            changed[key] = map_batch(item, change)
         return changed
-    if hasattr(value, "to"):  # A tensor, a packed sequence, a batch of graphs.
+    if hasattr(value, "to"):  # A tensor, a packed sequence or a batch of graphs.
         return change(value)
     if isinstance(value, tuple | list):
-        return getattr(value, "_make", type(value))([mapped(part, change) for part in value])
+        return getattr(value, "_make", type(value))([map_batch(item, change) for item in value])
     return value
 
 
-def _is_float(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point()
+def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    return map_batch(value, lambda item: change(item) if isinstance(item, torch.Tensor) else item)
 
 
 def _parameters(model: torch.nn.Module) -> tuple[frozenset[str], bool]:

@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from flox.core.weights import Array
-from flox.trainers.torch.batch import mapped, tensors_in
+from flox.trainers.torch.data.batch import map_tensors, tensors_in
 
 T = TypeVar("T")
 
@@ -19,8 +19,8 @@ _MOST_ROWS, _FEWEST_ROWS = 4096, 4
 _MOST_VALUES = 1 << 22
 
 
-class Sample:
-    """Every row while they are few, then every second one, every fourth, and so on."""
+class RowSample:
+    """A bounded sample: every row while they are few, then every second one, and so on."""
 
     def __init__(self) -> None:
         self._pieces: list[tuple[Array, Any]] = []
@@ -28,8 +28,8 @@ class Sample:
         self._stride = 1
 
     def add(self, arguments: Any) -> None:
-        """Arguments whose tensors differ in length have no rows to tell apart, and are left out."""
-        if not (rows := length_of(arguments)):
+        """Add a call's arguments, unless their tensors differ in length and so have no rows."""
+        if not (rows := common_length(arguments)):
             self._seen += 1
             return
         places = np.arange(self._seen, self._seen + rows)
@@ -49,8 +49,8 @@ class Sample:
             alike[tuple(tensor.shape[1:] for tensor in tensors_in(piece))].append(piece)
         if not alike:
             return None, False
-        rows = joined(max(alike.values(), key=lambda pieces: sum(map(length_of, pieces))))
-        return rows, length_of(rows) == self._seen
+        rows = cat_rows(max(alike.values(), key=lambda pieces: sum(map(common_length, pieces))))
+        return rows, common_length(rows) == self._seen
 
     def _is_too_many(self, more: int, width: int) -> bool:
         rows, values = self._rows + more, self._values + more * width
@@ -58,38 +58,38 @@ class Sample:
 
     def _keep(self, places: Array, arguments: Any) -> None:
         if len(kept := np.flatnonzero(places % self._stride == 0)):
-            piece = taken(arguments, kept)
+            piece = take_rows(arguments, kept)
             self._pieces.append((places[kept], piece))
             self._rows += len(kept)
             self._values += sum(tensor.numel() for tensor in tensors_in(piece))
 
 
-def length_of(arguments: Any) -> int:
+def common_length(arguments: Any) -> int:
     """The length that all the tensors share, or 0."""
     lengths = {len(tensor) if tensor.ndim else 0 for tensor in tensors_in(arguments)}
     are_dense = all(tensor.layout == torch.strided for tensor in tensors_in(arguments))
     return lengths.pop() if len(lengths) == 1 and are_dense else 0
 
 
-def taken(arguments: Any, rows: Array) -> Any:
+def take_rows(arguments: Any, rows: Array) -> Any:
     index = torch.from_numpy(rows)
-    return _with_tensors(arguments, lambda tensor: tensor.detach()[index])
+    return map_tensors(arguments, lambda tensor: tensor.detach()[index])
 
 
-def joined(pieces: Sequence[Any]) -> Any:
+def cat_rows(pieces: Sequence[Any]) -> Any:
     columns = zip(*map(tensors_in, pieces), strict=True)
-    return _with_tensors(pieces[0], lambda _: torch.cat(next(columns)))
+    return map_tensors(pieces[0], lambda _: torch.cat(next(columns)))
 
 
 def on_all_rows(function: Callable[[Any], T], arguments: Any) -> T | None:
-    """`function(arguments)`, unless a tensor that it makes could outgrow the memory.
+    """`function(arguments)`, or None if a tensor that it makes could outgrow the memory.
 
-    It is tried on twice as many rows each time, which even cubic growth makes only 8 times dearer.
+    It is tried on twice as many rows each time, so even cubic growth costs only 8 times more.
     """
-    total, count = length_of(arguments), 2
+    total, count = common_length(arguments), 2
     while True:
-        with _Largest() as largest:
-            value = function(taken(arguments, np.arange(min(count, total))))
+        with _LargestTensor() as largest:
+            value = function(take_rows(arguments, np.arange(min(count, total))))
         if count >= total:
             return value
         if largest.values > _MOST_VALUES:
@@ -97,7 +97,7 @@ def on_all_rows(function: Callable[[Any], T], arguments: Any) -> T | None:
         count *= 2
 
 
-class _Largest(TorchFunctionMode):  # type: ignore[misc]
+class _LargestTensor(TorchFunctionMode):  # type: ignore[misc]
     values = 0
 
     def __torch_function__(
@@ -107,7 +107,3 @@ class _Largest(TorchFunctionMode):  # type: ignore[misc]
         if isinstance(result, torch.Tensor):
             self.values = max(self.values, result.numel())
         return result
-
-
-def _with_tensors(arguments: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    return mapped(arguments, lambda part: change(part) if isinstance(part, torch.Tensor) else part)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from flox.client.correction import Correction
-from flox.trainers.torch.tensors import as_array, as_real, as_tensor, widened
+from flox.trainers.torch.tensors import as_array, as_real, as_tensor, upcast
 
 
 class GradientCorrector:
@@ -17,7 +17,7 @@ class GradientCorrector:
         self._parameters = parameters
         self._start = {name: p.detach().clone() for name, p in parameters.items() if correction.mu}
         self._offsets = {
-            name: widened(as_tensor(correction.offsets[name])).to(parameter.device)
+            name: upcast(as_tensor(correction.offsets[name])).to(parameter.device)
             for name, parameter in parameters.items()
             if name in correction.offsets
         }
@@ -25,7 +25,7 @@ class GradientCorrector:
 
     @contextmanager
     def correcting(self, *, record: bool) -> Iterator[None]:
-        """Put it around a backward pass. With `record`, that gradient counts in the sums."""
+        """Correct the gradients of the block's backward pass. With `record`, sum them first."""
         # What the optimizer has not cleared is corrected and counted already.
         earlier = {name: parameter.grad for name, parameter in self._parameters.items()}
         for parameter in self._parameters.values():
@@ -54,5 +54,5 @@ class GradientCorrector:
         pull = self._correction.mu / 2 * sum(float(square.sum()) for square in squares)
         return pull + sum(float(product.sum()) for product in products)
 
-    def report(self) -> None:
+    def report_gradient_sums(self) -> None:
         self._correction.gradient_sums.update({n: as_array(s) for n, s in self._sums.items()})

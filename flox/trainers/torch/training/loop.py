@@ -13,36 +13,37 @@ import torch
 from flox.client.context import task_or_idle
 from flox.core.errors import ArrayError, SettingsError
 from flox.core.weights import Weights
-from flox.trainers.torch.bench import Bench
-from flox.trainers.torch.correction import GradientCorrector
-from flox.trainers.torch.feeds import Feed
-from flox.trainers.torch.replica import Replica
+from flox.trainers.torch.data.sources import BatchSource
+from flox.trainers.torch.model.weights import FederatedModel
+from flox.trainers.torch.runner import BatchRunner
+from flox.trainers.torch.scoring.scorer import BatchScore
 from flox.trainers.torch.scoring.totals import TrainingTotals
 from flox.trainers.torch.tensors import as_array
+from flox.trainers.torch.training.correction import GradientCorrector
 
 
 def train(
-    replica: Replica,
-    feed: Feed,
-    bench: Bench,
+    federated: FederatedModel,
+    source: BatchSource,
+    runner: BatchRunner,
     optimizer: torch.optim.Optimizer,
     totals: TrainingTotals,
     *,
     start: Weights,
 ) -> tuple[int, Any]:
-    """Return the number of steps, and the last batch."""
-    task, trained, batch = task_or_idle(), replica.trained_parameters(), None
-    _check_parameters(optimizer, replica.model)
+    """Train on every batch of `source`. Return the number of steps, and the last batch."""
+    task, trained, batch = task_or_idle(), federated.trained_parameters(), None
+    _check_parameters(optimizer, federated.model)
     corrector = GradientCorrector(task.correction, trained) if task.correction else None
-    stepper = _Stepper(optimizer, corrector)
-    for batch in feed.training():
-        stepper.clear()
-        scored = bench.train_on(batch)
-        totals.add(*scored)
-        if scored.score.weight:  # Else no position has a label, so there is nothing to learn.
-            stepper.step(scored.score.loss, partial(_loss, bench, batch))
+    stepper = _OptimizerSteps(optimizer, corrector)
+    for batch in source.training():
+        stepper.zero_grad()
+        score = runner.train_on(batch)
+        totals.add(score)
+        if score.weight:  # Otherwise no position has a label, so there is nothing to learn.
+            stepper.step(score.loss, partial(runner.train_on, batch))
     if corrector:
-        corrector.report()
+        corrector.report_gradient_sums()
     if task.aborted:
         return stepper.steps, batch
     if not stepper.steps:
@@ -63,12 +64,8 @@ def _check_parameters(optimizer: torch.optim.Optimizer, model: torch.nn.Module) 
             )
 
 
-def _loss(bench: Bench, batch: Any) -> torch.Tensor:
-    return bench.train_on(batch).score.loss
-
-
-class _Stepper:
-    """The steps of one task."""
+class _OptimizerSteps:
+    """Takes one task's optimizer steps, with a closure and a correction where they are needed."""
 
     def __init__(
         self, optimizer: torch.optim.Optimizer, corrector: GradientCorrector | None
@@ -80,23 +77,23 @@ class _Stepper:
         is_required = closure is not None and closure.default is closure.empty
         self._needs_closure = is_required or isinstance(optimizer, torch.optim.LBFGS)
         self._has_had_a_rate = False
-        self._switch("train")
+        self._set_mode("train")
 
-    def clear(self) -> None:
-        """Through the optimizer, which keeps the gradients if it accumulates them."""
+    def zero_grad(self) -> None:
+        """Clear the gradients through the optimizer, which keeps them if it accumulates them."""
         self._optimizer.zero_grad()
 
-    def step(self, loss: torch.Tensor, compute_again: Callable[[], torch.Tensor]) -> None:
+    def step(self, loss: torch.Tensor, score_again: Callable[[], BatchScore]) -> None:
         """Take a step from a batch's `loss`."""
         self._has_had_a_rate |= any(g.get("lr", 1) != 0 for g in self._optimizer.param_groups)
-        waiting = [self._backward(loss, first=True)]
+        first_loss = [self._backward(loss, first=True)]
 
         def closure() -> torch.Tensor:
-            if waiting:
-                return waiting.pop()
-            self.clear()
+            if first_loss:
+                return first_loss.pop()
+            self.zero_grad()
             with torch.enable_grad():
-                return self._backward(compute_again(), first=False)
+                return self._backward(score_again().loss, first=False)
 
         if self._needs_closure:
             self._optimizer.step(closure)
@@ -106,8 +103,8 @@ class _Stepper:
 
     def finish(self, trained: dict[str, torch.Tensor], start: Weights) -> None:
         """Raise if the optimizer never got to train, which would repeat in every round."""
-        self._switch("eval")
-        self.clear()
+        self._set_mode("eval")
+        self.zero_grad()
         groups = self._optimizer.param_groups
         if not self._has_had_a_rate and any(g.get("initial_lr") for g in groups):
             raise SettingsError(
@@ -115,9 +112,9 @@ class _Stepper:
                 "in each one. Step it in a hook that you add with optimizer."
                 "register_step_post_hook, and take more than one step"
             )
-        are_left = any(p.grad is not None and p.grad.abs().sum() for p in trained.values())
+        are_pending = any(p.grad is not None and p.grad.abs().sum() for p in trained.values())
         unchanged = (np.array_equal(as_array(p), start[name]) for name, p in trained.items())
-        if are_left and self._has_had_a_rate and all(unchanged):
+        if are_pending and self._has_had_a_rate and all(unchanged):
             raise SettingsError(
                 f"the optimizer applied none of the gradients of the task's {self.steps} steps. "
                 "If it accumulates them over several steps, a task needs at least that many"
@@ -131,7 +128,7 @@ class _Stepper:
             loss.backward()
         return loss + self._corrector.penalty() if self._needs_closure else loss
 
-    def _switch(self, mode: str) -> None:
-        """Schedule-free optimizers hold other weights for training than for evaluation."""
+    def _set_mode(self, mode: str) -> None:
+        """Call `train` or `eval` on a schedule-free optimizer, which has weights for each."""
         if callable(switch := getattr(self._optimizer, mode, None)):
             switch()

@@ -1,4 +1,4 @@
-"""Inputs of whole numbers, which may be token ids or pixels. Only the model can tell which."""
+"""Finding out whether a model takes integer inputs as they are (token ids) or as floats."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from flox.trainers.torch.batch import mapped, split, tensors_in
-from flox.trainers.torch.tensors import float_dtype, undone_on_failure
+from flox.trainers.torch.data.batch import map_batch, split_batch, tensors_in
+from flox.trainers.torch.tensors import float_dtype, undo_buffers_on_error
 
 T = TypeVar("T")
 
 
 class IntegerInputs:
-    """If the model fails on its first batch, it is tried with floats for integers, and back."""
+    """Tries other input dtypes if the model fails on its first batch, and keeps what works."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
@@ -27,7 +27,7 @@ class IntegerInputs:
         failure = None
         for dtypes in self._choices(batch):
             try:
-                with undone_on_failure(self._model):
+                with undo_buffers_on_error(self._model):
                     result = function(_converted(batch, dtypes))
             except torch.cuda.OutOfMemoryError:
                 raise
@@ -40,7 +40,7 @@ class IntegerInputs:
         raise failure
 
     def _choices(self, batch: Any) -> list[dict[int, torch.dtype]]:
-        inputs = list(tensors_in(split(batch)[0]))
+        inputs = list(tensors_in(split_batch(batch)[0]))
         floats = [place for place, tensor in enumerate(inputs) if tensor.is_floating_point()]
         integers = [p for p, t in enumerate(inputs) if p not in floats and not t.is_complex()]
         # Pixels come with more axes and values than ids do.
@@ -56,6 +56,6 @@ class IntegerInputs:
 def _converted(batch: Any, dtypes: dict[int, torch.dtype]) -> Any:
     if not dtypes:
         return batch
-    inputs = list(tensors_in(split(batch)[0]))
+    inputs = list(tensors_in(split_batch(batch)[0]))
     wanted = {id(inputs[place]): dtype for place, dtype in dtypes.items()}
-    return mapped(batch, lambda part: part.to(wanted[id(part)]) if id(part) in wanted else part)
+    return map_batch(batch, lambda part: part.to(wanted[id(part)]) if id(part) in wanted else part)

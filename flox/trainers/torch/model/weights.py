@@ -1,4 +1,4 @@
-"""One newly built model, and which of its tensors travel."""
+"""Moving weights in and out of a model: which tensors are shared, and under which names."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ import torch
 from flox.client.context import task_or_idle
 from flox.core.errors import SettingsError, WeightsError, suggest
 from flox.core.weights import Array, Weights, as_section, as_weights, check_structure, section
+from flox.trainers.torch.model.wrappers import COMPILED, plain_names
 from flox.trainers.torch.tensors import as_array, as_real, as_tensor
-from flox.trainers.torch.wrappers import COMPILED, plain_names
 
-#: Travels in place of the frozen tensors. All updates agree on it, so their mean keeps it.
+#: The tensor sent in place of the frozen ones. All updates agree on it, so their mean keeps it.
 DIGEST = "flox.frozen_digest"
 _STATE_SECTION = "torch"
 _OTHER_FROZEN = (
@@ -26,8 +26,8 @@ _OTHER_FROZEN = (
 )
 
 
-class Replica:
-    """Each tensor is shared, private or left out as frozen. Tied ones go by their first name."""
+class FederatedModel:
+    """A model whose tensors are each shared, private or frozen. Tied ones use their first name."""
 
     def __init__(
         self, model: torch.nn.Module, *, private: Sequence[str | type], share_frozen: bool
@@ -39,7 +39,7 @@ class Replica:
         tensors = _tensors_of(model)
         #: Each tensor's name without wrappers, such as that of `torch.compile`.
         self._plain = plain_names(model, tensors)
-        #: What the weights call each: that, unless a run has stored them with the wrappers.
+        #: Each tensor's name in the weights: the same, unless a run stored them with wrappers.
         self._names = self._plain
         self._groups = {group[0]: group for group in _tied_groups(tensors)}
         chosen = {name for rule in private for name in _matching(rule, model, self._plain)}
@@ -53,10 +53,10 @@ class Replica:
                 self._shared.append(name)
         if not self._shared:
             raise SettingsError("the model has no tensor to share: all are private or frozen")
-        self.bookkeeping = self._digest(self._plain)
+        self.frozen_digest = self._digest(self._plain)
 
     def weights(self) -> Weights:
-        return self._arrays(self._shared) | self.bookkeeping
+        return self._arrays(self._shared) | self.frozen_digest
 
     def private_weights(self) -> Weights:
         return self._arrays(self.private)
@@ -69,20 +69,20 @@ class Replica:
     def buffer_names(self) -> set[str]:
         tensors = _tensors_of(self.model)
         buffers = [name for name in self._shared if not tensors[name].requires_grad]
-        return {*buffers, *map(self._plain.__getitem__, buffers), *self.bookkeeping}
+        return {*buffers, *map(self._plain.__getitem__, buffers), *self.frozen_digest}
 
     def check_fit(self, weights: Weights) -> None:
         if self._names is self._plain and any(
             name != self._plain[name] and name in weights for name in self._shared
         ):
             self._names = {name: name for name in self._plain}
-            self.bookkeeping = self._digest(self._names)
+            self.frozen_digest = self._digest(self._names)
         _check(weights, self.weights(), "the weights")
 
     def load(self, weights: Weights, private: Weights | None = None) -> None:
-        """Take the shared tensors, and `private` ones or those that this endpoint has saved."""
+        """Load the shared tensors, and the `private` ones or those that this endpoint has saved."""
         self.check_fit(weights)
-        if self.bookkeeping and not np.array_equal(weights[DIGEST], self.bookkeeping[DIGEST]):
+        if self.frozen_digest and not np.array_equal(weights[DIGEST], self.frozen_digest[DIGEST]):
             raise WeightsError(_OTHER_FROZEN)
         names, arrays = self._shared, weights
         if self.private and (saved := private or section(task_or_idle().state, _STATE_SECTION)):
@@ -94,7 +94,7 @@ class Replica:
         # Extra state is a copy, and a module may derive other tensors from what it loads.
         self.model.load_state_dict(state, strict=False)
 
-    def imported(self, given: Mapping[str, Any]) -> tuple[Weights, Weights]:
+    def split_state_dict(self, given: Mapping[str, Any]) -> tuple[Weights, Weights]:
         """The shared and the private tensors in a run's weights, or in a whole `state_dict`."""
         first_names = {
             spelling: self._plain[first]
@@ -106,9 +106,8 @@ class Replica:
         for name, value in given.items():
             if str(name).endswith("_extra_state") and not hasattr(value, "shape"):
                 continue
-            [array] = as_weights(
-                {name: as_array(value) if torch.is_tensor(value) else value}
-            ).values()
+            value = as_array(value) if torch.is_tensor(value) else value
+            [array] = as_weights({name: value}).values()
             bare = name.replace(f"{COMPILED}.", "")
             spellings = (name, bare, bare.removeprefix("module."))
             first = next((first_names[each] for each in spellings if each in first_names), name)
@@ -124,10 +123,10 @@ class Replica:
         if self._frozen:
             self._check_digest(found.get(DIGEST))
         private = {n: found.pop(n) for n in self.private_weights() if n in found}
-        return found | self.bookkeeping, private
+        return found | self.frozen_digest, private
 
     def move_to(self, device: torch.device) -> None:
-        """`Module.to` alone would part tensors that share memory but are not one parameter."""
+        """Move the model and keep its tensors tied: `Module.to` keeps only identical ones so."""
         groups = _tied_groups(_tensors_of(self.model))
         tensors = _tensors_of(self.model.to(device))
         for name, *aliases in groups:
@@ -142,7 +141,7 @@ class Replica:
                 else:
                     tensors[alias].data = first.data
 
-    def keep_private(self) -> None:
+    def save_private(self) -> None:
         if self.private:
             task_or_idle().state.update(as_section(_STATE_SECTION, self.private_weights()))
 
@@ -161,7 +160,7 @@ class Replica:
         return {DIGEST: np.frombuffer(digest.digest(), np.uint8).copy()}
 
     def _check_digest(self, digest: Array | None) -> None:
-        if digest is None or np.array_equal(digest, self.bookkeeping[DIGEST]):
+        if digest is None or np.array_equal(digest, self.frozen_digest[DIGEST]):
             return
         if not np.array_equal(digest, self._digest({name: name for name in self._plain})[DIGEST]):
             raise WeightsError(_OTHER_FROZEN)

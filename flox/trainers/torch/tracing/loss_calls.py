@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.nn import functional
 
 from flox.core.errors import ArrayError, SettingsError
-from flox.trainers.torch.batch import IGNORED
-from flox.trainers.torch.scoring.binary import not_binary
-from flox.trainers.torch.scoring.classes import ONE_OUTPUT, Answers, Classes, check_labels
+from flox.trainers.torch.data.batch import IGNORED
+from flox.trainers.torch.data.labels import (
+    ONE_OUTPUT,
+    BinaryScores,
+    ClassScores,
+    aligned_classes,
+    check_labels,
+    not_binary,
+)
+from flox.trainers.torch.tensors import differ_only_in_ones
 
 _FOR_CLASSES = (functional.cross_entropy, functional.nll_loss)
 #: The losses for yes or no, with the output above which the answer is yes.
@@ -34,10 +41,14 @@ ELEMENTWISE_LOSSES = frozenset(
     }
 )
 LOSSES = ELEMENTWISE_LOSSES.union(_FOR_CLASSES)
+#: Marks the pixels of a segmentation that have no class.
+_VOID = 255
 
 
 @dataclass
 class LossCall:
+    """One call of a loss in `torch.nn.functional`, with its arguments and its result."""
+
     function: Callable[..., Any]
     scores: torch.Tensor
     targets: torch.Tensor
@@ -83,13 +94,13 @@ class LossCall:
         elif self.function is functional.soft_margin_loss and (self.targets == 0).any():
             raise ArrayError("y", "a soft margin loss needs the labels -1 and 1, not 0")
 
-    def is_in_doubt(self) -> bool:
+    def has_suspect_labels(self) -> bool:
         return self.is_binary and self.reduction == "none" and bool(self._outside().any())
 
-    def check_in(self, loss: torch.Tensor) -> None:
-        """Where the caller reduces, it may mask labels out. The gradient shows which count."""
+    def check_counted_labels(self, loss: torch.Tensor) -> None:
+        """Refuse bad labels of an unreduced loss, unless the gradient shows them to be masked."""
         have_gradients = loss.requires_grad and getattr(self.result, "requires_grad", False)
-        if have_gradients and self.is_in_doubt():
+        if have_gradients and self.has_suspect_labels():
             [slopes] = torch.autograd.grad(loss, self.result, retain_graph=True, allow_unused=True)
             self._check_binary(slopes is not None and slopes != 0)
 
@@ -104,18 +115,18 @@ class LossCall:
             return len(labels)
         return float(weights[labels.long()].sum())
 
-    def classes(self) -> Classes:
+    def classes(self) -> ClassScores:
         scores = self.scores.detach().movedim(1, -1).flatten(0, -2)
         labels = self.targets.argmax(1) if self.targets.is_floating_point() else self.targets
         labels = labels.reshape(-1).long()
-        return Classes(scores, labels).where(labels != self.ignored)
+        return ClassScores(scores, labels).where(labels != self.ignored)
 
-    def answers(self) -> Answers:
+    def binary_scores(self) -> BinaryScores:
         counted = (self.targets >= 0) & (self.targets <= 1)
         if (weight := self.options.get("weight")) is not None:
             counted &= weight != 0
         labels = (self.targets[counted] > 0.5).long()
-        return Answers(self.scores.detach()[counted], labels, _THRESHOLDS[self.function])
+        return BinaryScores(self.scores.detach()[counted], labels, _THRESHOLDS[self.function])
 
     def _outside(self) -> torch.Tensor:
         return (self.targets < 0) | (self.targets > 1)
@@ -123,3 +134,34 @@ class LossCall:
     def _check_binary(self, counted: torch.Tensor | bool) -> None:
         if (outside := self._outside() & counted).any():
             raise not_binary(self.targets.expand_as(outside)[outside][0].item())
+
+
+def predictions_of(
+    calls: Sequence[LossCall], logits: Any, targets: Any, ignored: int
+) -> ClassScores | BinaryScores | None:
+    """The class scores and labels of a batch, if its task has classes.
+
+    The labels are read from the loss's own arguments, as the code may shift or renumber them. The
+    scores are the model's if they fit, as a loss may add a margin or the classes' priors.
+    """
+    are_tokens = targets is None and getattr(logits, "ndim", 0) == 3  # Their own labels.
+    if not isinstance(logits, torch.Tensor) or not (are_tokens or torch.is_tensor(targets)):
+        return None
+    classifying = [call for call in calls if call.is_for_classes or call.is_binary]
+    if len(classifying) == 1:
+        [call] = classifying
+        # The axes of a sequence's scores may have been swapped without changing the shape.
+        is_aligned = call.scores.ndim != 3 and differ_only_in_ones(call.scores.shape, logits.shape)
+        if is_aligned and call.function is not functional.binary_cross_entropy:
+            call = replace(call, scores=logits.reshape(call.scores.shape))
+        if call.is_binary:
+            return call.binary_scores()
+        if call.scores.shape[1] in logits.shape[1:]:
+            return call.classes()
+    if are_tokens or targets.is_floating_point() or targets.is_complex():
+        return None
+    if (classes := aligned_classes(logits.detach(), targets)) is None:
+        return None
+    labels = classes.labels
+    is_void = (labels == _VOID) & (classes.scores.shape[1] <= _VOID)
+    return classes.where((labels >= 0) & (labels != ignored) & ~is_void)

@@ -1,4 +1,4 @@
-"""Batches from a `DataLoader`, which come in an order that flox does not choose."""
+"""Reading a `DataLoader`, whose batches come in an order that flox does not choose."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from flox.client.context import task_or_idle
 from flox.core.config import Config
 from flox.core.errors import DataError
 from flox.trainers.settings import TrainingSettings
-from flox.trainers.torch.batch import rows_in
+from flox.trainers.torch.data.batch import rows_in
 
 #: In the endpoint's state: how many rows of its current pass earlier tasks have trained on.
 _POSITION = "torch_stream/position"
@@ -32,7 +32,9 @@ _LOADER_OPTIONS = (
 )
 
 
-class Stream:
+class LoaderBatches:
+    """Batches from a `DataLoader`. If it has no length, its `rows` are counted as they come."""
+
     def __init__(self, loader: DataLoader, config: Config) -> None:
         self._loader = loader
         self._settings = TrainingSettings.from_config(config)
@@ -101,7 +103,7 @@ class Stream:
 
 
 def _from_row(loader: DataLoader, start: int) -> tuple[int, Iterator[Any]]:
-    """One pass and its first row's number, which is `start` or more if rows can be left unread."""
+    """The number of a pass's first row, and its batches. It skips to `start` if it can."""
     if not start or type(loader) is not DataLoader or loader.batch_sampler is None:
         return 0, iter(loader)
     if isinstance(loader.dataset, IterableDataset):

@@ -1,4 +1,4 @@
-"""Leaving a GPU fit for the next task, which may be another endpoint's."""
+"""Choosing a device, and leaving a GPU usable for the next task."""
 
 from __future__ import annotations
 
@@ -13,14 +13,34 @@ import torch
 
 from flox.client.generators import turn
 from flox.client.machine.hardware import gpu_is_lost
-from flox.core.errors import ArrayError, FloxError
+from flox.core.config import Config
+from flox.core.errors import ArrayError, FloxError, SettingsError
+from flox.trainers.settings import setting
 
 _OUT_OF_MEMORY = re.compile(r"CUDA (error: )?out of memory|CU\w+_ALLOC_FAILED")
 _LOOKUPS = (torch.nn.Embedding.forward, torch.nn.EmbeddingBag.forward)
 
 
+def choose_device(config: Config, dtype: torch.dtype) -> torch.device:
+    """`config["device"]`, or else the best that this machine has for a model of `dtype`."""
+    name = setting(config, "device", "auto")
+    if name == "auto":
+        if torch.cuda.is_available():
+            return torch.device("cuda")
+        suits_mps = torch.backends.mps.is_available() and dtype != torch.float64
+        return torch.device("mps" if suits_mps else "cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except Exception as error:  # Each kind of device is missing in a way of its own.
+        cause = str(error).partition("\n")[0].partition(". ")[0]
+        raise SettingsError(
+            f"device {name!r} cannot be used on this machine: {cause}. Leave it out, or give "
+            "one that is here, such as 'cpu' or 'cuda:0'"
+        ) from None
+
+
 @contextmanager
-def tidy_gpu() -> Iterator[None]:
+def releasing_gpu_memory() -> Iterator[None]:
     """Explain CUDA's errors, and hand back the memory that PyTorch would keep for this process.
 
     Use it as a decorator, so that the function's variables are gone by the end.
@@ -33,7 +53,7 @@ def tidy_gpu() -> Iterator[None]:
             if torch.cuda.is_initialized():  # Their variables hold the model and its activations.
                 for raised in filter(None, (error, error.__context__)):
                     traceback.clear_frames(raised.__traceback__)
-            if isinstance(error, RuntimeError) and (explanation := explained(error)):
+            if isinstance(error, RuntimeError) and (explanation := explain_cuda_error(error)):
                 raise FloxError(explanation) from error
             raise
         finally:
@@ -41,7 +61,7 @@ def tidy_gpu() -> Iterator[None]:
                 _release(held)
 
 
-def explained(error: Exception) -> str | None:
+def explain_cuda_error(error: Exception) -> str | None:
     """What to tell the user, if CUDA is behind `error`."""
     cause = ". ".join(str(error).partition("\n")[0].split(". ")[:3]).rstrip(".")
     if gpu_is_lost():
@@ -63,7 +83,7 @@ def explained(error: Exception) -> str | None:
 
 
 @contextmanager
-def checking_lookups(model: torch.nn.Module) -> Iterator[None]:
+def checking_indices(model: torch.nn.Module) -> Iterator[None]:
     """Refuse an index that is outside an embedding. On a GPU, it would cost the process CUDA."""
     with ExitStack() as undo:
         for name, layer in model.named_modules():

@@ -10,7 +10,7 @@ import torch
 
 #: The number is a mean of so many values, or a total over a total that is a tensor.
 MEAN, QUOTIENT = "mean", "quotient"
-KINDS = (MEAN, QUOTIENT)
+DIVISOR_KINDS = (MEAN, QUOTIENT)
 _DIVISIONS = {"div", "truediv", "divide", "true_divide"}
 #: These keep a divisor from being 0. A batch with nothing to count must still weigh nothing.
 _GUARDS = {"clamp", "clamp_min", "clip", "max", "maximum"}
@@ -21,7 +21,7 @@ _LINEAR = _DIVISIONS | {
 }
 
 
-class _Divided(NamedTuple):
+class _Division(NamedTuple):
     #: Kept, so that no other object gets its `id`.
     number: Any
     kind: str
@@ -29,18 +29,18 @@ class _Divided(NamedTuple):
     divisor: Callable[[], float]
 
 
-class Divisors:
-    """Follows the single numbers in one call of a function. `Trials` tests what it finds."""
+class DivisorTracker:
+    """Records the divisor of each scalar in one call. `DenominatorSearch` tests what it finds."""
 
     def __init__(self) -> None:
-        self._known: dict[int, _Divided] = {}
+        self._known: dict[int, _Division] = {}
         self._unguarded: dict[int, tuple[Any, torch.Tensor]] = {}
 
     def add_mean(self, number: Any, count: Callable[[], float]) -> None:
-        self._known[id(number)] = _Divided(number, MEAN, count)
+        self._known[id(number)] = _Division(number, MEAN, count)
 
     def observe(self, name: str, args: Sequence[Any], number: Any) -> None:
-        """`number` is what PyTorch's operation `name` gave."""
+        """Note that PyTorch's operation `name` gave the scalar `number` for `args`."""
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
         known = self._known.get(id(tensors[0])) if tensors else None
         self._known.pop(id(number), None)  # The operation may be in place.
@@ -51,13 +51,13 @@ class Divisors:
             self.add_mean(number, tensors[0].numel)
         elif name in _DIVISIONS and len(args) == len(tensors) == 2:
             _, divisor = self._unguarded.get(id(args[1]), args)
-            self._known[id(number)] = _Divided(number, QUOTIENT, divisor.detach().item)
+            self._known[id(number)] = _Division(number, QUOTIENT, divisor.detach().item)
         elif name in _GUARDS and tensors and not tensors[0].ndim:
             self._unguarded[id(number)] = number, tensors[0]
 
     def of(self, number: Any) -> dict[str, float]:
         """The divisor under its kind, else NaN, so that a total shows if any batch had none."""
-        divisors = dict.fromkeys(KINDS, math.nan)
+        divisors = dict.fromkeys(DIVISOR_KINDS, math.nan)
         if known := self._known.get(id(number)):
             divisor = abs(known.divisor())
             divisors[known.kind] = divisor if divisor < math.inf else math.nan

@@ -1,0 +1,1 @@
+"""The user's model: building it, and which of its tensors are shared."""

@@ -1,0 +1,1 @@
+"""Following the user's loss and metrics through PyTorch's function calls."""
