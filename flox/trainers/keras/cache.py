@@ -1,4 +1,4 @@
-"""The models that a process keeps between tasks.
+"""A cache of the models that a process has built, so that later tasks reuse them.
 
 Tracing a training step takes seconds, and TensorFlow never gives all of a graph's memory back.
 """
@@ -15,39 +15,41 @@ from flox.client.correction import Correction
 from flox.client.generators import turn
 from flox.core.weights import Weights
 from flox.trainers.keras import models
-from flox.trainers.keras.carried import CarriedState
-from flox.trainers.keras.compiled import Compiled
-from flox.trainers.keras.data.batcher import Batcher
+from flox.trainers.keras.compile_info import CompileInfo
+from flox.trainers.keras.data.batcher import ArrayBatcher
 from flox.trainers.keras.data.targets import Targets
-from flox.trainers.keras.optimizers import Optimizers
+from flox.trainers.keras.optimizers import ModelOptimizers
 from flox.trainers.keras.recipe import GlobalSettings, Recipe
-from flox.trainers.keras.scoring.metrics import Metrics
-from flox.trainers.keras.steps import Steps
+from flox.trainers.keras.scoring.metrics import ModelMetrics
+from flox.trainers.keras.state import ExtraState
+from flox.trainers.keras.steps import StepRunner
 
-_MODELS_KEPT = 2
+_CACHE_SIZE = 2
 
-_kept: dict[Hashable, KeptModel] = {}
+_cache: dict[Hashable, CachedModel] = {}
 
 
-class KeptModel:
+class CachedModel:
+    """A built model, with its traced steps and all that resets it between tasks."""
+
     def __init__(self, model: Any, settings: GlobalSettings) -> None:
         self.model = model
         self.settings = settings
         self.variables = models.named_variables(model)
         trainable = set(map(id, model.trainable_weights))
         self.trainable = {name: v for name, v in self.variables.items() if id(v) in trainable}
-        self.compiled = Compiled(model)
-        self.metrics = Metrics(model)
-        self.carried = CarriedState(model)
+        self.compiled = CompileInfo(model)
+        self.metrics = ModelMetrics(model)
+        self.state = ExtraState(model)
         self.steps = self._new_steps()
         self._adapted = models.adapted_layers(model)
         self._statistics: list[bytes] | None = None
         self._targets: dict[Hashable, Targets] = {}
-        self._optimizers: Optimizers | None = None
+        self._optimizers: ModelOptimizers | None = None
         self._correction_terms: Hashable = None
 
     def load(self, weights: Weights, seed: int) -> None:
-        """Put `weights` in, and take out all that another task left in metrics and layers."""
+        """Load `weights`, and clear all that another task left in the metrics and the layers."""
         models.write(self.variables, weights)
         statistics = [w.tobytes() for layer in self._adapted for w in layer.get_weights()]
         if self._adapted and statistics != self._statistics:
@@ -55,27 +57,27 @@ class KeptModel:
                 layer.finalize_state()
             self._statistics = statistics
             self.steps = self._new_steps()  # A graph holds what they derive as constants.
-        self.carried.reset(seed)
+        self.state.reset(seed)
         self.metrics.reset()
 
-    def batcher(self, parts: Any) -> Batcher:
-        return Batcher(self.model, parts, self._targets_for)
+    def batcher(self, arrays: Any) -> ArrayBatcher:
+        return ArrayBatcher(self.model, arrays, self._targets_for)
 
     def can_apply(self, correction: Correction | None) -> bool:
         return self._optimizers is None or self._correction_terms == _terms(correction)
 
     def prepare_training(
         self, learning_rate: float | None, correction: Correction | None
-    ) -> Optimizers:
+    ) -> ModelOptimizers:
         if self._optimizers is None:  # Not sooner: a model that is only scored needs no slots.
-            self._optimizers = Optimizers(self.model, self.trainable, correction)
+            self._optimizers = ModelOptimizers(self.model, self.trainable, correction)
             self._correction_terms = _terms(correction)
         self._optimizers.reset(learning_rate)
         return self._optimizers
 
-    def _new_steps(self) -> Steps:
+    def _new_steps(self) -> StepRunner:
         self.model.train_function = self.model.test_function = None
-        return Steps(self.model, self.compiled, self.metrics, self.carried)
+        return StepRunner(self.model, self.compiled, self.metrics, self.state)
 
     def _targets_for(self, take_x: Callable[[slice], Any]) -> Targets:
         model = self.model
@@ -85,7 +87,7 @@ class KeptModel:
                 self._targets[None] = Targets(model, self.compiled, tensors)
             return self._targets[None]
         # A subclassed model does not say what it gives, and that may depend on a row's shape.
-        x = take_x(slice(self.carried.batch_size or 2))
+        x = take_x(slice(self.state.batch_size or 2))
         if (key := tuple(part.shape[1:] for part in keras.tree.flatten(x))) not in self._targets:
             self._targets[key] = Targets(model, self.compiled, self._outputs_for(x))
         return self._targets[key]
@@ -98,20 +100,20 @@ class KeptModel:
 
 
 @contextmanager
-def kept_model(
-    recipe: Recipe, suits: Callable[[KeptModel], bool] = lambda kept: True
-) -> Iterator[KeptModel]:
-    """The model that was built from `recipe` if it `suits`, or a new one, for this block alone."""
+def cached_model(
+    recipe: Recipe, is_usable: Callable[[CachedModel], bool] = lambda cached: True
+) -> Iterator[CachedModel]:
+    """Lend the block the cached model of `recipe` if it `is_usable`, or else a new one."""
     with turn:
-        kept = _kept.pop(recipe.key, None)
-        if kept is None or not suits(kept):
-            while len(_kept) >= _MODELS_KEPT:
-                del _kept[next(iter(_kept))]
-            kept = KeptModel(*recipe.build())
-        if not kept.model.run_eagerly:  # That has no graph to keep, and state in any attribute.
-            _kept[recipe.key] = kept
-        with kept.settings.applied():
-            yield kept
+        cached = _cache.pop(recipe.key, None)
+        if cached is None or not is_usable(cached):
+            while len(_cache) >= _CACHE_SIZE:
+                del _cache[next(iter(_cache))]
+            cached = CachedModel(*recipe.build())
+        if not cached.model.run_eagerly:  # An eager one has no graph, and may keep state anywhere.
+            _cache[recipe.key] = cached
+        with cached.settings.applied():
+            yield cached
 
 
 def _terms(correction: Correction | None) -> Hashable:

@@ -7,14 +7,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from flox.trainers.keras.parts import stateful_layers
+from flox.trainers.keras.models import stateful_layers
 
 # The rows of a batch in a graph that is only read. No layer is likely to be of this size.
 _ROWS = 7919
 _SAME_VALUES = ("Identity", "Cast", "Reshape", "Squeeze", "ExpandDims")
 
 
-class Graph:
+class TracedStep:
     """A function that TensorFlow traces once, for batches of every size.
 
     Keras's own would also keep a graph for the first size that it saw. That one is optimized
@@ -43,8 +43,8 @@ class Graph:
         return self._function(tensors)
 
 
-class Broadcasts:
-    """Where a step stretches the targets to meet the outputs. It raises if it cannot be traced."""
+class TargetBroadcasts:
+    """Finds where a step broadcasts the targets against the outputs. Raises if it cannot trace."""
 
     def __init__(self, step: Callable[[Any], Any], data: tuple[Any, ...]) -> None:
         specs = _specs(_each(tf.convert_to_tensor, data), _ROWS)
@@ -60,8 +60,8 @@ class Broadcasts:
         if errors:
             raise errors[0]
         x_count, y_count = (len(tf.nest.flatten(part)) for part in data[:2])
-        inputs = traced.graph.inputs
-        self._ops = list(_meetings(traced.graph, inputs[:x_count], inputs[x_count:][:y_count]))
+        x, rest = traced.graph.inputs[:x_count], traced.graph.inputs[x_count:]
+        self._ops = list(_x_and_y_ops(traced.graph, x, rest[:y_count]))
 
     def across_rows(self) -> list[str]:
         """The operations that pair each row's target with the output of every other row.
@@ -100,12 +100,12 @@ def logits_of(output: Any) -> Any:
     return None
 
 
-def is_in_reach(tensor: Any) -> bool:
+def is_in_outer_graph(tensor: Any) -> bool:
     """False for a tensor that was made inside a loop or a branch of the graph being traced."""
     return not tf.is_symbolic_tensor(tensor) or tensor.graph is tf.compat.v1.get_default_graph()
 
 
-def _meetings(graph: Any, x: Sequence[Any], y: Sequence[Any]) -> Iterator[Any]:
+def _x_and_y_ops(graph: Any, x: Sequence[Any], y: Sequence[Any]) -> Iterator[Any]:
     """The operations between a tensor that comes from `y` alone and one that comes from `x`."""
     origins = {t.op.name: {"x"} for t in x} | {t.op.name: {"y"} for t in y}
     for op in graph.get_operations():

@@ -1,4 +1,4 @@
-"""A model's optimizers: as new for each task, at its rate, and with its gradients corrected."""
+"""Resetting a model's optimizers for each task, setting their rate, and correcting gradients."""
 
 from __future__ import annotations
 
@@ -15,21 +15,20 @@ from flox.client.correction import Correction
 from flox.core.config import BALANCE_KEY, Config
 from flox.core.errors import SettingsError
 from flox.core.weights import Weights
-from flox.trainers.keras.models import compact, fill, read
-from flox.trainers.keras.parts import parts_of
+from flox.trainers.keras.models import find_all, read, restore, snapshot
 
 _OWN_RATE = -1.0
 _LOSS_SCALE = "keras.loss_scale."
 
 
-class Optimizers:
-    """All that a task may change is in variables, so that one traced graph serves every task."""
+class ModelOptimizers:
+    """A model's optimizers. All that a task changes is in variables, so one graph serves all."""
 
     def __init__(self, model: Any, trainable: dict[str, Any], like: Correction | None) -> None:
         self._trainable = list(trainable.values())
         self._main = model.optimizer
         # A model with its own train_step may have several, as a GAN does.
-        found = parts_of(model, keras.Optimizer)
+        found = find_all(model, keras.Optimizer)
         wrapped = {id(_inner(o)) for o in found if _inner(o) is not o}
         self._outer = [optimizer for optimizer in found if id(optimizer) not in wrapped]
         # Under mixed precision, the inner one gets the true gradients.
@@ -38,21 +37,21 @@ class Optimizers:
         self._is_scheduled = not isinstance(self._main.learning_rate, keras.Variable)
         self._is_held_at_zero = False
         self._rates = [_rate_variable(optimizer) for optimizer in self._inner]
-        self.corrector = Corrector(_inner(self._main), trainable, like) if like else None
+        self.corrector = OptimizerCorrector(_inner(self._main), trainable, like) if like else None
         self._used: dict[int, Any] = {}
         for outer, inner in zip(self._outer, self._inner, strict=True):
             if self.corrector:
                 inner.apply = partial(self.corrector.apply, inner, inner.apply, self._trainable)
             for optimizer in {id(outer): outer, id(inner): inner}.values():
-                optimizer.apply = partial(self._noting, inner, optimizer.apply)
+                optimizer.apply = partial(self._record_use, inner, optimizer.apply)
             if not outer.built:
                 outer.build(self._trainable)
-        self._at_first = [(v, compact(v)) for o in self._outer for v in o.variables]
+        self._initial = [(v, snapshot(v)) for o in self._outer for v in o.variables]
         self._scalers = [o for o in self._outer if hasattr(o, "dynamic_scale")]
 
     def reset(self, learning_rate: float | None) -> None:
-        for variable, value in self._at_first:
-            fill(variable, value)
+        for variable, value in self._initial:
+            restore(variable, value)
         self._is_held_at_zero = self._is_scheduled and learning_rate is None
         if learning_rate is not None:
             for rate in self._rates:
@@ -61,13 +60,13 @@ class Optimizers:
             if (scale := task_or_idle().state.get(f"{_LOSS_SCALE}{place}")) is not None:
                 scaler.dynamic_scale.assign(scale)
 
-    def in_force(self, learning_rate: float | None) -> dict[str, list[object]]:
-        """For `refuse_unused_keys`."""
+    def settings_in_use(self, learning_rate: float | None) -> dict[str, list[object]]:
+        """The optimizers' rates, names, momenta and weight decays, for `refuse_unused_keys`."""
         rates: dict[str, list[object]] = {"learning_rate": [learning_rate]}
         return self._own_settings | ({} if learning_rate is None else rates)
 
-    def note_rate(self) -> None:
-        """Call it before each step."""
+    def observe_rate(self) -> None:
+        """Record whether the schedule has left a rate of 0. Call it before each step."""
         if self._is_held_at_zero and float(ops.convert_to_numpy(self._main.learning_rate)):
             self._is_held_at_zero = False
 
@@ -95,7 +94,7 @@ class Optimizers:
             )
 
     def finish(self) -> None:
-        """As the end of `model.fit`: where weights are averaged (`use_ema`), take the average."""
+        """End as `model.fit` does, by taking the average of `use_ema`, and save loss scales."""
         if id(_inner(self._main)) in self._used:
             self._main.finalize_variable_values(self._trainable)
         # Steps are skipped until the scale has settled, which may take longer than a round.
@@ -105,12 +104,12 @@ class Optimizers:
             if scale != scaler.initial_scale or key in state:
                 state[key] = scale
 
-    def _noting(self, inner: Any, apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _record_use(self, inner: Any, apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._used[id(inner)] = inner
         return apply(*args, **kwargs)
 
 
-class Corrector:
+class OptimizerCorrector:
     """Adds a `Correction` to the gradients that `train_step` hands to an optimizer."""
 
     def __init__(self, owner: Any, trainable: dict[str, Any], like: Correction) -> None:

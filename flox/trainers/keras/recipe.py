@@ -16,9 +16,9 @@ import numpy as np
 from flox.core.errors import SettingsError, warn
 from flox.core.weights import Weights
 from flox.trainers.keras import models
-from flox.trainers.keras.parts import parts_of
+from flox.trainers.keras.models import find_all
 
-#: Else the first process to make a tensor, the controller, takes most of the workers' GPU.
+#: Without these, the first process to make a tensor, the controller, takes most of the GPU.
 _GPU_MEMORY_AS_NEEDED = {
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
@@ -28,7 +28,7 @@ _built: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 class GlobalSettings(NamedTuple):
-    """What a script may set for all of Keras. The defaults are Keras's own."""
+    """The settings that a script may change for all of Keras. The defaults are Keras's own."""
 
     dtype_policy: str = "float32"
     floatx: str = "float32"
@@ -40,7 +40,7 @@ class GlobalSettings(NamedTuple):
         return cls(config.dtype_policy().name, config.floatx(), config.image_data_format())
 
     def over(self, others: GlobalSettings) -> GlobalSettings:
-        """These, where they differ from the defaults."""
+        """These settings where they differ from the defaults, and `others` elsewhere."""
         each = zip(self, GlobalSettings(), others, strict=True)
         return GlobalSettings(*(other if own == usual else own for own, usual, other in each))
 
@@ -59,11 +59,11 @@ class GlobalSettings(NamedTuple):
 
 
 class Recipe:
-    """`model_fn`, with what it needs from the controller's process. It travels with the trainer."""
+    """Builds the model: `model_fn`, with the controller's Keras settings and vocabularies."""
 
     def __init__(self, model_fn: Callable[[], Any], earlier: Recipe | None = None) -> None:
         self._model_fn = model_fn
-        #: All copies share it, and find the model that a process keeps by it.
+        #: The model's key in a process's cache, which all copies of this object share.
         self.key = uuid.uuid4()
         self._settings: GlobalSettings = GlobalSettings.current()
         if earlier:  # Keras keeps a dtype policy for each thread, and a run may have its own.
@@ -121,7 +121,7 @@ def _check(model: Any) -> None:
 def _lookups(model: Any) -> list[str]:
     """A digest of each table that a layer keeps outside its weights."""
     tables = []
-    for layer in parts_of(model, keras.Layer):
+    for layer in find_all(model, keras.Layer):
         if hasattr(layer, "get_vocabulary"):
             tables.append(list(map(str, layer.get_vocabulary())))
         elif isinstance(layer, keras.layers.Discretization):

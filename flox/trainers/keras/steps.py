@@ -13,21 +13,21 @@ from keras import ops
 
 from flox.core.errors import SettingsError
 from flox.core.weights import Array
-from flox.trainers.keras.carried import CarriedState
-from flox.trainers.keras.compiled import Compiled
-from flox.trainers.keras.data.batcher import Batch
-from flox.trainers.keras.data.forms import Forms
+from flox.trainers.keras.compile_info import CompileInfo
+from flox.trainers.keras.data.batcher import NumpyBatch
+from flox.trainers.keras.data.target_shapes import TargetShapes
 from flox.trainers.keras.models import ON_TENSORFLOW
-from flox.trainers.keras.scoring.metrics import Logs, Metrics, as_logs
+from flox.trainers.keras.scoring.metrics import Logs, ModelMetrics, as_logs
+from flox.trainers.keras.state import ExtraState
 
 if ON_TENSORFLOW:
     from flox.trainers.keras import graphs
 
 
-class Step(NamedTuple):
-    """What came of one batch. The lists have an entry for each output, if those were seen."""
+class StepResult(NamedTuple):
+    """The result of one batch. The lists have an entry for each output, if those were observed."""
 
-    #: The batch's own values, except for metrics with state, which go on until they are reset.
+    #: The batch's own values, except for metrics with state, which accumulate until a reset.
     logs: Logs
     #: By the id of each metric that is a mean: what it has divided by.
     counts: dict[int, float]
@@ -36,17 +36,17 @@ class Step(NamedTuple):
     outputs: Any = None
     masks: Any = ()
     logits: Any = ()
-    #: The part of the loss that layers added, such as their regularizers. Only from `test`.
+    #: The part of the loss that layers added, such as their regularizers. Only in testing.
     penalty: Any = None
 
 
-class Steps:
+class StepRunner:
     def __init__(
-        self, model: Any, compiled: Compiled, metrics: Metrics, carried: CarriedState
+        self, model: Any, compiled: CompileInfo, metrics: ModelMetrics, state: ExtraState
     ) -> None:
         self._model, self._compiled = model, compiled
-        self._metrics, self._carried = metrics, carried
-        self._forms = {name: Forms(model, compiled, name) for name in ("train_step", "test_step")}
+        self._metrics, self._state = metrics, state
+        self._shapes = {m: TargetShapes(model, compiled, m) for m in ("train_step", "test_step")}
         self._mask_reader = _MaskReader(name="mask_reader", autocast=False)
         self._has_masks = True
         self.has_run = False
@@ -54,21 +54,16 @@ class Steps:
         if not ON_TENSORFLOW:
             model.reset_metrics = lambda: None  # `train_on_batch` calls it for every batch.
 
-    def train(self, batch: Batch) -> Step:
-        return self._run("train_step", batch)
-
-    def test(self, batch: Batch) -> Step:
-        return self._run("test_step", batch)
-
     def forward(self, x: Any) -> Any:
         """The model's outputs, with no effect on the steps."""
-        with self._carried.preserved():
+        with self._state.preserved():
             return self._call(keras.tree.map_structure(ops.convert_to_tensor, x))
 
-    def data_for(self, method: str, batch: Batch) -> tuple[Any, ...]:
-        return self._forms[method].fitted(batch).data
+    def data_for(self, method: str, batch: NumpyBatch) -> tuple[Any, ...]:
+        return self._shapes[method].fitted(batch).data
 
-    def _run(self, method: str, batch: Batch) -> Step:
+    def run(self, method: str, batch: NumpyBatch) -> StepResult:
+        """Call the model's `method`, "train_step" or "test_step", on `batch`."""
         data = self.data_for(method, batch)
         has_outputs = bool(batch.targets.each) and batch.y is not None
         if not ON_TENSORFLOW:
@@ -76,12 +71,12 @@ class Steps:
         else:
             if (key := (method, has_outputs)) not in self._graphs:
                 step = partial(self._in_graph, *key)
-                self._graphs[key] = graphs.Graph(self._model, step, self._carried.note)
+                self._graphs[key] = graphs.TracedStep(self._model, step, self._state.track)
             returned, counts, seen = self._graphs[key](data)
         self.has_run = True
         if not isinstance(returned, dict) or "loss" not in returned:
             raise SettingsError(f"the model's {method} must return a dict with the key 'loss'")
-        return Step(as_logs(returned), {i: float(n) for i, n in counts.items()}, data, **seen)
+        return StepResult(as_logs(returned), {i: float(n) for i, n in counts.items()}, data, **seen)
 
     def _in_graph(self, method: str, has_outputs: bool, data: tuple[Any, ...]) -> Any:
         with recording_outputs(self._model) as calls:
@@ -90,24 +85,25 @@ class Steps:
             returned = keras.tree.map_structure(ops.convert_to_tensor, returned)
         seen = {}
         if has_outputs:
-            if len(calls) == 1 and all(map(graphs.is_in_reach, keras.tree.flatten(calls))):
-                seen = self._seen(calls[0], method)
+            if len(calls) == 1 and all(map(graphs.is_in_outer_graph, keras.tree.flatten(calls))):
+                seen = self._observed(calls[0], method)
             elif method == "test_step":
-                seen = self._seen(self._call(data[0]), method)
+                seen = self._observed(self._call(data[0]), method)
         return returned, self._metrics.take_counts(), seen
 
     def _on_batch(self, method: str, has_outputs: bool, data: tuple[Any, ...]) -> Any:
         seen = {}
-        if has_outputs and (method == "test_step" or self._has_masks or self._metrics.own_state):
-            seen = self._seen(self.forward(data[0]), method)
+        is_test = method == "test_step"
+        if has_outputs and (is_test or self._has_masks or self._metrics.has_custom_state):
+            seen = self._observed(self.forward(data[0]), method)
             self._has_masks = any(mask is not None for mask in seen["masks"])
-        run = self._model.test_on_batch if method == "test_step" else self._model.train_on_batch
+        run = self._model.test_on_batch if is_test else self._model.train_on_batch
         return run(*data, return_dict=True), self._metrics.take_counts(), seen
 
     def _call(self, x: Any) -> Any:
         return self._model(x, training=False) if self._compiled.takes_training else self._model(x)
 
-    def _seen(self, outputs: Any, method: str) -> dict[str, Any]:
+    def _observed(self, outputs: Any, method: str) -> dict[str, Any]:
         flat = keras.tree.flatten(outputs)
         seen = {"outputs": outputs, "masks": list(map(self._mask_reader.read, flat))}
         if method == "test_step":
@@ -118,7 +114,7 @@ class Steps:
 
 
 class _MaskReader(keras.Layer):  # type: ignore[misc]
-    """Keras shows a tensor's mask only to the layer that takes the tensor."""
+    """A layer that reads a tensor's mask, which Keras shows only to the layer that takes it."""
 
     def read(self, tensor: Any) -> Any:
         return self(tensor)[1] if ops.is_tensor(tensor) else None
@@ -132,7 +128,7 @@ class _MaskReader(keras.Layer):  # type: ignore[misc]
 
 @contextmanager
 def recording_outputs(model: Any) -> Iterator[list[Any]]:
-    """What each call of the model gives during the block."""
+    """Collect the output of each call of the model during the block."""
     outputs, usual_call = [], model.call
 
     @wraps(usual_call)
@@ -149,12 +145,12 @@ def recording_outputs(model: Any) -> Iterator[list[Any]]:
 
 def _logits_of(output: Any) -> Any:
     logits = graphs.logits_of(output) if ON_TENSORFLOW else None
-    # Outside a graph, Keras's activations leave this note for its losses. All works without it.
+    # Outside a graph, Keras's activations set this for its losses. Nothing depends on it.
     return getattr(output, "_keras_logits", None) if logits is None else logits
 
 
 def as_array(tensor: Any) -> Array:
-    """In NumPy, with at least single precision."""
+    """`tensor` as a NumPy array of at least single precision."""
     array = np.asarray(ops.convert_to_numpy(tensor))
     return array.astype(np.float32) if "float16" in array.dtype.name else array
 

@@ -16,15 +16,15 @@ from flox.core.sources import WeightsSource, weights_in
 from flox.core.trainer import Evaluation, Trainer, Update
 from flox.core.weights import Weights
 from flox.trainers.keras import models
-from flox.trainers.keras.cache import kept_model
-from flox.trainers.keras.data.examples import examples_for
-from flox.trainers.keras.parts import stateful_layers
+from flox.trainers.keras.cache import cached_model
+from flox.trainers.keras.data.adapters import adapter_for
+from flox.trainers.keras.models import stateful_layers
 from flox.trainers.keras.recipe import Recipe
+from flox.trainers.keras.scoring.custom_step import check_same_loss, may_score_another_loss
 from flox.trainers.keras.scoring.losses import pooled_loss
-from flox.trainers.keras.scoring.own_step import check_same_loss, may_score_another_loss
-from flox.trainers.keras.scoring.pooling import blank_rows, has_states, pooled
-from flox.trainers.keras.scoring.predictions import Predictions, check_two_classes
-from flox.trainers.keras.scoring.scores import Scores
+from flox.trainers.keras.scoring.pooling import has_states, pooled, zero_rows
+from flox.trainers.keras.scoring.predictions import ClassMetrics, check_two_classes
+from flox.trainers.keras.scoring.scores import ScoreTotals
 from flox.trainers.keras.steps import limit_threads
 from flox.trainers.meters import TrainingMeter
 from flox.trainers.settings import TrainingSettings, setting
@@ -32,9 +32,21 @@ from flox.trainers.unused_keys import refuse_unused_keys
 
 
 class KerasTrainer(Trainer):
-    """Trains the compiled model that `model_fn()` returns, with its own loss and optimizer.
+    """Trains a compiled Keras 3 model with its own loss, metrics, optimizer and `train_step`.
 
-    A worker calls `model_fn` once in a run, and resets that model for each task.
+    The data is `(x, y)`, `(x, y, sample_weight)`, a `tf.data.Dataset` or a `keras.utils.PyDataset`.
+    A worker builds the model once in a run, and resets it and its optimizer for each task.
+
+    Args:
+        model_fn: Returns a new, built and compiled model at each call. It may be `"module:name"`.
+
+    Config keys:
+        epochs: Passes over the data in each task. Default: 1.
+        local_steps: Exactly this many batches, in place of `epochs`.
+        batch_size: Rows in a batch, also for evaluation. Default: a dataset's own, else 32.
+        learning_rate: Replaces the optimizer's own rate or schedule.
+        auc: Whether to add AUC to the evaluation of a model with one output for two classes.
+        threads: TensorFlow's threads, which a worker's first task fixes.
     """
 
     corrects_gradients = True
@@ -61,19 +73,19 @@ class KerasTrainer(Trainer):
         correction = task.correction
         limit_threads(config.get("threads"))
         with (
-            kept_model(self._recipe, lambda kept: kept.can_apply(correction)) as kept,
+            cached_model(self._recipe, lambda cached: cached.can_apply(correction)) as cached,
             models.seeded(settings.seed),
         ):
-            kept.load(weights, settings.seed)
-            examples = examples_for(kept, data, config)
-            optimizers = kept.prepare_training(rate, correction)
-            refuse_unused_keys(config, optimizers.in_force(rate))
+            cached.load(weights, settings.seed)
+            adapter = adapter_for(cached, data, config)
+            optimizers = cached.prepare_training(rate, correction)
+            refuse_unused_keys(config, optimizers.settings_in_use(rate))
             if correction and optimizers.corrector:
                 optimizers.corrector.begin(correction, weights)
 
-            meter, scores = TrainingMeter(), Scores(kept, is_training=True)
-            for batch in examples.for_training():
-                optimizers.note_rate()
+            meter, scores = TrainingMeter(), ScoreTotals(cached, is_training=True)
+            for batch in adapter.for_training():
+                optimizers.observe_rate()
                 scores.run(batch)
                 loss, denominator = scores.last_loss
                 meter.add_step(loss, batch.rows, denominators={"loss": denominator})
@@ -83,7 +95,7 @@ class KerasTrainer(Trainer):
             if correction and optimizers.corrector:
                 correction.gradient_sums.update(optimizers.corrector.gradient_sums())
             scores.finish()
-            trained, rows = models.read(kept.variables), examples.rows
+            trained, rows = models.read(cached.variables), adapter.rows
         # Like the update's weight, these count each row once, however many steps saw it.
         share = rows / max(scores.rows, 1)
         return Update(
@@ -99,15 +111,15 @@ class KerasTrainer(Trainer):
         limit_threads(config.get("threads"))
         task, seed = task_or_idle(), setting(config, "seed", 0)
         is_alone = "endpoint" not in config or config.get("endpoint_count") == 1
-        with kept_model(self._recipe) as kept, models.seeded(seed):
-            kept.load(weights, seed)
-            examples = examples_for(kept, data, config)
-            if may_score_another_loss(kept):
-                check_same_loss(kept, next(examples.once()))
-                kept.load(weights, seed)
-            scores = Scores(kept, is_training=False, is_alone=is_alone)
-            predictions = Predictions(kept.compiled, with_auc=bool(config.get("auc")))
-            for batch in examples.once():
+        with cached_model(self._recipe) as cached, models.seeded(seed):
+            cached.load(weights, seed)
+            adapter = adapter_for(cached, data, config)
+            if may_score_another_loss(cached):
+                check_same_loss(cached, next(adapter.one_pass()))
+                cached.load(weights, seed)
+            scores = ScoreTotals(cached, is_training=False, is_alone=is_alone)
+            predictions = ClassMetrics(cached.compiled, with_auc=bool(config.get("auc")))
+            for batch in adapter.one_pass():
                 if task.aborted:
                     break
                 predictions.add(batch, scores.run(batch))
@@ -124,29 +136,33 @@ class KerasTrainer(Trainer):
     def summarize_own_counts(self, counts: Mapping[str, float]) -> Mapping[str, float]:
         compiled = {}
         if has_states(counts):
-            with kept_model(self._recipe) as kept:
-                if not kept.steps.has_run:  # Keras builds its metrics in the first step.
-                    kept.carried.reset(seed=0)
-                    rows = blank_rows(counts, kept.carried.batch_size or 2)
+            with cached_model(self._recipe) as cached:
+                if not cached.steps.has_run:  # Keras builds its metrics in the first step.
+                    cached.state.reset(seed=0)
+                    rows = zero_rows(counts, cached.state.batch_size or 2)
                     with suppress(Exception):  # By the time a layer refuses zeros, they are built.
-                        kept.steps.test(kept.batcher(rows).take(slice(None)))
-                compiled = pooled(kept.metrics.with_state(), counts)
+                        cached.steps.run("test_step", cached.batcher(rows).take(slice(None)))
+                compiled = pooled(cached.metrics.with_state(), counts)
         return {**compiled, **pooled_loss(counts), **super().summarize_own_counts(counts)}
 
     def buffer_names(self) -> set[str]:
-        with kept_model(self._recipe) as kept:
-            return kept.variables.keys() - kept.trainable.keys()
+        with cached_model(self._recipe) as cached:
+            return cached.variables.keys() - cached.trainable.keys()
 
     def check_data(self, weights: Weights, data: Any, config: Config) -> None:
         limit_threads(config.get("threads"))
-        with kept_model(self._recipe) as kept:
-            kept.load(weights, seed=0)
-            for batch in examples_for(kept, data, config).check():
+        with cached_model(self._recipe) as cached:
+            cached.load(weights, seed=0)
+            for batch in adapter_for(cached, data, config).for_checking():
                 if config.get("auc"):
                     check_two_classes(batch)
 
     def load_model(self, source: WeightsSource) -> Any:
-        """A new compiled model with the weights of a run, its folder, a file or a dict."""
+        """Return a new compiled model with the given weights.
+
+        Args:
+            source: A `Run`, a run's folder, a safetensors file or a dict of weights.
+        """
         weights = weights_in(source)
         model, _ = self._recipe.build()
         models.write(models.named_variables(model), weights)

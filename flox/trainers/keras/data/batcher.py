@@ -1,4 +1,4 @@
-"""Arrays as people save them, in the dtypes, shapes and nesting that a model takes."""
+"""Converting saved arrays to the dtypes, shapes and nesting that a model takes."""
 
 from __future__ import annotations
 
@@ -14,11 +14,12 @@ from flox.core.weights import Array
 from flox.datasets.arrays import Part, as_rows, check_same_length
 from flox.datasets.listing import listed
 from flox.trainers.arrays import FloatRows, is_numeric
-from flox.trainers.keras.data.targets import Target, Targets
+from flox.trainers.keras.data.targets import Target, Targets, fits
+from flox.trainers.keras.models import map_arrays
 
 
-class Batch(NamedTuple):
-    """Rows in NumPy arrays. Each part is an array, or a dict or tuple of them."""
+class NumpyBatch(NamedTuple):
+    """A batch in NumPy. `x`, `y` and `weights` are each an array, or a dict or tuple of them."""
 
     x: Any
     y: Any
@@ -30,32 +31,38 @@ class Batch(NamedTuple):
         return len(keras.tree.flatten(self.x)[0])
 
     @property
+    def only_target(self) -> tuple[Target, Array] | None:
+        """The output's target and its values, if the model has one output and there is a y."""
+        pairs = list(self.targets.paired(self.y))
+        return pairs[0] if pairs and len(self.targets.each) == 1 else None
+
+    @property
     def data(self) -> tuple[Any, ...]:
-        """As a step takes it."""
+        """The tuple that `train_step` takes."""
         count = 3 if self.weights is not None else 1 if self.y is None else 2
         return (self.x, self.y, self.weights)[:count]
 
 
-class Batcher:
+class ArrayBatcher:
     """Checks arrays against the model, and converts only the rows that are taken.
 
-    `targets_for(x)` is given a function that takes rows of x.
+    `targets_for` gives the model's `Targets`, from a function that takes rows of x.
     """
 
-    def __init__(self, model: Any, parts: Any, targets_for: Callable[[Any], Targets]) -> None:
-        x, y, weights = (*parts, None, None)[:3]
+    def __init__(self, model: Any, data: Any, targets_for: Callable[[Any], Targets]) -> None:
+        x, y, weights = (*data, None, None)[:3]
         self._x = _inputs(model, x)
-        self._y, self._weights = (_each(lambda v: _Column(v, "y"), part) for part in (y, weights))
+        self._y, self._weights = _each(lambda values: _RowReader(values, "y"), (y, weights))
         first, *rest = keras.tree.flatten([self._x, self._y, self._weights])
-        for column in filter(None, rest):
-            check_same_length(first.array, column.array)
+        for reader in filter(None, rest):
+            check_same_length(first.array, reader.array)
         self.rows = len(first.array)
         self._targets = targets_for(lambda rows: _taken(self._x, rows))
-        for target, whole in self._targets.paired(_each_column(lambda c: c.array, self._y)):
+        for target, whole in self._targets.paired(map_arrays(lambda c: c.array, self._y)):
             if whole.size == self.rows:  # Now, so that an error names the right row.
                 target.classes.numbers(whole) if target.classes else target.aligned(whole)
 
-    def take(self, rows: Array | slice) -> Batch:
+    def take(self, rows: Array | slice) -> NumpyBatch:
         x, y, weights = (_taken(part, rows) for part in (self._x, self._y, self._weights))
         y = self._targets.mapped(Target.aligned, y)
         labels = dict(self._targets.paired(y))
@@ -63,10 +70,10 @@ class Batcher:
         def spread(target: Target, given: Array) -> Array:
             return target.aligned_weights(given, labels[target]) if target in labels else given
 
-        return Batch(x, y, self._targets.mapped(spread, weights), self._targets)
+        return NumpyBatch(x, y, self._targets.mapped(spread, weights), self._targets)
 
 
-class _Column:
+class _RowReader:
     """One array, whose rows come out in the dtype and shape of the model's input, if it has one."""
 
     def __init__(self, values: Any, part: Part, wanted: Any = None) -> None:
@@ -93,7 +100,7 @@ class _Column:
 def _inputs(model: Any, x: Any) -> Any:
     wanted = getattr(model, "inputs", None)
     if not wanted:  # A subclassed model does not say what it takes.
-        return _each(lambda values: _Column(values, "x"), x)
+        return _each(lambda values: _RowReader(values, "x"), x)
     if isinstance(x, Mapping):
         structure = model.input if isinstance(model.input, dict) else None
         named = structure or {tensor.name: tensor for tensor in wanted}
@@ -106,19 +113,19 @@ def _inputs(model: Any, x: Any) -> Any:
         arrays = list(x) if len(wanted) > 1 and isinstance(x, tuple | list) else [x]
     if len(arrays) != len(wanted):
         raise ArrayError("x", f"the model has {len(wanted)} inputs, but it has {len(arrays)}")
-    columns = [_Column(values, "x", like) for values, like in zip(arrays, wanted, strict=True)]
-    if isinstance(model, keras.Sequential) and len(columns) == 1:
-        return columns[0]
-    return keras.tree.pack_sequence_as(model.input, columns)
+    readers = [_RowReader(values, "x", like) for values, like in zip(arrays, wanted, strict=True)]
+    if isinstance(model, keras.Sequential) and len(readers) == 1:
+        return readers[0]
+    return keras.tree.pack_sequence_as(model.input, readers)
 
 
 def _fitted(shape: tuple[int, ...], wanted: Any) -> tuple[int, ...]:
-    """The shape for a row. It is never changed in a way that could mix channels and pixels up."""
+    """The shape in which a row fits the input `wanted`, without ever mixing channels and pixels."""
     if wanted is None:
         return shape
     sizes = tuple(wanted.shape[1:])
     for candidate in (shape, (*shape, 1)):
-        if len(candidate) == len(sizes) and all(map(_allows, sizes, candidate)):
+        if fits(candidate, sizes):
             return candidate
     if None not in sizes and math.prod(sizes) == math.prod(shape):
         given, taken = ([size for size in each if size != 1] for each in (shape, sizes))
@@ -127,28 +134,17 @@ def _fitted(shape: tuple[int, ...], wanted: Any) -> tuple[int, ...]:
     raise ArrayError("x", f"its rows are shaped {shape}; the model's input is {sizes}")
 
 
-def _allows(size: int | None, found: int) -> bool:
-    return size is None or size == found
-
-
 def _each(function: Any, part: Any) -> Any:
-    """`function` of each array in `part`. A list of anything but arrays is itself one."""
+    """Apply `function` to each array in `part`. A list of anything but arrays is itself one."""
     if part is None:
         return None
     if isinstance(part, Mapping):
         return {name: _each(function, values) for name, values in part.items()}
-    if isinstance(part, tuple) or (isinstance(part, list) and _are_whole_arrays(part)):
+    holds_arrays = isinstance(part, list) and part and all(isinstance(v, np.ndarray) for v in part)
+    if isinstance(part, tuple) or holds_arrays:
         return tuple(_each(function, values) for values in part)
     return function(part)
 
 
-def _are_whole_arrays(values: list[Any]) -> bool:
-    return bool(values) and all(isinstance(value, np.ndarray) for value in values)
-
-
-def _taken(columns: Any, rows: Array | slice) -> Any:
-    return _each_column(lambda column: column(rows), columns)
-
-
-def _each_column(function: Callable[[_Column], Array], columns: Any) -> Any:
-    return keras.tree.map_structure(lambda column: column and function(column), columns)
+def _taken(readers: Any, rows: Array | slice) -> Any:
+    return map_arrays(lambda reader: reader(rows), readers)

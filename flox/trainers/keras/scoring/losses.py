@@ -12,18 +12,18 @@ import numpy as np
 
 from flox.core.trainer import OWN_COUNTS
 from flox.core.weights import Array
-from flox.trainers.keras.data.batcher import Batch
+from flox.trainers.keras.data.batcher import NumpyBatch
 from flox.trainers.keras.data.targets import Target
-from flox.trainers.keras.parts import is_from_keras
+from flox.trainers.keras.models import is_from_keras
 from flox.trainers.keras.scoring.metrics import Logs
-from flox.trainers.keras.steps import Step, as_array
+from flox.trainers.keras.steps import StepResult, as_array
 from flox.trainers.meters import MetricMeans
 
 _PREFIX = f"{OWN_COUNTS}keras/loss/"
 
 
-class Losses:
-    """The loss is a sum of terms, one for each output and one for the layers' penalties.
+class LossTerms:
+    """Averages the terms of the loss: one for each output, and one for the layers' penalties.
 
     Each term is a mean over something of its own, such as the tokens that are not masked.
     """
@@ -34,8 +34,10 @@ class Losses:
         #: Whether Keras takes every term for a plain mean over the rows.
         self.is_by_rows = True
 
-    def add(self, batch: Batch, step: Step, tokens: int | None) -> tuple[float, float] | None:
-        """The batch's loss, and what that is a mean over. None if no compiled loss tells.
+    def add(
+        self, batch: NumpyBatch, step: StepResult, tokens: int | None
+    ) -> tuple[float, float] | None:
+        """Add a batch. Return its loss and what that is a mean over, if a compiled loss tells.
 
         `tokens` is given for a loss that is known to be a mean over that many.
         """
@@ -101,17 +103,17 @@ def pooled_loss(counts: Mapping[str, float]) -> Logs:
     return {"loss": sum(means)} if means else {}
 
 
-def unmasked(target: Target, y: Array, step: Step) -> Array | None:
+def unmasked(target: Target, y: Array, step: StepResult) -> Array | None:
     """Which rows, tokens or pixels count. None if the model has no way to leave any out."""
     mask = step.masks[target.output.place] if step.masks else None
-    kept = None if mask is None else as_array(mask).astype(bool)
+    counted = None if mask is None else as_array(mask).astype(bool)
     if target.classes and target.classes.ignored is not None:
         labelled: Array = y != target.classes.ignored
-        return labelled if kept is None else labelled & kept
-    return kept
+        return labelled if counted is None else labelled & counted
+    return counted
 
 
-def _denominator(target: Target, y: Array, batch: Batch, step: Step) -> float | None:
+def _denominator(target: Target, y: Array, batch: NumpyBatch, step: StepResult) -> float | None:
     """What Keras divides the loss by. None if that is always the rows."""
     output = target.output
     reduction = output.loss_option("reduction") or "mean"
@@ -119,23 +121,23 @@ def _denominator(target: Target, y: Array, batch: Batch, step: Step) -> float | 
         return None
     if is_from_keras(output.loss) and output.loss_name in ("dice", "tversky"):
         return _overlap_denominator(target, y, step)
-    kept, weights = unmasked(target, y, step), output.part_of(batch.weights)
+    counted, weights = unmasked(target, y, step), output.select(batch.weights)
     if reduction == "mean_with_sample_weight" and weights is not None:
-        if kept is not None and weights.size == kept.size:
-            weights = weights.reshape(kept.shape) * kept
+        if counted is not None and weights.size == counted.size:
+            weights = weights.reshape(counted.shape) * counted
         return float(weights.sum(dtype=np.float64))
-    if kept is not None:
-        return int(kept.sum())
+    if counted is not None:
+        return int(counted.sum())
     if target.has_loss_by_position and len(target.shape) > 2:
         return math.prod(y.shape[: len(target.shape) - 1])
     return batch.rows if reduction == "mean_with_sample_weight" else None
 
 
-def _overlap_denominator(target: Target, y: Array, step: Step) -> float | None:
-    """Dice and Tversky are one ratio of sums over the whole batch, unless they have an `axis`."""
+def _overlap_denominator(target: Target, y: Array, step: StepResult) -> float | None:
+    """The denominator of Dice or Tversky, which without an `axis` is one ratio for the batch."""
     if step.outputs is None or target.output.loss_option("axis") is not None:
         return None
-    predicted = as_array(target.output.part_of(step.outputs)).astype(np.float64).ravel()
+    predicted = as_array(target.output.select(step.outputs)).astype(np.float64).ravel()
     alpha, beta = (target.output.loss_option(name) for name in ("alpha", "beta"))
     alpha, beta = (0.5 if value is None else value for value in (alpha, beta))
     if _alpha_weighs_misses():
@@ -147,6 +149,6 @@ def _overlap_denominator(target: Target, y: Array, step: Step) -> float | None:
 
 @functools.cache
 def _alpha_weighs_misses() -> bool:
-    """Releases of Keras differ in which kind of error Tversky's `alpha` is for."""
+    """Whether Tversky's `alpha` weighs false negatives, in which releases of Keras differ."""
     labels, with_a_miss = np.array([[1, 1], [1, 0]], np.float32)
     return float(as_array(keras.losses.tversky(labels, with_a_miss, alpha=1, beta=0))) > 0.25

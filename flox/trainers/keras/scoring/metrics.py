@@ -11,19 +11,18 @@ import keras
 import numpy as np
 from keras import ops
 
-from flox.core.errors import FloxError
-from flox.trainers.keras.parts import is_from_keras, parts_of
+from flox.trainers.keras.models import find_all, is_from_keras, unsupported_keras
 
 Logs: TypeAlias = dict[str, float]
 
 
-class Metrics:
-    """Keras makes the compiled ones, and some variables, only when a step first runs."""
+class ModelMetrics:
+    """All of a model's metrics. Keras makes the compiled ones only when a step first runs."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
         # A model that overrides `metrics` may leave some out.
-        self._attributes = parts_of(model, keras.Metric)
+        self._attributes = find_all(model, keras.Metric)
 
     def reset(self) -> None:
         for metric in self._all().values():
@@ -38,12 +37,12 @@ class Metrics:
         return counts
 
     def with_state(self) -> dict[str, Any]:
-        """Those that are no means, under keys that are the same in every build."""
+        """The metrics that are not means, under keys that are the same in every build."""
         return {key: metric for key, metric in self._all().items() if not is_mean(metric)}
 
     @property
-    def own_state(self) -> bool:
-        """Whether any of those is of the user's own class."""
+    def has_custom_state(self) -> bool:
+        """Whether any metric that is not a mean is of a custom class."""
         return not all(map(is_from_keras, self.with_state().values()))
 
     @cached_property
@@ -53,12 +52,12 @@ class Metrics:
         for group in filter(_is_group, self._outermost()):
             if members := group.metrics:
                 if len(results := group.result()) != len(members):
-                    raise _unknown_keras()
+                    raise unsupported_keras("list the compiled metrics")
                 names |= dict(zip(map(id, members), results, strict=True))
         return [(names.get(id(metric), metric.name), metric) for metric in self._all().values()]
 
     def renamed(self, values: dict[str, float]) -> dict[str, float]:
-        """Keras calls a metric `auc` in one build and `auc_3` in the next. This undoes that."""
+        """`values` under a first build's names: Keras's `auc` is `auc_3` in a later build."""
         if not (names := self._first_build_names):
             return values
         pattern = "|".join(sorted(names, key=len, reverse=True))
@@ -68,7 +67,7 @@ class Metrics:
     @cached_property
     def _first_build_names(self) -> dict[str, str]:
         numbers = defaultdict(set)
-        for part in (*self._all().values(), *parts_of(self._model, keras.Layer)):
+        for part in (*self._all().values(), *find_all(self._model, keras.Layer)):
             match = re.fullmatch(r"(\w+?)(?:_(\d+))?", part.name)
             if match and match[1].replace("_", "") == type(part).__name__.replace("_", "").lower():
                 numbers[match[1]].add(int(match[2] or 0))
@@ -96,8 +95,8 @@ def is_mean(metric: Any) -> bool:
     return type(metric).result is keras.metrics.Mean.result
 
 
-def is_own(metric: Any) -> bool:
-    """Whether the user's code decides what goes into it."""
+def is_custom(metric: Any) -> bool:
+    """Whether the user's code decides what goes into the metric."""
     wrappers = (keras.metrics.Mean, keras.metrics.MeanMetricWrapper)
     return not is_from_keras(metric) or type(metric) in wrappers
 
@@ -107,7 +106,7 @@ def result_of(name: str, metric: Any) -> Logs:
 
 
 def as_logs(returned: dict[str, Any]) -> Logs:
-    """A metric with a value for each class, such as F1Score, is reported as their mean."""
+    """Flat logs of floats. A metric with a value for each class, such as F1Score, is their mean."""
     logs: Logs = {}
     for name, value in returned.items():
         if isinstance(value, dict):
@@ -119,20 +118,13 @@ def as_logs(returned: dict[str, Any]) -> Logs:
 
 
 def _is_group(metric: Any) -> bool:
-    """Whether it is Keras's holder of all compiled metrics."""
+    """Whether `metric` is Keras's container of all compiled metrics."""
     if metric.name != "compile_metrics":
         return False
     if not hasattr(metric, "metrics"):
-        raise _unknown_keras()
+        raise unsupported_keras("list the compiled metrics")
     return True
 
 
 def _numbered(base: str, number: int) -> str:
     return f"{base}_{number}" if number else base
-
-
-def _unknown_keras() -> FloxError:
-    return FloxError(
-        f"flox cannot list the compiled metrics in Keras {keras.__version__}. "
-        "Install a newer flox, or an older Keras"
-    )

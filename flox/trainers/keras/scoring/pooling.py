@@ -18,6 +18,7 @@ import numpy as np
 from flox.core.metrics.auc import HISTOGRAM_PREFIX
 from flox.core.trainer import OWN_COUNTS
 from flox.core.weights import Array
+from flox.trainers.keras.models import map_arrays
 from flox.trainers.keras.scoring.metrics import Logs, result_of
 
 _PREFIX = f"{OWN_COUNTS}keras/"
@@ -37,7 +38,7 @@ def read_state(metric: Any) -> list[Array]:
 
 
 def take_state(metric: Any) -> list[Array]:
-    """What the metric's variables have gained since it was reset, which it is again."""
+    """Reset the metric, and return what its variables had gained since the last reset."""
     state = read_state(metric)
     metric.reset_state()
     with np.errstate(invalid="ignore"):
@@ -60,7 +61,7 @@ def result_from(name: str, metric: Any, state: list[Array]) -> Logs:
 
 
 def is_defined(metric: Any) -> bool:
-    """False for the AUC of rows that lack a class, for which Keras gives 0."""
+    """Whether the metric has a value. The AUC of rows that lack a class has none, and gives 0."""
     if not isinstance(metric, keras.metrics.AUC) or not metric.variables:
         return True
     positives = metric.true_positives + metric.false_negatives
@@ -88,36 +89,32 @@ def state_counts(key: str, name: str, metric: Any) -> dict[str, float]:
 def row_counts(data: tuple[Any, ...]) -> dict[str, float]:
     """The dtypes and shapes of a row, without which the controller cannot build the metrics."""
 
-    def described(array: Array | None) -> str | None:
-        if array is None:
-            return None
+    def described(array: Array) -> str:
         dtype = "str" if array.dtype.kind in "OSU" else array.dtype.name
         return " ".join([dtype, *map(str, array.shape[1:])])
 
-    return {_ROW + json.dumps(keras.tree.map_structure(described, data)): 1}
+    return {_ROW + json.dumps(map_arrays(described, data)): 1}
 
 
 def has_states(counts: Mapping[str, float]) -> bool:
     return any(name.startswith(_ROW) for name in counts)
 
 
-def blank_rows(counts: Mapping[str, float], rows: int) -> Any:
+def zero_rows(counts: Mapping[str, float], rows: int) -> Any:
     """Zeros like the rows that `counts` came from."""
 
-    def zeros(described: str | None) -> Array | None:
-        if described is None:
-            return None
+    def zeros(described: str) -> Array:
         dtype, *sizes = described.split()
         if math.prod(map(int, sizes)) > _MOST_ROW_VALUES:
             raise ValueError(f"a row of {described} is too large")
         return np.zeros((rows, *map(int, sizes)), dtype)
 
     row = next(name.removeprefix(_ROW) for name in counts if name.startswith(_ROW))
-    return keras.tree.map_structure(zeros, json.loads(row))
+    return map_arrays(zeros, json.loads(row))
 
 
 def pooled(metrics: Mapping[str, Any], counts: Mapping[str, float]) -> Logs:
-    """Without any metric whose histogram an endpoint has withheld."""
+    """The metrics' results from summed `counts`, but for any whose histogram a site withheld."""
     found: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for name, total in counts.items():
         if name.startswith((_PREFIX, _HISTOGRAMS)):

@@ -11,31 +11,30 @@ from flox.core.metrics.confusion import Confusion
 from flox.core.metrics.perplexity import token_counts
 from flox.core.weights import Array
 from flox.trainers.arrays import class_numbers
-from flox.trainers.keras.compiled import Compiled
-from flox.trainers.keras.data.batcher import Batch
+from flox.trainers.keras.compile_info import CompileInfo
+from flox.trainers.keras.data.batcher import NumpyBatch
 from flox.trainers.keras.data.targets import Target
 from flox.trainers.keras.scoring.losses import unmasked
-from flox.trainers.keras.steps import Step, as_array
+from flox.trainers.keras.steps import StepResult, as_array
 from flox.trainers.meters import MetricMeans
 
 
-class Predictions:
-    """Of a model with one output."""
+class ClassMetrics:
+    """Gathers accuracy, F1, AUC and perplexity for a classifier with one output."""
 
-    def __init__(self, compiled: Compiled, *, with_auc: bool) -> None:
+    def __init__(self, compiled: CompileInfo, *, with_auc: bool) -> None:
         self.accuracy = MetricMeans()
         self._compiled = compiled
         self._confusion: Confusion | None = None
         self._histogram = LogitHistogram() if with_auc else None
         self._token_loss, self._tokens = 0.0, 0
 
-    def add(self, batch: Batch, step: Step) -> None:
+    def add(self, batch: NumpyBatch, step: StepResult) -> None:
         if self._histogram:
             check_two_classes(batch)
-        pairs = list(batch.targets.paired(batch.y))
-        if len(batch.targets.each) != 1 or not pairs or step.outputs is None:
+        if (pair := batch.only_target) is None or step.outputs is None:
             return
-        ((target, y),) = pairs
+        target, y = pair
         if not (classes := target.classes) and not self._histogram:
             return
 
@@ -46,12 +45,12 @@ class Predictions:
         if len(labels) != len(scores):  # The model's own step has cut or shifted one of them.
             return
         weights = self._weights(target, y, batch, step, len(labels))
-        if not (kept := weights != 0).all():
-            scores, labels, weights = scores[kept], labels[kept], weights[kept]
+        if not (counted := weights != 0).all():
+            scores, labels, weights = scores[counted], labels[counted], weights[counted]
         are_probabilities = classes and not has_logits and not classes.gives_logits
 
         if self._histogram:
-            self._histogram.add(_margins(scores, bool(are_probabilities)), labels)
+            self._histogram.add(_second_class_logits(scores, bool(are_probabilities)), labels)
         if not classes:
             return
         threshold = 0.5 if are_probabilities else 0
@@ -71,18 +70,20 @@ class Predictions:
             counts |= self._histogram.counts()
         return counts | (token_counts(self._token_loss, self._tokens) if self._tokens else {})
 
-    def _weights(self, target: Target, y: Array, batch: Batch, step: Step, count: int) -> Array:
-        """Zero for padding. Sample weights count as they do for a compiled accuracy."""
+    def _weights(
+        self, target: Target, y: Array, batch: NumpyBatch, step: StepResult, count: int
+    ) -> Array:
+        """Each position's weight: 0 for padding, and sample weights as a compiled accuracy has."""
         weights = np.ones(count)
-        kept, given = unmasked(target, y, step), target.output.part_of(batch.weights)
-        if kept is not None and kept.size == count:
-            weights *= kept.ravel()
+        counted, given = unmasked(target, y, step), target.output.select(batch.weights)
+        if counted is not None and counted.size == count:
+            weights *= counted.ravel()
         if given is not None and given.size == count and not self._compiled.has_plain_accuracy:
             weights *= given.ravel() if self._compiled.has_weighted_accuracy else given.ravel() != 0
         return weights
 
-    def _predicts_tokens(self, target: Target, batch: Batch) -> bool:
-        """Whether it picks from the vocabulary that it reads, embedded or one-hot."""
+    def _predicts_tokens(self, target: Target, batch: NumpyBatch) -> bool:
+        """Whether the model's classes are the vocabulary that it reads, embedded or one-hot."""
         width, (x, *others) = target.shape[-1] or 0, keras.tree.flatten(batch.x)
         if others and len(target.shape) == 2:  # A table, whose categories may be embedded.
             return False
@@ -90,15 +91,13 @@ class Predictions:
         return width > 2 and (embeds or (x.ndim == 3 and x.shape[-1] == width and _is_one_hot(x)))
 
 
-def check_two_classes(batch: Batch) -> None:
+def check_two_classes(batch: NumpyBatch) -> None:
     """Raise unless `auc: true` has a meaning for this model."""
-    pairs = list(batch.targets.paired(batch.y))
-    if len(batch.targets.each) != 1 or not pairs:
+    if (pair := batch.only_target) is None:
         raise SettingsError("auc: true needs labels, and a model with one output for two classes")
-    ((target, _),) = pairs
-    if target.shape[-1] not in (1, 2):
+    if (width := pair[0].shape[-1]) not in (1, 2):
         raise SettingsError(
-            f"auc: true needs a model of two classes, but this one has {target.shape[-1]} outputs"
+            f"auc: true needs a model of two classes, but this one has {width} outputs"
         )
 
 
@@ -110,8 +109,7 @@ def _is_one_hot(x: Array) -> bool:
     return bool(np.isin(x, (0, 1)).all() and (x.sum(axis=-1) <= 1).all())
 
 
-def _margins(scores: Array, are_probabilities: bool) -> Array:
-    """The logit of the second class."""
+def _second_class_logits(scores: Array, are_probabilities: bool) -> Array:
     scores = scores.astype(np.float64)
     if are_probabilities:
         both = scores if scores.shape[1] == 2 else np.hstack([1 - scores, scores])
@@ -123,7 +121,7 @@ def _margins(scores: Array, are_probabilities: bool) -> Array:
 
 
 def _cross_entropy(scores: Array, labels: Array, are_probabilities: bool) -> float:
-    """Summed over the tokens, with no smoothing and no penalty."""
+    """The cross-entropy summed over the tokens, with no smoothing and no penalty."""
     right = scores[np.arange(len(labels)), labels].astype(np.float64)
     with np.errstate(all="ignore"):
         if are_probabilities:

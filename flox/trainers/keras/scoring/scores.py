@@ -9,46 +9,47 @@ from typing import Any
 import numpy as np
 
 from flox.core.errors import SettingsError
-from flox.trainers.keras.cache import KeptModel
-from flox.trainers.keras.data.batcher import Batch
-from flox.trainers.keras.scoring.losses import Losses
-from flox.trainers.keras.scoring.metrics import Logs, is_mean, is_own, result_of
+from flox.trainers.keras.cache import CachedModel
+from flox.trainers.keras.data.batcher import NumpyBatch
+from flox.trainers.keras.scoring.losses import LossTerms
+from flox.trainers.keras.scoring.metrics import Logs, is_custom, is_mean, result_of
 from flox.trainers.keras.scoring.padding import padding_labels
 from flox.trainers.keras.scoring.pooling import is_defined, row_counts, state_counts
-from flox.trainers.keras.scoring.trial import Trial
-from flox.trainers.keras.steps import Step
+from flox.trainers.keras.scoring.pooling_check import PoolingCheck
+from flox.trainers.keras.steps import StepResult
 from flox.trainers.meters import MetricMeans
 
 _ROWS_TRIED_IN_TRAINING = 64
 
 
-class Scores:
-    """Call `run` for each batch, and then `finish`, which sets the three dicts."""
+class ScoreTotals:
+    """Runs a task's batches, after which `finish` sets `metrics`, `denominators` and `counts`.
 
-    def __init__(self, kept: KeptModel, *, is_training: bool, is_alone: bool = False) -> None:
-        """`is_alone` says that no other endpoint's scores will be pooled with these."""
+    `is_alone` says that no other endpoint's scores will be pooled with these.
+    """
+
+    def __init__(self, cached: CachedModel, *, is_training: bool, is_alone: bool = False) -> None:
         self.metrics: Logs = {}
         self.denominators: dict[str, float] = {}
         self.counts: dict[str, float] = {}
         self.rows = 0
-        #: The latest batch's, and what that is a mean over.
+        #: The latest batch's loss, and what that is a mean over.
         self.last_loss: tuple[float, float] = (math.nan, 0)
         self._padding: dict[str, int] = {}
-        self._kept, self._is_training, self._is_alone = kept, is_training, is_alone
-        self._losses = Losses()
+        self._cached, self._is_training, self._is_alone = cached, is_training, is_alone
+        self._losses = LossTerms()
         # A metric may give one number for a batch, which Keras counts as one whatever its rows.
         self._by_count, self._by_rows = MetricMeans(), MetricMeans()
         self._counts_rows: set[str] = set()
         self._aliases: dict[str, list[Any]] = {}
-        self._first: Batch | None = None
-        self._trial: Trial | None = None
+        self._first: NumpyBatch | None = None
+        self._check: PoolingCheck | None = None
 
-    def run(self, batch: Batch) -> Step:
+    def run(self, batch: NumpyBatch) -> StepResult:
         """Take the model's step on `batch`, and gather its scores."""
-        steps = self._kept.steps
         if self._first is None:
-            self._padding = padding_labels(self._kept, batch)
-        step = steps.train(batch) if self._is_training else steps.test(batch)
+            self._padding = padding_labels(self._cached, batch)
+        step = self._cached.steps.run("train_step" if self._is_training else "test_step", batch)
         if self._first is None:
             self._begin(batch, step)
         self.rows += batch.rows
@@ -58,21 +59,19 @@ class Scores:
             name: [m for m in metrics if result_of(name, m) == {name: step.logs.get(name)}]
             for name, metrics in self._aliases.items()
         }
-        if self._trial:
-            self._trial.add(step, batch.rows)
-        self.last_loss = self._losses.add(batch, step, tokens.get("loss")) or (
-            step.logs["loss"],
-            tokens.get("loss", batch.rows),
-        )
+        if self._check:
+            self._check.add(step, batch.rows)
+        by_terms = self._losses.add(batch, step, tokens.get("loss"))
+        self.last_loss = by_terms or (step.logs["loss"], tokens.get("loss", batch.rows))
         return step
 
-    def _add_means(self, batch: Batch, step: Step, tokens: dict[str, int]) -> None:
+    def _add_means(self, batch: NumpyBatch, step: StepResult, tokens: dict[str, int]) -> None:
         positions = _positions(batch)
         by_count, by_rows = {}, {}
-        for name, metric in self._kept.metrics.named:
+        for name, metric in self._cached.metrics.named:
             if count := step.counts.get(id(metric), 0):
                 # Keras averages a row's tokens first, but rows may differ in length.
-                scale = 1 if is_own(metric) else positions
+                scale = 1 if is_custom(metric) else positions
                 by_count[name], by_rows[name] = count * scale, batch.rows * scale
             elif is_mean(metric) and name != "loss":
                 by_count.setdefault(name, 0)
@@ -94,31 +93,32 @@ class Scores:
             self.metrics |= losses
             self.denominators |= dict.fromkeys(losses, self.rows) | self._losses.denominators()
         states = self._take_states()
-        unpooled = self._tried()
+        unpooled = self._check_pooling()
         for names, counts in states:
             if not names & unpooled:
                 self.counts |= counts | row_counts(self._first.data)
         if not self._is_training:
             self.counts |= self._losses.counts()
-        renamed = self._kept.metrics.renamed
+        renamed = self._cached.metrics.renamed
         self.metrics = renamed(self.metrics)
         self.denominators = renamed({k: n for k, n in self.denominators.items() if n != self.rows})
 
-    def _begin(self, batch: Batch, step: Step) -> None:
+    def _begin(self, batch: NumpyBatch, step: StepResult) -> None:
         self._first = batch
-        kept = self._kept
-        named = dict(kept.metrics.named)
+        cached = self._cached
+        named = dict(cached.metrics.named)
         # A step of the user's own may log a metric under any name.
         unlogged = [m for name, m in named.items() if name not in step.logs and not is_mean(m)]
         self._aliases = dict.fromkeys(sorted(step.logs.keys() - {"loss", *named}), unlogged)
-        with_x = bool({"compute_metrics", "compute_loss"} & kept.compiled.overridden)
-        if kept.compiled.has_own_code and (kept.metrics.own_state or not self._is_training):
+        with_x = bool({"compute_metrics", "compute_loss"} & cached.compiled.overridden)
+        is_needed = cached.metrics.has_custom_state or not self._is_training
+        if cached.compiled.has_custom_code and is_needed:
             most = _ROWS_TRIED_IN_TRAINING if self._is_training else math.inf
-            self._trial = Trial(kept.model, kept.metrics, with_x=with_x, most_rows=most)
+            self._check = PoolingCheck(cached.model, cached.metrics, with_x=with_x, most_rows=most)
 
     def _take_states(self) -> list[tuple[set[str], dict[str, float]]]:
         """For each logged metric that is no mean: its names in the logs, and its counts."""
-        metrics, states = self._kept.metrics, []
+        metrics, states = self._cached.metrics, []
         names = {id(metric): name for name, metric in metrics.named}
         names |= {id(found[0]): name for name, found in self._aliases.items() if found}
         for key, metric in metrics.with_state().items():
@@ -134,36 +134,35 @@ class Scores:
             states.append((set(results), state_counts(key, stable_name, metric)))
         return states
 
-    def _tried(self) -> set[str]:
-        """The user's own metrics that cannot be pooled. Refuse those that would be wrong."""
-        if self._trial is None:
+    def _check_pooling(self) -> set[str]:
+        """Find the custom metrics that cannot be pooled, and refuse those that would be wrong."""
+        if self._check is None:
             return set()
         in_doubt = self.metrics.keys() - self._padding.keys()
         if not self._is_training and "loss" in in_doubt and self._losses.is_by_rows:
-            is_compiled = "test_step" not in self._kept.compiled.overridden
-            self.metrics |= self._trial.loss_on_all_rows() if is_compiled else {}
-        by_batch, by_endpoint = (names & in_doubt - {"loss"} for names in self._trial.faults())
+            is_compiled = "test_step" not in self._cached.compiled.overridden
+            self.metrics |= self._check.loss_on_all_rows() if is_compiled else {}
+        by_batch, by_endpoint = (names & in_doubt - {"loss"} for names in self._check.unpoolable())
         unpooled = by_batch | by_endpoint
         if self._is_training or not unpooled:
             return unpooled
-        if by_batch and self._is_alone and self._trial.is_whole:
-            self.metrics |= {k: v for k, v in self._trial.on_all_rows().items() if k in by_batch}
+        if by_batch and self._is_alone and self._check.is_whole:
+            self.metrics |= {k: v for k, v in self._check.on_all_rows().items() if k in by_batch}
         elif by_batch or not self._is_alone:
-            raise _cannot_pool(self._kept.metrics.renamed(dict.fromkeys(unpooled, 0.0)))
+            raise _cannot_pool_error(self._cached.metrics.renamed(dict.fromkeys(unpooled, 0.0)))
         self.denominators |= dict.fromkeys(unpooled, self.rows)
         return unpooled
 
 
-def _positions(batch: Batch) -> int:
+def _positions(batch: NumpyBatch) -> int:
     """The tokens or pixels in a row, for a model with one output."""
-    pairs = list(batch.targets.paired(batch.y))
-    if len(batch.targets.each) != 1 or not pairs:
+    if (pair := batch.only_target) is None:
         return 1
-    ((target, y),) = pairs
+    target, y = pair
     return math.prod(y.shape[1 : len(target.shape) - 1])
 
 
-def _cannot_pool(names: Collection[str]) -> SettingsError:
+def _cannot_pool_error(names: Collection[str]) -> SettingsError:
     return SettingsError(
         f"the metric {', '.join(map(repr, sorted(names)))} is no mean over rows, and its state "
         "cannot be summed, so its value would depend on the batches and the endpoints. Have it "

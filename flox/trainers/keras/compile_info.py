@@ -1,4 +1,4 @@
-"""What a model was compiled with, and which of its code is the user's own."""
+"""What a model was compiled with, and which of its code is custom."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from typing import Any
 
 import keras
 
-from flox.trainers.keras.parts import is_from_keras, parts_of
+from flox.trainers.keras.models import find_all, is_from_keras
 
 _METHODS = ("train_step", "test_step", "compute_loss", "compute_metrics")
 
 
 @dataclass(frozen=True)
-class Output:
-    """One of a model's outputs. `key` finds its part in a dict, and `place` in a tuple."""
+class ModelOutput:
+    """One of a model's outputs. `key` selects its arrays from a dict, and `place` from a tuple."""
 
     key: str
     place: int
@@ -24,7 +24,7 @@ class Output:
     loss: Any
     loss_weight: float
 
-    def part_of(self, given: Any) -> Any:
+    def select(self, given: Any) -> Any:
         if isinstance(given, dict):
             return given.get(self.key)
         if isinstance(given, list | tuple):
@@ -33,7 +33,7 @@ class Output:
 
     @property
     def loss_name(self) -> str:
-        """In lower case and without underscores, so that a class and its function agree."""
+        """The name in lower case and without underscores, so that a class and function agree."""
         name = getattr(self.loss, "__name__", type(self.loss).__name__)
         return (self.loss if isinstance(self.loss, str) else name).replace("_", "").lower()
 
@@ -43,30 +43,30 @@ class Output:
         return getattr(self.loss, name, None)
 
 
-class Compiled:
+class CompileInfo:
     def __init__(self, model: Any) -> None:
         self._model = model
         self.overridden = {name for name in _METHODS if not is_from_keras(getattr(model, name))}
         self.takes_training = "training" in inspect.signature(model.call).parameters
-        self.embedding_sizes = [e.input_dim for e in parts_of(model, keras.layers.Embedding)]
+        self.embedding_sizes = [e.input_dim for e in find_all(model, keras.layers.Embedding)]
         config = _compile_config(model)
         plain, weighted = (_names(config.get(key)) for key in ("metrics", "weighted_metrics"))
         self.has_plain_accuracy = "accuracy" in plain
         self.has_weighted_accuracy = "accuracy" in weighted and not self.has_plain_accuracy
-        self.has_own_metrics = not config or _has_own_code(
+        self.has_custom_metrics = not config or _has_custom_code(
             [config["metrics"], config["weighted_metrics"]]
         )
         self._loss_weights = _plain(config.get("loss_weights"))
 
     @property
-    def has_own_code(self) -> bool:
+    def has_custom_code(self) -> bool:
         """Whether anything but Keras's own code is handed the targets."""
         losses = (_resolved(loss) for loss in keras.tree.flatten(self._model.loss))
-        own_loss = any(callable(loss) and not is_from_keras(loss) for loss in losses)
-        return own_loss or self.has_own_metrics or bool(self.overridden)
+        custom_loss = any(callable(loss) and not is_from_keras(loss) for loss in losses)
+        return custom_loss or self.has_custom_metrics or bool(self.overridden)
 
-    def outputs(self, tensors: Any) -> list[Output]:
-        """For the model's output `tensors`. Nothing, if they are nested in several levels."""
+    def outputs(self, tensors: Any) -> list[ModelOutput]:
+        """Describe the model's output `tensors`. Empty if they are nested in several levels."""
         flat = keras.tree.flatten(tensors)
         if keras.tree.is_nested(tensors) and len(tensors) != len(flat):
             return []
@@ -75,10 +75,10 @@ class Compiled:
         outputs = []
         for place, (name, tensor) in enumerate(zip(names, flat, strict=True)):
             shape = (None, *tuple(getattr(tensor, "shape", ()))[1:])
-            bare = Output(name, place, shape, None, 1.0)
-            loss, weight = bare.part_of(self._model.loss), bare.part_of(self._loss_weights)
+            bare = ModelOutput(name, place, shape, None, 1.0)
+            loss, weight = bare.select(self._model.loss), bare.select(self._loss_weights)
             weight = weight if isinstance(weight, int | float) else 1.0
-            outputs.append(Output(name, place, shape, _resolved(loss), weight))
+            outputs.append(ModelOutput(name, place, shape, _resolved(loss), weight))
         return outputs
 
 
@@ -107,11 +107,11 @@ def _names(serialized: Any) -> list[str]:
     return [leaf for leaf in keras.tree.flatten(serialized) if isinstance(leaf, str)]
 
 
-def _has_own_code(serialized: Any) -> bool:
+def _has_custom_code(serialized: Any) -> bool:
     serialized = _plain(serialized)
     if isinstance(serialized, dict) and "class_name" in serialized:
         is_keras = str(serialized.get("module")).startswith("keras.")
         return not is_keras or serialized["class_name"] == "MeanMetricWrapper"
     if isinstance(serialized, dict):
-        return any(map(_has_own_code, serialized.values()))
-    return isinstance(serialized, list | tuple) and any(map(_has_own_code, serialized))
+        return any(map(_has_custom_code, serialized.values()))
+    return isinstance(serialized, list | tuple) and any(map(_has_custom_code, serialized))

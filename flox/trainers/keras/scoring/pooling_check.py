@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -13,21 +13,31 @@ from keras import ops
 
 from flox.core.weights import Array
 from flox.trainers.arrays import is_numeric
-from flox.trainers.keras.scoring.metrics import Logs, Metrics, as_logs, is_mean, is_own, result_of
+from flox.trainers.keras.models import map_arrays
+from flox.trainers.keras.scoring.metrics import (
+    Logs,
+    ModelMetrics,
+    as_logs,
+    is_custom,
+    is_mean,
+    result_of,
+)
 from flox.trainers.keras.scoring.pooling import read_state, result_from, take_state
-from flox.trainers.keras.steps import Step, as_array
+from flox.trainers.keras.steps import StepResult, as_array
 
-_MOST_BYTES, _MOST_MADE_UP_BYTES = 256 << 20, 4 << 20
+_MOST_BYTES, _MOST_SYNTHETIC_BYTES = 256 << 20, 4 << 20
 # Few rows, because on many a ratio of sums comes close to a mean of ratios.
-_TRIED_ROWS, _MADE_UP_ROWS = 8, 31
+_TRIED_ROWS, _SYNTHETIC_ROWS = 8, 31
 # A loss may compare every row with every other.
 _MOST_ROWS_AT_ONCE = 4096
 
 
-class Trial:
-    """Keeps targets and outputs, to score some rows at once and then in two pieces."""
+class PoolingCheck:
+    """Keeps targets and outputs, to compare the scores of some rows with those of their pieces."""
 
-    def __init__(self, model: Any, metrics: Metrics, *, with_x: bool, most_rows: float) -> None:
+    def __init__(
+        self, model: Any, metrics: ModelMetrics, *, with_x: bool, most_rows: float
+    ) -> None:
         self._model, self._metrics = model, metrics
         self._with_x, self._most_rows = with_x, most_rows
         self._batches: list[Any] = []
@@ -35,20 +45,20 @@ class Trial:
         #: Whether it holds all that the metrics have seen.
         self.is_whole = True
 
-    def add(self, step: Step, rows: int) -> None:
+    def add(self, step: StepResult, rows: int) -> None:
         is_full = self._rows >= self._most_rows or self._bytes > _MOST_BYTES
         if step.outputs is None or (is_full and self._rows > 2):
             self.is_whole = False
             return
         x, y, weights = (*step.data, None)[:3]
-        batch = (x if self._with_x else None, y, _each(as_array, step.outputs), weights)
+        batch = (x if self._with_x else None, y, map_arrays(as_array, step.outputs), weights)
         if self._batches and _row_shapes(batch) != _row_shapes(self._batches[0]):
             self.is_whole = False
             return
         self.is_whole &= all(mask is None for mask in step.masks)
         self._bytes += sum(array.nbytes for array in _arrays(batch))
         if self._bytes > _MOST_BYTES and rows > 3:
-            batch, rows, self.is_whole = _each(lambda part: part[:3].copy(), batch), 3, False
+            batch, rows, self.is_whole = map_arrays(lambda part: part[:3].copy(), batch), 3, False
         self._batches.append(batch)
         self._rows += rows
 
@@ -56,30 +66,32 @@ class Trial:
         return self._results(self._joined())
 
     def loss_on_all_rows(self) -> Logs:
-        """Only for a loss that is no mean over rows, such as Dice's or Cox's."""
+        """The loss of all rows at once, if it is no mean over rows, as Dice's or Cox's."""
         if not self.is_whole or not 2 <= self._rows <= _MOST_ROWS_AT_ONCE:
             return {}
 
         def loss(batch: Any) -> Logs:
-            return as_logs({"loss": self._model.compute_loss(*_each(ops.convert_to_tensor, batch))})
+            tensors = map_arrays(ops.convert_to_tensor, batch)
+            return as_logs({"loss": self._model.compute_loss(*tensors)})
 
         def is_mean_on(whole: Any, *pieces: Any) -> bool:
             mean = np.average([loss(piece)["loss"] for piece in pieces], weights=_sizes(pieces))
             return not _differing(loss(whole), {"loss": mean})
 
         try:
-            return {} if all(is_mean_on(*rows) for rows in self._tried()) else loss(self._joined())
+            is_row_mean = all(is_mean_on(*rows) for rows in self._samples())
+            return {} if is_row_mean else loss(self._joined())
         except Exception:  # It needs what a layer left during the step's own pass.
             return {}
 
-    def faults(self) -> tuple[set[str], set[str]]:
+    def unpoolable(self) -> tuple[set[str], set[str]]:
         """The names that depend on the batches, and those whose state cannot be summed."""
-        found = [self._faults_on(*rows) for rows in self._tried()]
-        exact = {name for name, metric in self._metrics.named if not is_own(metric)}
+        found = [self._unpoolable_on(*rows) for rows in self._samples()]
+        exact = {name for name, metric in self._metrics.named if not is_custom(metric)}
         by_batch, by_endpoint = (set().union(*(each[at] for each in found)) for at in (0, 1))
         return by_batch - exact, by_endpoint - exact
 
-    def _faults_on(self, whole: Any, *pieces: Any) -> tuple[set[str], set[str]]:
+    def _unpoolable_on(self, whole: Any, *pieces: Any) -> tuple[set[str], set[str]]:
         try:
             expected = self._results(whole)
         except Exception:  # The step hands its metrics something other than y and the outputs.
@@ -87,18 +99,18 @@ class Trial:
         try:
             in_turn, summed = self._in_pieces(pieces)
         except Exception:  # As an AUC may for one class. No mean over rows has such a limit.
-            return {name for name, metric in self._metrics.named if is_own(metric)}, set()
+            return {name for name, metric in self._metrics.named if is_custom(metric)}, set()
         return _differing(expected, in_turn), _differing(expected, summed)
 
-    def _tried(self) -> Iterator[list[Any]]:
-        """Real rows, and made-up ones. Each time the whole, and then its two pieces."""
+    def _samples(self) -> Iterator[list[Any]]:
+        """Real rows and synthetic ones, each as the whole followed by its two pieces."""
         if not self._rows:
             return
         joined = self._joined()
         if self._rows > 1:
-            yield _cut(_spread(joined, min(self._rows, _TRIED_ROWS)))
-        count = np.clip(_MOST_MADE_UP_BYTES * self._rows // self._bytes, 3, _MADE_UP_ROWS)
-        yield _cut(_made_up(_spread(joined, int(count))))
+            yield _whole_and_pieces(_evenly_sampled(joined, min(self._rows, _TRIED_ROWS)))
+        count = np.clip(_MOST_SYNTHETIC_BYTES * self._rows // self._bytes, 3, _SYNTHETIC_ROWS)
+        yield _whole_and_pieces(_synthetic(_evenly_sampled(joined, int(count))))
 
     def _in_pieces(self, pieces: Sequence[Any]) -> tuple[Logs, Logs]:
         named = self._metrics.named
@@ -118,7 +130,7 @@ class Trial:
         return in_turn, summed
 
     def _results(self, batch: Any) -> Logs:
-        """Of the metrics that it moves."""
+        """The results on `batch` of the metrics that it changes."""
         self._metrics.reset()
         before = [read_state(metric) for _, metric in self._metrics.named]
         self._update([batch])
@@ -131,7 +143,7 @@ class Trial:
     def _update(self, batches: Sequence[Any]) -> None:
         self._metrics.reset()
         for batch in batches:
-            self._model.compute_metrics(*_each(ops.convert_to_tensor, batch))
+            self._model.compute_metrics(*map_arrays(ops.convert_to_tensor, batch))
 
     def _joined(self) -> Any:
         def join(*parts: Array | None) -> Array | None:
@@ -140,23 +152,23 @@ class Trial:
         return keras.tree.map_structure(join, *self._batches)
 
 
-def _spread(batch: Any, count: int) -> Any:
+def _evenly_sampled(batch: Any, count: int) -> Any:
     """`count` rows, from the lowest targets to the highest."""
     (rows,) = _sizes([batch])
     y = _arrays(batch[1])[0].reshape(rows, -1)
     keys = y @ np.arange(1.0, y.shape[1] + 1) if is_numeric(y) else y[:, 0]
     order = np.argsort(keys, kind="stable")
-    return _each(itemgetter(order[np.linspace(0, rows - 1, count).astype(int)]), batch)
+    return map_arrays(itemgetter(order[np.linspace(0, rows - 1, count).astype(int)]), batch)
 
 
-def _cut(batch: Any) -> list[Any]:
+def _whole_and_pieces(batch: Any) -> list[Any]:
     (rows,) = _sizes([batch])
-    whole, cut = _spread(batch, rows), max(rows // 3, 1)
-    return [whole, *(_each(itemgetter(at), whole) for at in (slice(cut), slice(cut, None)))]
+    whole, cut = _evenly_sampled(batch, rows), max(rows // 3, 1)
+    return [whole, *(map_arrays(itemgetter(at), whole) for at in (slice(cut), slice(cut, None)))]
 
 
-def _made_up(batch: Any) -> Any:
-    """With random outputs and yes-or-no labels, on which a mean over rows is still one.
+def _synthetic(batch: Any) -> Any:
+    """`batch` with random outputs and yes-or-no labels, on which a mean over rows is still one.
 
     A ratio such as F1 passes for a mean on rows that are all of one class, all right or all wrong.
     """
@@ -173,12 +185,11 @@ def _made_up(batch: Any) -> Any:
         if real.dtype.kind != "f" or not np.isfinite(real).all():
             return real
         top = np.abs(real).max(initial=1)
-        return rng.uniform(-top if real.min(initial=0) < 0 else 0, top, real.shape).astype(
-            real.dtype
-        )
+        bottom = -top if real.min(initial=0) < 0 else 0
+        return rng.uniform(bottom, top, real.shape).astype(real.dtype)
 
     x, y, predicted, weights = batch
-    return x, _each(labels, y), _each(outputs, predicted), weights
+    return x, map_arrays(labels, y), map_arrays(outputs, predicted), weights
 
 
 def _differing(expected: Logs, found: Logs) -> set[str]:
@@ -188,10 +199,6 @@ def _differing(expected: Logs, found: Logs) -> set[str]:
         if math.isfinite(value)
         and not math.isclose(value, found.get(name, value), rel_tol=1e-4, abs_tol=1e-5)
     }
-
-
-def _each(function: Callable[[Any], Any], parts: Any) -> Any:
-    return keras.tree.map_structure(lambda part: None if part is None else function(part), parts)
 
 
 def _arrays(parts: Any) -> list[Array]:
