@@ -25,9 +25,11 @@ _PATIENCE = 10
 
 
 class ExecutorBackend(Backend):
-    """Runs tasks on any `concurrent.futures.Executor`, which flox never shuts down.
+    """Runs tasks on any `concurrent.futures.Executor`.
 
-    Its workers need flox and this Python version, but no shared disk: weights go in the call.
+    Args:
+        executor: The executor, which flox never shuts down. Its workers need flox and this
+            version of Python, but no shared disk, since the weights go in the call.
     """
 
     def __init__(self, executor: Executor) -> None:
@@ -130,9 +132,9 @@ class ExecutorBackend(Backend):
 
 
 class _ThreadQueue:
-    """Waiting for a thread is free, unless only tasks that were written off are running.
+    """The tasks that wait for one of the executor's threads. Thread-safe.
 
-    Those cannot be killed, and may never end. Thread-safe.
+    A wait is timed only while all running tasks have been written off, since they may never end.
     """
 
     def __init__(self) -> None:

@@ -54,7 +54,7 @@ def register() -> None:
 
     Give the same id to GlobusBackend as function_id. Each registration makes a new one.
     """
-    from flox.backends.globus.service import register_function
+    from flox.backends.globus.service.api import register_function
 
     click.echo(register_function())
 

@@ -68,7 +68,7 @@ def _run_order(
                 update = []
         with suppress(OSError, ValueError):  # A worker may be killed before it would flush.
             sys.stdout.flush()
-        if os.getpid() != pid:  # A trainer's fork has ended up here, and must take no ticket.
+        if os.getpid() != pid:  # A trainer's fork has ended up here, and must take no claim.
             return
         is_spent = gpu_is_lost()
         # Before the reply, after which the claims may be those of another order.

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class Broadcast:
-    """Lets a backend write or upload the model once, however many tasks carry it."""
+    """An encoded model that a backend writes or uploads once, however many tasks carry it."""
 
     def __init__(self, weights: Weights) -> None:
         self._chunks = encode(weights)
@@ -57,7 +57,7 @@ class Broadcast:
             return value
 
     def joined(self) -> bytes:
-        """In one piece, for a backend that carries it in its own messages."""
+        """The model in one piece, for a backend that carries it in its own messages."""
         return self.staged(bytes, lambda: nullcontext(b"".join(self.chunks)))
 
     def close(self) -> None:

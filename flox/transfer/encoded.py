@@ -22,7 +22,7 @@ if sys.platform == "linux":
 
 SHARED_MEMORY = Path("/dev/shm")
 _BINARY = getattr(os, "O_BINARY", 0)
-#: The descriptors that parcels hold.
+#: The descriptors that `hold` keeps open: at most a quarter, so the user's code has the rest.
 _held: set[int] = set()
 
 
@@ -36,9 +36,9 @@ class EncodedWeights:
         *,
         recycle: Callable[[], None] | None = None,
     ) -> None:
-        """A file that was opened is not removed, if there is `recycle` to take it over."""
         self.content = content
         self._on_discard = on_discard
+        #: Takes over a file that was opened, which is then not removed.
         self._recycle = recycle
         self._mapped: memoryview | None = None
         self._descriptor: int | None = None
@@ -49,7 +49,7 @@ class EncodedWeights:
         if isinstance(self.content, Path) and self._descriptor is None and _has_descriptors():
             self._descriptor = descriptor = os.open(self.content, os.O_RDWR | _BINARY)
             _held.add(descriptor)
-            self._close = weakref.finalize(self, _let_go, descriptor)
+            self._close = weakref.finalize(self, _close_held, descriptor)
 
     def file(self, mode: Literal["rb", "r+b"] = "rb") -> BinaryIO:
         """The bytes, from their start. The caller closes it."""
@@ -95,11 +95,11 @@ class EncodedWeights:
 
 
 def _has_descriptors() -> bool:
-    """Most of them are left to the user's code. Windows cannot remove a file that is open."""
+    """Whether another file may be held open. Windows cannot remove a file that is open."""
     return sys.platform != "win32" and len(_held) < os.sysconf("SC_OPEN_MAX") // 4
 
 
-def _let_go(descriptor: int) -> None:
+def _close_held(descriptor: int) -> None:
     _held.discard(descriptor)
     os.close(descriptor)
 

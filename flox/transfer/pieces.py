@@ -36,7 +36,7 @@ def cut(chunks: Sequence[Bytes], piece_bytes: int) -> list[list[Bytes]]:
 
 
 class PieceCache:
-    """A folder for each set of pieces, and in it a file for each, named by its checksum.
+    """An endpoint's pieces: a folder for each set, with a file for each, named by its checksum.
 
     So writing a piece twice does no harm. The caller vouches that the names are plain.
     """

@@ -108,7 +108,7 @@ class Store:
 
     @contextmanager
     def _explaining(self, action: str) -> Iterator[None]:
-        """Every file system has errors of its own, and some quote the URL."""
+        """Raise a `BackendError` for any file system's own errors, less the URL's secrets."""
         try:
             yield
         except Exception as error:

@@ -22,7 +22,7 @@ class TaskClaims:
         os.eventfd_write(self.descriptor, count)
 
     def withdraw(self) -> int:
-        """How many the worker had not taken. It will not begin that many of its last tasks."""
+        """Take all that are left, and return how many. The worker skips that many last tasks."""
         count = 0
         with self._lock:
             while self.descriptor >= 0 and take(self.descriptor):

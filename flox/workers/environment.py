@@ -15,7 +15,7 @@ from flox.transfer.code.modules.origins import in_install_folder
 
 
 class WorkingDirectory:
-    """With the umask. Of the tasks that share a process, the last to end restores them."""
+    """The working directory and umask, which the last task in a process restores as it ends."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -25,7 +25,7 @@ class WorkingDirectory:
 
     @contextmanager
     def kept(self, anchor: str = "") -> Iterator[None]:
-        """The task's relative paths start at `anchor`, by default the working directory."""
+        """Restore them after a task, whose relative paths start at `anchor`, by default here."""
         with self._lock:
             if not self._holders:
                 self._folder = _current_folder()

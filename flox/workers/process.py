@@ -30,7 +30,7 @@ EXIT_GRACE = 3.0
 
 
 class WorkerProcess:
-    """It belongs to one thread at a time. Any other may `abort`, and withdraw its `claims`."""
+    """A worker that belongs to one thread at a time. Any may `abort`, or withdraw `claims`."""
 
     def __init__(self, scratch: Scratch, variables: Mapping[str, str] = os.environ) -> None:
         self._scratch, self._cleanup = scratch, scratch.cleanup
@@ -62,7 +62,7 @@ class WorkerProcess:
 
     @property
     def killed(self) -> bool:
-        """Unlike `alive`, this does not ask the system."""
+        """Whether it has been killed. Unlike `alive`, this does not ask the system."""
         return self._killed
 
     def run(
@@ -102,7 +102,7 @@ class WorkerProcess:
         fresh_process: bool = False,
         working_folder: str = "",
     ) -> None:
-        """Tasks to run in turn. Each but the first needs a ticket.
+        """Send tasks to run in turn. Each but the first needs a claim.
 
         It blocks while the worker does not read, so the first task's `on_start` may come from
         here. `spare_model` is sent if the model's file is gone.
@@ -162,7 +162,7 @@ class WorkerProcess:
             self._killer.start()
 
     def end_task(self) -> None:
-        """Call after each reply, once no other thread can `abort` that task any more."""
+        """Move on after a reply, once no other thread can `abort` that task any more."""
         killer, self._killer = self._killer, None
         if killer is not None:
             killer.cancel()

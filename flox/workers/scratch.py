@@ -87,17 +87,17 @@ class Scratch:
         return model.staged(self, written)
 
     def allocate(self, size: int) -> EncodedWeights:
-        """A parcel whose `file` the caller fills bit by bit. Shared memory cannot fail it then."""
+        """Room whose `file` the caller fills bit by bit. Shared memory cannot fail it then."""
 
-        def take_room(path: Path, parcel: EncodedWeights) -> None:
-            with parcel.file("r+b") as file:
+        def take_room(path: Path, encoded: EncodedWeights) -> None:
+            with encoded.file("r+b") as file:
                 if sys.platform == "linux" and path.is_relative_to(SHARED_MEMORY):
                     os.posix_fallocate(file.fileno(), 0, size)
 
         return self._placed(size, take_room)[1]
 
     def reserve(self, size: int) -> tuple[Path, EncodedWeights]:
-        """A file of about `size` bytes for another process to fill, and the parcel that owns it."""
+        """A file of about `size` bytes for another process to fill, and its owner."""
         return self._placed(size, lambda *_: None)
 
     def folder(self) -> Path:
@@ -145,23 +145,23 @@ class Scratch:
             raise
         path = spare or folder / str(next(self._names))
         recycle = partial(self._spares.append, (size, path)) if tier is self._memory else None
-        parcel = EncodedWeights(path, give_back, recycle=recycle)
+        encoded = EncodedWeights(path, give_back, recycle=recycle)
         try:
             path.touch()
             if not self._is_shared:  # NFS shows another machine's writes only to a later `open`.
-                parcel.hold()
-            prepare(path, parcel)
+                encoded.hold()
+            prepare(path, encoded)
         except BaseException:
-            parcel.discard()
+            encoded.discard()
             raise
-        return path, parcel
+        return path, encoded
 
     def _has_free_memory(self, size: int) -> bool:
-        """Other programs may have filled it since. Its last pages are left to them."""
+        """Whether shared memory has room just now. Its last pages are left to other programs."""
         return bool(self._memory.room) and 2 * size <= _free_shared_memory()
 
     def _spare_of(self, size: int) -> Path | None:
-        """Spares of another size make room."""
+        """A used file of this size, if there is one. Those of other sizes are removed."""
         with suppress(IndexError):
             while not self._closed:
                 spare_size, path = self._spares.pop()

@@ -60,7 +60,7 @@ class TemporaryFolder:
 
 @contextmanager
 def temporary_folder() -> Iterator[Path]:
-    """One in the system's temporary space, for the length of a block."""
+    """A folder in the system's temporary space, for the length of a block."""
     parent, cleanup = Path(tempfile.gettempdir()), CleanupProcess()
     remove_abandoned(parent)
     folder = TemporaryFolder(parent, cleanup)
@@ -99,7 +99,7 @@ def _is_abandoned(lock_file: Path) -> bool:
 
 @functools.cache
 def _names_of_this_machine() -> list[bytes]:
-    """The host name outlasts a reboot, and the kernel's id is the same in every container."""
+    """The host name, which outlasts a reboot, and the kernel's id, which containers share."""
     names = [platform.node().encode()]
     with suppress(OSError):
         names.append(Path("/proc/sys/kernel/random/boot_id").read_bytes().strip())

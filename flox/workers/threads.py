@@ -22,7 +22,7 @@ THREAD_VARIABLES = (
 
 
 class ThreadLimit:
-    """Some libraries are limited for each thread, others for the whole process.
+    """The limit on the libraries' threads, which some apply to a thread and some to the process.
 
     So each task limits its own thread, and of the tasks that share a process, the first also
     imposes the limit on all of it and the last lifts that.
@@ -64,15 +64,15 @@ class ThreadLimit:
                 os.environ[name] = str(count)
                 self._undo.callback(_restore, name, setting)
         if threading.current_thread() is not threading.main_thread():
-            limiter = _in_a_passing_thread(lambda: libraries.limit(limits=count))
-            self._undo.callback(_in_a_passing_thread, limiter.restore_original_limits)
+            limiter = _in_new_thread(lambda: libraries.limit(limits=count))
+            self._undo.callback(_in_new_thread, limiter.restore_original_limits)
 
 
 def _all_have(libraries: ThreadpoolController, count: int) -> bool:
     return all(library.num_threads == count for library in libraries.lib_controllers)
 
 
-def _in_a_passing_thread(action: Callable[[], Any]) -> Any:
+def _in_new_thread(action: Callable[[], Any]) -> Any:
     # threadpoolctl lets only the thread that limited OpenBLAS change it again, while that lives.
     from concurrent.futures import ThreadPoolExecutor
 

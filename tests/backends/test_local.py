@@ -14,8 +14,8 @@ import pytest
 import threadpoolctl
 
 import flox
-from flox.backends.local import flow
-from flox.backends.local.line import Job, Line
+from flox.backends.local import backpressure
+from flox.backends.local.batch_queue import BatchQueue, QueuedTask
 from flox.client.machine.allocation import available_cores
 from flox.core.seeds import derive_seed, shuffled
 from tests.backends.contract import BackendContract
@@ -238,7 +238,7 @@ def test_workers_do_not_run_ahead_of_a_controller_that_is_folding(federate, tmp_
                 time.sleep(1)
                 begun.extend([before, len(list(tmp_path.glob("task-*")))])
 
-    monkeypatch.setattr(flow, "_BYTES", 0)
+    monkeypatch.setattr(backpressure, "_BYTES", 0)
     run = federate(
         Counted(tmp_path), "abcdefghij", backend=flox.LocalBackend(1), strategy=Slow()
     ).run(1)
@@ -247,7 +247,7 @@ def test_workers_do_not_run_ahead_of_a_controller_that_is_folding(federate, tmp_
 
 
 def test_updates_that_wait_for_a_slow_endpoint_hold_up_no_task(federate, tmp_path, monkeypatch):
-    monkeypatch.setattr(flow, "_BYTES", 0)
+    monkeypatch.setattr(backpressure, "_BYTES", 0)
     run = federate(Counted(tmp_path, awaited=10), "abcdefghij", backend=flox.LocalBackend(2)).run(1)
     assert [task["status"] for task in run.tasks] == ["ok"] * 10
 
@@ -257,7 +257,7 @@ def test_a_slow_fold_makes_nobody_miss_the_round(federate, tmp_path, monkeypatch
         def observe(self, endpoint, update, start, state):
             wait_until(lambda: len(list(tmp_path.glob("task-*"))) == 10)
 
-    monkeypatch.setattr(flow, "_BYTES", 0)
+    monkeypatch.setattr(backpressure, "_BYTES", 0)
     options = {"strategy": Slow(), "schedule": flox.Synchronous(round_timeout=100)}
     assert federate(Counted(tmp_path), "abcdefghij", **options).run(1).rounds[0]["failures"] == 0
 
@@ -276,7 +276,7 @@ def test_a_model_that_cannot_be_written_costs_no_worker(federate, monkeypatch):
 
 def test_an_interrupt_at_any_moment_leaves_the_line_unlocked():
     def interrupted_at(step):
-        line, steps = Line(), itertools.count()
+        queue, steps = BatchQueue(), itertools.count()
 
         def trace(frame, event, argument):
             # A signal is handled as a function starts or returns.
@@ -284,13 +284,13 @@ def test_an_interrupt_at_any_moment_leaves_the_line_unlocked():
                 raise KeyboardInterrupt
             return trace
 
-        job, before = Job(object(), print), sys.gettrace()
+        entry, before = QueuedTask(object(), print), sys.gettrace()
         with suppress(KeyboardInterrupt):
             sys.settrace(trace)
-            line.join(job)
+            queue.join(entry)
             sys.settrace(None)
         sys.settrace(before)
-        closer = threading.Thread(target=line.close, daemon=True)
+        closer = threading.Thread(target=queue.close, daemon=True)
         closer.start()
         closer.join(20)
         return closer.is_alive()

@@ -7,7 +7,7 @@ import time
 import pytest
 
 import flox
-from flox.backends.local import line, pool
+from flox.backends.local import batch_queue, pool
 from flox.workers import claims
 from flox.workers.process import WorkerProcess
 from tests.backends.contract_trainers import Shift
@@ -48,17 +48,19 @@ class Staged(Shift):
 @pytest.fixture
 def batches(monkeypatch):
     """The size of each batch that is sent. Any task that has been timed counts as quick."""
-    sizes, send, recall = [], WorkerProcess.send, line.Line._recall
+    sizes, send, recall = [], WorkerProcess.send, batch_queue.BatchQueue._recall
 
     def counted(worker, requests, *arguments, **options):
         sizes.append(len(requests))
         send(worker, requests, *arguments, **options)
         if len(requests) > 1:
-            monkeypatch.setattr(line.Line, "_recall", recall)
+            monkeypatch.setattr(batch_queue.BatchQueue, "_recall", recall)
 
     monkeypatch.setattr(WorkerProcess, "send", counted)
-    monkeypatch.setattr(line.Line, "_recall", lambda *_: None)  # Until a batch has been sent.
-    monkeypatch.setattr(line, "BATCH_SECONDS", 1000)
+    monkeypatch.setattr(
+        batch_queue.BatchQueue, "_recall", lambda *_: None
+    )  # Until a batch has been sent.
+    monkeypatch.setattr(batch_queue, "BATCH_SECONDS", 1000)
     return sizes
 
 
@@ -67,18 +69,18 @@ def play(federate, tmp_path, batches, monkeypatch):
     """Two rounds, of which the second is one batch. Returns the run and that round's statuses."""
 
     def two_rounds(first, workers=1, **schedule):
-        submit, held = pool.Pool.submit, []
+        submit, held = pool.WorkerPool.submit, []
 
         def all_at_once(self, task, report):
             if task.request.config["round"] == 1 or len(held) == len(NAMES):
                 submit(self, task, report)
                 return
             held.append((task, report))
-            with self._line._changed:
+            with self._queue._changed:
                 for each in held if len(held) == len(NAMES) else ():
                     submit(self, *each)
 
-        monkeypatch.setattr(pool.Pool, "submit", all_at_once)
+        monkeypatch.setattr(pool.WorkerPool, "submit", all_at_once)
         backend, schedule = flox.LocalBackend(workers), flox.Synchronous(retries=0, **schedule)
         run = federate(Staged(tmp_path, first), NAMES, backend=backend, schedule=schedule).run(2)
         assert batches[: len(NAMES) + 1] == [1] * len(NAMES) + [len(NAMES)]

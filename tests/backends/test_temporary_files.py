@@ -113,9 +113,9 @@ def test_no_update_is_lost_when_the_folders_are_removed(federate, places, has_sh
 
 def test_an_update_that_waits_outlasts_its_folder(places):
     room = scratch.Scratch()
-    _, parcel = room.write(encode({"w": np.arange(5)}))
-    shutil.rmtree(parcel.content.parent)
-    assert parcel.open()["w"].tolist() == [0, 1, 2, 3, 4]
+    _, encoded = room.write(encode({"w": np.arange(5)}))
+    shutil.rmtree(encoded.content.parent)
+    assert encoded.open()["w"].tolist() == [0, 1, 2, 3, 4]
     room.close()
 
 

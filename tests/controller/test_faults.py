@@ -174,7 +174,7 @@ class SlowToLoad(Shift):
 
 
 def test_code_that_never_finishes_loading_is_given_up(federate, monkeypatch):
-    monkeypatch.setattr("flox.backends.local.delivery.STARTING", replace(STARTING, grace=1))
+    monkeypatch.setattr("flox.backends.local.batch_transfer.STARTING", replace(STARTING, grace=1))
     with pytest.raises(flox.FloxError, match=r"\(timeout\).*importing the code"):
         federate(SlowToLoad(), backend=None, schedule=flox.Synchronous(timeout=1)).run(1)
 

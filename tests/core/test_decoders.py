@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flox.backends.base import Outcome
-from flox.backends.globus.calls import Fault
-from flox.backends.globus.function import read_report
+from flox.backends.globus.calls import CallError
+from flox.backends.globus.service.function import read_report
 from flox.controller.acceptance import accepted_evaluation, accepted_update
 from flox.core.encoding import decode, encode
 from flox.core.errors import WeightsError
@@ -80,5 +80,5 @@ def scratch():
 def test_any_globus_result_is_an_answer_or_a_fault(scratch, fields, report):
     text = "11\n" + json.dumps({"protocol": PROTOCOL_VERSION} | fields)
     for candidate in ({"result": text}, report):
-        with suppress(Fault):
+        with suppress(CallError):
             assert read_report(candidate, scratch).fields["protocol"] == PROTOCOL_VERSION

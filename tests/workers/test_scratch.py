@@ -30,19 +30,19 @@ def scratch(tmp_path, monkeypatch):
     scratch.close()
 
 
-def place(parcel):
-    if not isinstance(parcel.content, Path):
+def place(encoded):
+    if not isinstance(encoded.content, Path):
         return "heap"
-    return "shm" if parcel.content.parts[-3] == "shm" else "disk"
+    return "shm" if encoded.content.parts[-3] == "shm" else "disk"
 
 
 def test_waiting_updates_spill_past_each_budget_and_give_their_room_back(scratch):
     for _ in range(2):
-        parcels = [scratch.keep(ENCODED) for _ in range(5)]
-        assert list(map(place, parcels)) == ["heap", "heap", "shm", "shm", "disk"]
-        opened = [parcel.open() for parcel in parcels]
-        for parcel in parcels:
-            parcel.discard()
+        kept = [scratch.keep(ENCODED) for _ in range(5)]
+        assert list(map(place, kept)) == ["heap", "heap", "shm", "shm", "disk"]
+        opened = [encoded.open() for encoded in kept]
+        for encoded in kept:
+            encoded.discard()
         assert [weights["w"][99] for weights in opened] == [99] * 5
         assert list(scratch.folder().iterdir()) == []
         del opened
@@ -67,17 +67,17 @@ def test_a_model_is_written_once_and_is_gone_after_its_round(scratch):
 
 
 def test_a_file_is_used_again_but_only_once_nobody_holds_its_weights():
-    def parcel_of(value):
+    def encoded_of(value):
         return scratch.write(encode({"w": np.full(1000, value)}))
 
     with closing(Scratch()) as scratch:
-        first_path, first = parcel_of(1.0)
+        first_path, first = encoded_of(1.0)
         held = first.open()["w"][:5]
         first.discard()
-        assert parcel_of(2.0)[0] != first_path
+        assert encoded_of(2.0)[0] != first_path
         assert held.tolist() == [1] * 5
         del held
-        path, third = parcel_of(3.0)
+        path, third = encoded_of(3.0)
         assert (path, third.open()["w"][0]) == (first_path, 3)
 
 

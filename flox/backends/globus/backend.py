@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from flox.backends.base import Backend, Report, Route, Task
-from flox.backends.globus import journal, limits
+from flox.backends.globus import limits
 from flox.backends.globus.calls import Address, Call
-from flox.backends.globus.connection import Connection
-from flox.backends.globus.escort import Escort
-from flox.backends.globus.journey import Journey
+from flox.backends.globus.service.connection import Connection
+from flox.backends.globus.tasks import journal
+from flox.backends.globus.tasks.monitor import CallMonitor
+from flox.backends.globus.tasks.runner import TaskRunner
 from flox.core.errors import SettingsError
 from flox.transfer.store import Store, public_url
 
@@ -33,12 +34,15 @@ _MAX_CONFIG_CHARACTERS = 20_000
 
 
 class GlobusBackend(Backend):
-    """Runs tasks on the Globus Compute endpoint `endpoint_id`, which needs flox installed.
+    """Runs tasks on a Globus Compute endpoint, which needs flox installed.
 
-    `user_endpoint_config` sets the options that the endpoint's template offers. Weights too large
-    for one task travel in pieces; with `store`, an fsspec URL that both sides can reach, all go
-    through that instead. `function_id` is a registration to reuse, for a site that allow-lists
-    it. `client` is a Globus Compute `Client`; by default flox logs in when the backend starts.
+    Args:
+        endpoint_id: The endpoint's UUID. Any number of flox endpoints may share one.
+        user_endpoint_config: Values for the options that the endpoint's template offers.
+        store: An fsspec URL or absolute path that both sides can reach, through which all
+            weights then travel. Without one, weights too large for a task travel in pieces.
+        function_id: A registration of flox's function to reuse, for a site that allow-lists it.
+        client: A Globus Compute `Client` whose login is used. By default flox logs in itself.
     """
 
     shares_controller_disk = False
@@ -64,14 +68,14 @@ class GlobusBackend(Backend):
                 f"client must be a globus_compute_sdk.Client, not a {type(client).__name__}"
             )
         self._client = client
-        self._journeys: dict[Task, tuple[Escort, threading.Thread]] = {}
+        self._tasks: dict[Task, tuple[CallMonitor, threading.Thread]] = {}
 
     def abort(self, task: Task) -> None:
-        if journey := self._journeys.get(task):
-            journey[0].abort()
+        if running := self._tasks.get(task):
+            running[0].abort()
 
     def route(self, model_bytes: int, round_trip: float) -> Route:
-        """The least that a round costs: the line's speed is unknown, and training adds polls."""
+        """The least that a round costs: the bandwidth is unknown, and training adds polls."""
         in_pieces = not self._store and model_bytes > limits.PIECE_BYTES_OUT
         submits, polls, trips = 1, 1, 1
         description = f"store {public_url(self._store.url)}" if self._store else "in the task"
@@ -82,8 +86,8 @@ class GlobusBackend(Backend):
                 gets = math.ceil(model_bytes / limits.PIECE_BYTES_BACK)
                 polls += math.ceil(gets * limits.RESULT_BYTES / limits.POLL_BYTES)
                 submits, trips = submits + 1, 2
-        rationed = submits * limits.WINDOW / (limits.REQUESTS - limits.RESERVED_FOR_POLLS)
-        seconds = max(trips * round_trip, rationed)
+        rate_limited = submits * limits.WINDOW / (limits.REQUESTS - limits.RESERVED_FOR_POLLS)
+        seconds = max(trips * round_trip, rate_limited)
         return Route(description, submits + polls, seconds, needs_shared_folder=in_pieces)
 
     def describe(self) -> dict[str, Any]:
@@ -107,33 +111,32 @@ class GlobusBackend(Backend):
         journal.make_folder(task)
         if task.journal:
             self._journals[task.request.state_dir, task.request.run_id] = task.journal
-        escort = Escort(self._connection, report)
-        journey = Journey(task, self._connection, self._site, self._store, escort)
+        runner = TaskRunner(task, self._connection, self._site, self._store, report)
 
-        def travel() -> None:
-            outcome = journey.travel()
-            del self._journeys[task]
+        def run() -> None:
+            outcome = runner.run()
+            del self._tasks[task]
             report(outcome)
 
-        thread = threading.Thread(target=travel, name="flox-globus-task", daemon=True)
-        self._journeys[task] = escort, thread
+        thread = threading.Thread(target=run, name="flox-globus-task", daemon=True)
+        self._tasks[task] = runner.monitor, thread
         thread.start()
 
     def _stop(self) -> None:
         try:
-            unfinished = list(self._journeys.values())
-            for escort, _ in unfinished:
-                escort.dismiss()
+            unfinished = list(self._tasks.values())
+            for monitor, _ in unfinished:
+                monitor.abandon()
             give_up = time.monotonic() + _PATIENCE_AT_STOP
             for _, thread in unfinished:
                 thread.join(max(0, give_up - time.monotonic()))
-            self._site.do_chores()
-            if not self._site.has_chores:  # Else an interrupted run will want its pieces.
-                self._clear_litter()
+            self._site.run_cleanups()
+            if not self._site.has_cleanups:  # Else an interrupted run will want its pieces.
+                self._remove_stale_weights()
         finally:
             self._connection.release()
 
-    def _clear_litter(self) -> None:
+    def _remove_stale_weights(self) -> None:
         """Remove the last round's weights, and those that earlier controllers of a run left.
 
         A run that has a journal will come back for its own. If this fails, all go by their age.
@@ -144,9 +147,9 @@ class GlobusBackend(Backend):
             for run_id in {run_id for _, run_id in runs}:
                 self._store.remove_older(f"{run_id}-", seconds=seconds)
         with self._site.lock:
-            litter, self._site.litter = list(self._site.litter), set()
-        if litter:
-            message = {"op": "tidy", "drop": litter, "runs": runs, "seconds": seconds}
+            stale, self._site.stale = list(self._site.stale), set()
+        if stale:
+            message = {"op": "tidy", "drop": stale, "runs": runs, "seconds": seconds}
             call = Call(self._address, message)
             self._connection.send_and_forget(
                 call, patience=self._connection.window + _PATIENCE_AT_STOP

@@ -31,8 +31,8 @@ RUNNING_STATES = (
 )
 
 
-class Fault(BackendError):
-    """Ends a task with this status and reason."""
+class CallError(BackendError):
+    """An error that ends a task with this status and reason."""
 
     def __init__(
         self,
@@ -47,15 +47,15 @@ class Fault(BackendError):
         self.reply = Reply(status, reason, traceback, foreseen=foreseen)
         self.preempted = preempted
 
-    def again(self) -> Fault:
+    def copy(self) -> CallError:
         """A copy to raise. Calls are shared, and an exception keeps alive all that it passed."""
-        copy = Fault(self.reply.status, self.reply.error, preempted=self.preempted)
+        copy = CallError(self.reply.status, self.reply.error, preempted=self.preempted)
         copy.reply = self.reply
         return copy
 
 
 class Address(NamedTuple):
-    """Calls to one address can share a submit, and reach the same workers."""
+    """Where a call goes. Calls to one address can share a submit, and reach the same workers."""
 
     endpoint_id: str
     user_config_json: str
@@ -63,7 +63,7 @@ class Address(NamedTuple):
 
 
 @dataclass
-class Answer:
+class CallResult:
     """What the function returned. `fields` came from the endpoint, and may hold anything."""
 
     fields: dict[str, Any]
@@ -74,7 +74,7 @@ class Answer:
     data_digest: str | None = None
 
     def take_data(self) -> EncodedWeights | None:
-        """Data that is not taken is discarded once nobody waits for the call."""
+        """Take over `data`. If nobody does, it is discarded once nobody waits for the call."""
         data, self.data = self.data, None
         return data
 
@@ -88,9 +88,9 @@ class Waiter:
 
 
 class Call:
-    """It is queued, then leaving, then has an `id`, then a `result`.
+    """One call of the function. It is queued, then `sending`, then has an `id`, then a `result`.
 
-    Only the connection changes it, under its lock. `data` is encoded as the call leaves, so a
+    Only the connection changes it, under its lock. `data` is encoded as the call is sent, so a
     queue of calls costs no memory.
     """
 
@@ -115,22 +115,22 @@ class Call:
 
         self.made_at = time.monotonic()
         self.waiters: set[Waiter] = set()
-        self.leaving = False
+        self.sending = False
         self.id: str | None = None
-        #: The service's word for how far the task has got.
+        #: The service's status for the call.
         self.state = ""
         #: What holds it up, if we know more than `state` says.
-        self.trouble = ""
-        #: When, by the `awake` clock, the last poll that found it unfinished set out.
+        self.obstacle = ""
+        #: When, by the `awake` clock, the last poll that found it unfinished began.
         self.seen_unfinished = -math.inf
-        self.result: Answer | Fault | None = None
+        self.result: CallResult | CallError | None = None
 
     @property
     def wanted(self) -> bool:
         return any(not waiter.aborted for waiter in list(self.waiters))
 
     def last_seen(self) -> float:
-        """For `Progress`. Past the longest outage, no result can be had any more."""
+        """When it was last known to be unfinished. Past the longest outage, no result can come."""
         if self.id is None:
             return math.inf
         return max(self.seen_unfinished, awake.now() - limits.LONGEST_OUTAGE * limits.WINDOW)
@@ -141,20 +141,20 @@ class Call:
         return {**self.message, "data": base64.b64encode(b"".join(self.data)).decode()}
 
     def accepted(self, task_id: str) -> None:
-        self.id, self.leaving, self.trouble, self.data = task_id, False, "", ()
+        self.id, self.sending, self.obstacle, self.data = task_id, False, "", ()
         self.seen_unfinished = awake.now()
-        self._announce()
+        self._wake_waiters()
 
-    def note(self, *, state: str | None = None, trouble: str = "") -> None:
-        news = self.state if state is None else state, trouble
-        if news != (self.state, self.trouble):
-            self.state, self.trouble = news
-            self._announce()
+    def note(self, *, state: str | None = None, obstacle: str = "") -> None:
+        news = self.state if state is None else state, obstacle
+        if news != (self.state, self.obstacle):
+            self.state, self.obstacle = news
+            self._wake_waiters()
 
-    def end(self, result: Answer | Fault) -> None:
-        self.result, self.leaving, self.data = result, False, ()
-        self._announce()
+    def end(self, result: CallResult | CallError) -> None:
+        self.result, self.sending, self.data = result, False, ()
+        self._wake_waiters()
 
-    def _announce(self) -> None:
+    def _wake_waiters(self) -> None:
         for waiter in self.waiters:
             waiter.wake.set()

@@ -1,4 +1,4 @@
-"""What the controller knows of the workers at one address, and what it has left lying there."""
+"""What the controller knows of the workers at one address, and what it has left in their cache."""
 
 from __future__ import annotations
 
@@ -7,48 +7,48 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeAlias
 
-from flox.backends.globus.calls import Address, Answer, Call
+from flox.backends.globus.calls import Address, Call, CallResult
 
 #: A set of pieces in an endpoint's cache: the `state_dir` that holds it, and its name.
-Litter: TypeAlias = tuple[str | None, str]
+CacheKey: TypeAlias = tuple[str | None, str]
 
 
 class Site:
-    """Shared by every backend with this address. `lock` guards it."""
+    """The workers at one address. Every backend with that address shares it. `lock` guards it."""
 
     def __init__(self, address: Address) -> None:
         self.address = address
         self.lock = threading.RLock()
         self.python: tuple[int, int] | None = None
         #: The call that is asking for `python`.
-        self.greeting: Call | None = None
+        self.version_call: Call | None = None
         #: What the cache no longer needs. The next task takes the list along.
-        self.litter: set[Litter] = set()
-        #: For each model in the cache that no task uses just now, what turns it into litter.
+        self.stale: set[CacheKey] = set()
+        #: For each model in the cache that no task uses just now, the function that evicts it.
         self.idle_models: set[Callable[[], None]] = set()
-        self._chores: list[tuple[Callable[[], None], Path | None]] = []
+        self._cleanups: list[tuple[Callable[[], None], Path | None]] = []
 
     @property
-    def has_chores(self) -> bool:
-        return bool(self._chores)
+    def has_cleanups(self) -> bool:
+        return bool(self._cleanups)
 
-    def learn(self, answer: Answer, dropped: Iterable[Litter] = ()) -> None:
+    def update_from(self, answer: CallResult, dropped: Iterable[CacheKey] = ()) -> None:
         with self.lock:
-            self.litter.difference_update(dropped)
+            self.stale.difference_update(dropped)
             match answer.fields.get("python"):
                 case [3, int(minor)] if 10 <= minor < 100:
                     self.python = 3, minor
 
-    def add_chore(self, chore: Callable[[], None], *, once_gone: Path | None) -> None:
-        """Leave a clean-up for `do_chores`, which skips it while the file `once_gone` exists."""
+    def add_cleanup(self, cleanup: Callable[[], None], *, once_gone: Path | None) -> None:
+        """Leave a clean-up for `run_cleanups`, which skips it while the file `once_gone` exists."""
         with self.lock:
-            self._chores.append((chore, once_gone))
+            self._cleanups.append((cleanup, once_gone))
 
-    def do_chores(self) -> None:
+    def run_cleanups(self) -> None:
         with self.lock:
-            chores, self._chores = self._chores, []
-        for chore, file in chores:
+            cleanups, self._cleanups = self._cleanups, []
+        for cleanup, file in cleanups:
             if file and file.exists():
-                self.add_chore(chore, once_gone=file)
+                self.add_cleanup(cleanup, once_gone=file)
             else:
-                chore()
+                cleanup()

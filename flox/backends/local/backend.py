@@ -1,27 +1,29 @@
-"""The backend for this machine. Its `Pool` lives from first use until it is closed."""
+"""The backend for this machine. Its `WorkerPool` lives from first use until it is closed."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from flox.backends.base import Backend, Report, Route, Task
-from flox.backends.local.pool import Pool
+from flox.backends.local.pool import WorkerPool
 from flox.client.machine.allocation import available_cores
 from flox.core.arguments import boolean, whole_number
 
 
 class LocalBackend(Backend):
-    """Runs tasks in `workers` processes, by default one for each core that this process may use.
+    """Runs tasks in worker processes on this machine, which any number of endpoints share.
 
-    Any number of endpoints share the workers, which are kept from round to round. With
-    `isolate`, each task gets a new process instead, so that GPU memory is returned after it.
+    Args:
+        workers: How many tasks run at once. By default, one for each core that may be used.
+        isolate: Give each task a new process, so that GPU memory is returned after it.
+            Otherwise the workers are kept from round to round.
     """
 
     def __init__(self, workers: int | None = None, *, isolate: bool = False) -> None:
         super().__init__()
         self.workers = available_cores() if workers is None else whole_number("workers", workers)
         self.isolate = boolean("isolate", isolate)
-        self._pool: Pool | None = None
+        self._pool: WorkerPool | None = None
 
     def abort(self, task: Task) -> None:
         if pool := self._pool:
@@ -34,7 +36,7 @@ class LocalBackend(Backend):
         return {**super().describe(), "isolate": self.isolate}
 
     def _start(self) -> None:
-        self._pool = Pool(self.workers, isolate=self.isolate)
+        self._pool = WorkerPool(self.workers, isolate=self.isolate)
 
     def _submit(self, task: Task, report: Report) -> None:
         assert self._pool is not None

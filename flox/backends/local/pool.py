@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 import threading
 import time
-from collections.abc import Generator
-from contextlib import closing, nullcontext
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 
 from flox.backends.base import Outcome, Report, Task
-from flox.backends.local.courtesy import waiting_its_turn
-from flox.backends.local.delivery import Delivery
-from flox.backends.local.flow import Flow
-from flox.backends.local.line import Batch, Job, Line
+from flox.backends.local.backpressure import Backpressure
+from flox.backends.local.batch_queue import BatchQueue, QueuedTask, TaskBatch
+from flox.backends.local.batch_transfer import BatchTransfer
 from flox.client.entry import failure
 from flox.core.arguments import is_finite_number
 from flox.core.messages import Reply
@@ -27,7 +27,7 @@ from flox.workers.scratch import Scratch
 _OVERHEAD = 0.0005
 
 
-class Pool:
+class WorkerPool:
     """A thread for each task that may run at once; each borrows a process to run it in.
 
     Pools from libraries fail every task when one worker dies, and cannot kill just one.
@@ -39,8 +39,8 @@ class Pool:
         #: Kept workers start at any time, and must agree on such things as the state folder.
         self._variables = dict(os.environ)
         self._scratch = Scratch()
-        self._line = Line()
-        self._flow = Flow()
+        self._queue = BatchQueue()
+        self._backpressure = Backpressure()
         self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()
         self._idle: list[WorkerProcess] = []
@@ -48,20 +48,20 @@ class Pool:
         self._seconds: dict[tuple[str, str], float] = {}
 
     def submit(self, task: Task, report: Report) -> None:
-        if len(self._threads) < min(self._size, len(self._line) + 1):
+        if len(self._threads) < min(self._size, len(self._queue) + 1):
             thread = threading.Thread(target=self._serve, name="flox-local", daemon=True)
             thread.start()
             self._threads.append(thread)
-        self._line.join(Job(task, report, self._seconds_in_batch(task)))
+        self._queue.join(QueuedTask(task, report, self._seconds_in_batch(task)))
 
     def abort(self, task: Task) -> None:
-        self._line.abort(task)
+        self._queue.abort(task)
 
     def close(self) -> None:
         # If a second Ctrl-C cuts this short, closing the scratch has the workers killed.
         with closing(self._scratch):
-            self._flow.close()
-            self._line.close()
+            self._backpressure.close()
+            self._queue.close()
             for thread in self._threads:
                 thread.join()
             for worker in self._idle:
@@ -71,14 +71,14 @@ class Pool:
                 worker.stop(patience=max(0.0, give_up - time.monotonic()))
 
     def _serve(self) -> None:
-        while batch := self._line.next():
+        while batch := self._queue.next():
             self._run(batch)
             del batch  # Or an idle thread would keep the last round's model alive.
 
-    def _run(self, batch: Batch) -> None:
-        first = batch.jobs[0]
+    def _run(self, batch: TaskBatch) -> None:
+        first = batch.entries[0]
         if first.task.may_wait and first.task.update_size > PIPE_LIMIT:
-            self._flow.await_room(first.task.update_size)
+            self._backpressure.await_room(first.task.update_size)
         if first.aborted:
             self._end_first(batch, Outcome(Reply.given_up(first.task.request, overdue=False)))
             return
@@ -87,32 +87,31 @@ class Pool:
                 if not self._end_first(batch, outcome):
                     return
 
-    def _outcomes_of(self, batch: Batch) -> Generator[Outcome, None, None]:
-        """One for whichever job is first, each time."""
-        lead = batch.jobs[0].task
+    def _outcomes_of(self, batch: TaskBatch) -> Generator[Outcome, None, None]:
+        """Yield the outcome of each of the batch's tasks, as it becomes the first."""
+        first = batch.entries[0].task
         try:
-            delivery, isolated = Delivery(lead, self._scratch), self._is_isolated(lead)
+            transfer, isolated = BatchTransfer(first, self._scratch), self._is_isolated(first)
             worker = WorkerProcess(self._scratch) if isolated else self._borrow()
-            delivery.send(self._line.hand_over(batch, worker), worker, isolated=isolated)
-            # Each reply wakes this thread on the worker's core, where the next task is to begin.
-            with waiting_its_turn() if len(batch.jobs) > 1 else nullcontext():
+            transfer.send(self._queue.assign(batch, worker), worker, isolated=isolated)
+            with _without_preempting() if len(batch.entries) > 1 else nullcontext():
                 while True:
-                    yield delivery.outcome_of(batch.jobs[0], worker)
+                    yield transfer.outcome_of(batch.entries[0], worker)
         except Exception as error:
             if batch.worker:
-                batch.worker.stop()  # It may be out of step. The other jobs go back in line.
+                batch.worker.stop()  # It may be out of step. The other tasks are queued again.
             yield Outcome(failure(error))
 
-    def _end_first(self, batch: Batch, outcome: Outcome) -> bool:
-        """Report the batch's first job. Return whether its worker will answer another."""
-        job = batch.jobs[0]
-        goes_on = self._line.advance(batch)
+    def _end_first(self, batch: TaskBatch, outcome: Outcome) -> bool:
+        """Report the batch's first task. Return whether its worker will answer another."""
+        entry = batch.entries[0]
+        goes_on = self._queue.advance(batch)
         if batch.worker and not goes_on:
-            self._give_back(batch.worker, retire=self._is_isolated(job.task))
-        self._note_seconds(job.task, outcome.reply)
-        if outcome.update and job.task.update_size > PIPE_LIMIT:
-            outcome = replace(outcome, update=self._flow.watched(outcome.update))
-        job.report(outcome)
+            self._give_back(batch.worker, retire=self._is_isolated(entry.task))
+        self._note_seconds(entry.task, outcome.reply)
+        if outcome.update and entry.task.update_size > PIPE_LIMIT:
+            outcome = replace(outcome, update=self._backpressure.tracked(outcome.update))
+        entry.report(outcome)
         return goes_on
 
     def _is_isolated(self, task: Task) -> bool:
@@ -145,6 +144,22 @@ class Pool:
         else:
             with self._lock:
                 self._idle.append(worker)
+
+
+@contextmanager
+def _without_preempting() -> Iterator[None]:
+    """On Linux, keep this thread from taking a core when it wakes. A new process inherits it.
+
+    Each reply of a batch wakes its reader on the worker's core, where the next task is to begin.
+    Without this, a round of 8 endpoints and 10 kB takes 8% longer on 2 cores.
+    """
+    with ExitStack() as undo:
+        if sys.platform == "linux":
+            with suppress(OSError):  # A sandbox may forbid it.
+                if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                    undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _sort_of(task: Task) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""The backend itself. Parsl is imported only when one is made."""
+"""`ParslBackend` and its arguments. Parsl is imported only when one is made."""
 
 from __future__ import annotations
 
@@ -12,19 +12,21 @@ from flox.core.arguments import check_kind, whole_number
 if TYPE_CHECKING:
     from parsl.providers.base import ExecutionProvider
 
-    from flox.backends.parsl.session import Session
+    from flox.backends.parsl.runtime import ParslRuntime
 
 # Not worker_init or scheduler_options, which may hold a token.
 _DESCRIBED = ("partition", "queue", "nodes_per_block", "cores_per_node", "max_blocks", "walltime")
 
 
 class ParslBackend(Backend):
-    """Runs tasks in jobs that a Parsl `provider` gets from Slurm, PBS, LSF or this machine.
+    """Runs tasks in the jobs of a batch scheduler, such as Slurm, PBS or LSF.
 
-    `options` are those of Parsl's `HighThroughputExecutor`. Weights travel through a temporary
-    folder in `shared_dir`, by default the working directory, or in the tasks' messages if the
-    workers cannot see it. A task that is lost with its job runs again, `max_preemptions` times
-    at most.
+    Args:
+        provider: The Parsl provider that asks for the jobs, such as `SlurmProvider(...)`.
+        shared_dir: Where the temporary folder for the weights goes, by default the working
+            directory. If the workers cannot see it, weights travel in the tasks' messages.
+        max_preemptions: How often in a round a task that is lost with its job runs again.
+        **options: Arguments for Parsl's `HighThroughputExecutor`.
     """
 
     def __init__(
@@ -43,14 +45,14 @@ class ParslBackend(Backend):
         self.provider = provider
         self.shared_dir = None if shared_dir is None else Path(shared_dir).expanduser().absolute()
         self.max_preemptions = whole_number("max_preemptions", max_preemptions, minimum=0)
-        self._session: Session | None = None
+        self._runtime: ParslRuntime | None = None
 
     def abort(self, task: Task) -> None:
-        if session := self._session:
-            session.abort(task)
+        if runtime := self._runtime:
+            runtime.abort(task)
 
     def route(self, model_bytes: int, round_trip: float) -> Route:
-        if self._session and not self._session.shares_folder:
+        if self._runtime and not self._runtime.shares_folder:
             return Route("in the task's message (the workers cannot see shared_dir)")
         return Route("shared file system")
 
@@ -63,16 +65,16 @@ class ParslBackend(Backend):
         }
 
     def _start(self) -> None:
-        from flox.backends.parsl.session import Session
+        from flox.backends.parsl.runtime import ParslRuntime
 
-        self._session = Session(self.provider, self.options, self.shared_dir)
+        self._runtime = ParslRuntime(self.provider, self.options, self.shared_dir)
 
     def _submit(self, task: Task, report: Report) -> None:
-        while self._session is None or not self._session.submit(task, report):
+        while self._runtime is None or not self._runtime.submit(task, report):
             self._stop()  # It has broken down, and has told its tasks why.
             self._start()
 
     def _stop(self) -> None:
-        session, self._session = self._session, None
-        if session:
-            session.close()
+        runtime, self._runtime = self._runtime, None
+        if runtime:
+            runtime.close()

@@ -51,7 +51,7 @@ runpy.run_module("parsl.executors.high_throughput.interchange", run_name="__main
 
 
 @dataclass(frozen=True)
-class Node:
+class WorkerNode:
     """The pool of workers on one node of a job. Parsl calls it a manager."""
 
     id: str
@@ -62,7 +62,7 @@ class Node:
 
 
 class Interchange:
-    """Belongs to one thread at a time."""
+    """Parsl's executor, used without a `DataFlowKernel`. It belongs to one thread at a time."""
 
     def __init__(self, provider: ExecutionProvider, options: dict[str, Any], folder: Path) -> None:
         command = [sys.executable, "-c", _BOOTSTRAP, str(os.getpid()), *map(str, sys.path)]
@@ -83,14 +83,14 @@ class Interchange:
         self.executor.command_client.run = self._ask  # type: ignore[method-assign,assignment]
 
     def submit(self, order: Order) -> Future[Answer]:
-        """Never cancel the future: that would end the thread that delivers all results."""
+        """Submit a task. Never cancel the future: that ends the thread that delivers results."""
         return self.executor.submit(run, {}, order)
 
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[WorkerNode]:
         managers = self.executor.connected_managers()
         try:
             return [
-                Node(
+                WorkerNode(
                     id=manager["manager"],
                     job=manager["block_id"],
                     slots=manager["worker_count"] + self.executor.prefetch_capacity,
@@ -102,7 +102,7 @@ class Interchange:
         except (KeyError, TypeError) as error:
             raise _unsupported(f"its list of managers has another form ({error!r})") from error
 
-    def hold(self, node: Node) -> None:
+    def hold(self, node: WorkerNode) -> None:
         """Send the node no more tasks."""
         self.executor._hold_manager(node.id)
 
@@ -114,7 +114,7 @@ class Interchange:
         self.executor.shutdown()
 
     def _ask(self, command: object, *_: object, **__: object) -> Any:
-        """Parsl's own `run` would wait for ever for an interchange that has died."""
+        """Send a command. Parsl's own `run` would wait for ever for an interchange that died."""
         channel = self.executor.command_client.zmq_socket
         self._wait_for(channel, zmq.POLLOUT)
         channel.send_pyobj(command)

@@ -61,7 +61,7 @@ def new_executor(provider: ExecutionProvider, options: dict[str, Any]) -> HighTh
 
 
 def stays_on_this_machine(provider: ExecutionProvider) -> bool:
-    """Inside an allocation, a `LocalProvider` reaches other nodes through srun or mpiexec."""
+    """Whether all jobs run here. A `LocalProvider` can reach other nodes by srun or mpiexec."""
     return isinstance(provider, LocalProvider) and (
         provider.nodes_per_block == 1
         or isinstance(provider.launcher, SingleNodeLauncher | SimpleLauncher)

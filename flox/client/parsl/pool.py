@@ -114,7 +114,7 @@ def _stopped_workers(pool: psutil.Process) -> set[int]:
 
 
 def _terminate(pool: psutil.Process) -> None:
-    """SIGTERM comes first so that multiprocessing's tracker lives to unlink its semaphores."""
+    """End the pool, by SIGTERM first, so that multiprocessing's tracker unlinks its semaphores."""
     with suppress(psutil.NoSuchProcess):
         family = [pool, *pool.children(recursive=True)]
         for process in family:

@@ -32,6 +32,8 @@ _JOB_END_GRACE = 0.5
 
 @dataclass(frozen=True)
 class Order:
+    """A task as it is sent to a worker. Pickles name this class, so it keeps its name and place."""
+
     request: str
     #: The package, as JSON.
     code: str
@@ -48,6 +50,8 @@ class Order:
 
 @dataclass(frozen=True)
 class Answer:
+    """What a worker returns. Pickles name this class, so it keeps its name and place."""
+
     #: Parsl's block id.
     job: str
     sees_folder: bool

@@ -6,9 +6,9 @@ import pytest
 import flox
 from flox.backends.globus import limits
 from flox.backends.globus.calls import Address, Call, Waiter
-from flox.backends.globus.connection import Connection
-from flox.backends.globus.escort import Escort
-from flox.backends.globus.outbound import Shipment
+from flox.backends.globus.service.connection import Connection
+from flox.backends.globus.tasks.monitor import CallMonitor
+from flox.backends.globus.tasks.upload import PieceUpload
 from flox.core.messages import Request
 from flox.transfer.broadcast import Broadcast
 from tests.backends.contract_trainers import Corrected, Scoring, Shift
@@ -53,11 +53,11 @@ def test_a_model_that_made_way_for_a_newer_one_is_sent_again(globus, endpoint):
     site = connection.site(Address(endpoint.id, "{}", None))
 
     def is_sent(model):
-        escort = Escort(connection, report=None)
-        with Shipment.of(connection, site, request, model) as shipment:
-            shipment.dispatch(escort)
-            assert shipment.source["name"] not in [name for _, name in site.litter]
-        return escort.bytes_sent > 0
+        monitor = CallMonitor(connection, report=None)
+        with PieceUpload.of(connection, site, request, model) as upload:
+            upload.send_pieces(monitor)
+            assert upload.source["name"] not in [name for _, name in site.stale]
+        return monitor.bytes_sent > 0
 
     try:
         assert list(map(is_sent, [old, old, new, old])) == [True, False, True, True]
@@ -109,7 +109,7 @@ def test_an_endpoint_that_keeps_getting_work_does_not_starve_another(
     globus, service, endpoint, queued, monkeypatch
 ):
     monkeypatch.setattr(limits, "SUBMIT_BYTES", 1)  # Each call fills a submit, as a piece does.
-    monkeypatch.setattr("flox.backends.globus.sender._GATHERING", 0)
+    monkeypatch.setattr("flox.backends.globus.service.sender._BATCHING_DELAY", 0)
     order = [endpoint.id, queued.id, endpoint.id, endpoint.id]
     calls = [Call(Address(id, "{}", None), {"op": "greet"}) for id in order]
     connection = Connection.acquire(globus.client)

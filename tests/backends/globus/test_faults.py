@@ -9,9 +9,9 @@ from globus_compute_sdk.serialize import DillDataBase64, JSONData, PureSourceTex
 from parsl.executors.high_throughput.errors import ManagerLost
 
 import flox
-from flox.backends.globus import function
-from flox.backends.globus.calls import Fault
-from flox.backends.globus.refusals import TRIES
+from flox.backends.globus.calls import CallError
+from flox.backends.globus.service import function
+from flox.backends.globus.service.errors import TRIES
 from tests.backends.contract_trainers import ResumableCallback
 from tests.backends.globus.federating import error_of, eventually, statuses
 from tests.rigs.globus import on_json
@@ -221,7 +221,7 @@ def test_another_protocol_version_is_named_with_the_remedy(bad, beside_a_good_on
 
 @pytest.mark.parametrize("result", ["11\n[]", "11\n{", '11\n{"a": 1}', "11\n" + "[" * 10**5, 5])
 def test_a_result_that_is_no_answer_is_rejected(result):
-    with pytest.raises(Fault) as raised:
+    with pytest.raises(CallError) as raised:
         function.read_report({"result": result}, scratch=None)
     assert raised.value.reply.status == "rejected"
 
@@ -242,6 +242,6 @@ def test_a_missing_flox_is_named_with_the_remedy(tmp_path, files, problem):
     without_packages = [sys.executable, "-S", "-E", "-c", program]
     result = subprocess.check_output(without_packages, cwd=tmp_path, text=True)
 
-    with pytest.raises(Fault, match=problem) as raised:
+    with pytest.raises(CallError, match=problem) as raised:
         function.read_report({"result": JSONData.identifier + result}, scratch=None)
     assert f"{sys.executable} -m pip install .`" in str(raised.value)

@@ -54,7 +54,9 @@ def spoiling(how, *, times):
 
 
 def test_fifty_megabytes_train_with_no_store(globus, endpoint, monkeypatch):
-    monkeypatch.setattr("flox.backends.globus.sender._GATHERING", 1.0)  # Even on a loaded machine.
+    monkeypatch.setattr(
+        "flox.backends.globus.service.sender._BATCHING_DELAY", 1.0
+    )  # Even on a loaded machine.
     seen = watch_messages(endpoint)
     run = globus.controller({"a": endpoint}, Shift(FIFTY_MEGABYTES)).run(1)
 

@@ -70,7 +70,7 @@ def test_a_network_that_goes_down_between_rounds_is_waited_for(globus, endpoint,
 
     outage, usual = [], requests.Session.send
     monkeypatch.setattr(requests.Session, "send", send)
-    monkeypatch.setattr("flox.backends.globus.service.TRIES", 2)
+    monkeypatch.setattr("flox.backends.globus.service.api.TRIES", 2)
     controller = globus.controller({"a": endpoint}, schedule=flox.Synchronous(retries=0))
     assert statuses(controller.run(2, callbacks=[cut_the_network]), "a") == ["ok", "ok"]
 

@@ -9,7 +9,8 @@ import time
 import pytest
 
 import flox
-from flox.backends.globus import function, limits
+from flox.backends.globus import limits
+from flox.backends.globus.service import function
 from flox.datasets.digits import load_digits
 from tests.backends.contract_trainers import Shift
 from tests.backends.globus.federating import Federator
@@ -56,7 +57,9 @@ def test_a_round_takes_one_submit_for_each_endpoint(globus, service, engine):
 
 
 def test_tasks_for_one_endpoint_share_a_submit(globus, endpoint, monkeypatch):
-    monkeypatch.setattr("flox.backends.globus.sender._GATHERING", 2.0)  # Even on a loaded machine.
+    monkeypatch.setattr(
+        "flox.backends.globus.service.sender._BATCHING_DELAY", 2.0
+    )  # Even on a loaded machine.
     globus.controller(dict.fromkeys("abcde", endpoint)).run(1)
     assert globus.submitted() == [5]
 

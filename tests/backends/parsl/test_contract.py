@@ -5,7 +5,7 @@ from parsl.launchers import WrappedLauncher
 from parsl.providers import LocalProvider
 
 import flox
-from flox.backends.parsl.foreman import Foreman
+from flox.backends.parsl.tasks.queue import TaskQueue
 from flox.workers.scratch import Scratch
 from tests.backends.contract import BackendContract, by_endpoint
 from tests.backends.contract_trainers import Shift
@@ -64,13 +64,13 @@ class TestOnSlurm(ParslContract):
         self, federate, backend, cluster, tmp_path, monkeypatch
     ):
         federate(Shift(), {"a": {}}, folder="warm-up").run(1)
-        monkeypatch.setattr(Foreman, "review", lambda foreman: None)
-        config = {"act": "kill_parsl_worker_after_its_notice", "shared": backend.shared_dir}
+        monkeypatch.setattr(TaskQueue, "refresh", lambda tasks: None)
+        config = {"act": "kill_parsl_worker_after_its_start_file", "shared": backend.shared_dir}
         with pytest.raises(flox.FloxError, match="lost"):
             federate(Reporter(), {"a": config}, schedule=flox.Synchronous(retries=0)).run(1)
         (task,) = flox.Run.open(tmp_path / "run").tasks
         assert [str(task["backend_task_id"])] == cluster.jobs()
-        assert not list(backend.shared_dir.glob("*/notices/start-*"))
+        assert not list(backend.shared_dir.glob("*/signals/start-*"))
 
     def test_hundreds_of_endpoints_read_one_file_a_round(self, federate, backend, monkeypatch):
         written, write = [], Scratch.write
@@ -85,7 +85,7 @@ class TestOnSlurm(ParslContract):
         assert [row["participants"] for row in run.rounds] == [200, 200]
         assert [path.parent.parent for path in written] == [backend.shared_dir] * 2
         assert not list(backend.shared_dir.glob("*/[0-9]*"))
-        assert not list(backend.shared_dir.glob("*/notices/start-*"))
+        assert not list(backend.shared_dir.glob("*/signals/start-*"))
 
     def test_a_task_with_no_deadline_of_its_own_is_stopped_with_its_round(self, federate):
         federate(Shift(), {"a": {}}, folder="warm-up").run(1)

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from flox.backends.base import Task
-from flox.backends.parsl.courier import Courier
-from flox.backends.parsl.notices import Notices
+from flox.backends.parsl.signal_files import SignalFiles
+from flox.backends.parsl.tasks.packer import TaskPacker
 from flox.client.machine.walltime import PLANNED_END_VARIABLE, Walltime, job_end, seconds_in
 from flox.client.parsl.pool import granted_gpus
 from flox.client.parsl.task import Answer
@@ -65,15 +65,13 @@ def test_a_task_starts_only_if_no_new_job_would_serve_better(minutes_left, task_
 
 def test_a_task_is_expected_to_take_as_long_as_its_endpoints_slowest_of_late(tmp_path):
     scratch = Scratch(tmp_path)
-    courier = Courier(scratch, Notices(scratch))
+    packer = TaskPacker(scratch, SignalFiles(scratch))
     program = SimpleNamespace(package=lambda: SimpleNamespace(to_json=dict))
 
     def expected_before(endpoint, seconds):
         task = Task(Request("1", "train", {"endpoint": endpoint}), program)
-        order, shipment = courier.pack(task, "1", may_decline=True)
-        courier.unpack(
-            task, shipment, Answer("0", True, reply=Reply("ok").encode(), seconds=seconds)
-        )
+        order, packed = packer.pack(task, "1", may_decline=True)
+        packer.unpack(task, packed, Answer("0", True, reply=Reply("ok").encode(), seconds=seconds))
         return order.expected_seconds
 
     assert [expected_before("a", took) for took in (90, 10, 20, 10, 10)] == [0, 90, 90, 90, 20]

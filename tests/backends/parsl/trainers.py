@@ -44,8 +44,8 @@ class Reporter(Shift):
         os.kill(os.getppid(), signal.SIGKILL)
         time.sleep(120)
 
-    def kill_parsl_worker_after_its_notice(self, weights):
-        while not list(Path(self.config["shared"]).glob("*/notices/start-*")):
+    def kill_parsl_worker_after_its_start_file(self, weights):
+        while not list(Path(self.config["shared"]).glob("*/signals/start-*")):
             time.sleep(0.01)
         self.kill_parsl_worker(weights)
 

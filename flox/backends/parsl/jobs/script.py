@@ -43,7 +43,7 @@ def launch_template(provider: ExecutionProvider, *, keep_logs: bool) -> str:
 
 
 class JobScript:
-    """For an executor that has started."""
+    """The command and set-up lines of a job, for an executor that has started."""
 
     def __init__(self, executor: HighThroughputExecutor, stop_file: Path) -> None:
         self.stop_file = stop_file

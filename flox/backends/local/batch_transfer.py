@@ -1,4 +1,4 @@
-"""A batch on its way to its worker, and the outcomes that come back."""
+"""Sending a batch to its worker, and reading the outcomes that come back."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from flox.backends.base import RUNNING, STARTING, Outcome, Task
-from flox.backends.local.line import Job
+from flox.backends.local.batch_queue import QueuedTask
 from flox.core.atomic import Bytes
 from flox.core.errors import BackendError
 from flox.core.messages import Reply
@@ -22,43 +22,43 @@ from flox.workers.scratch import Scratch
 INLINE_LIMIT = 2**15
 
 
-class Delivery:
-    """For tasks with the code and model of `lead`. One with a large update goes alone."""
+class BatchTransfer:
+    """The transfer of tasks with the code and model of `first`. A large update goes alone."""
 
-    def __init__(self, lead: Task, scratch: Scratch) -> None:
+    def __init__(self, first: Task, scratch: Scratch) -> None:
         self._scratch = scratch
-        self._package = lead.program.package()
-        self._working_folder = lead.program.working_folder
-        self._model = self._model_of(lead)
-        self._requests: dict[Job, str] = {}
+        self._package = first.program.package()
+        self._working_folder = first.program.working_folder
+        self._model = self._model_of(first)
+        self._requests: dict[QueuedTask, str] = {}
         self._update_file: Path | None = None
-        self._parcel: EncodedWeights | None = None
-        if lead.update_size > PIPE_LIMIT:
-            self._update_file, self._parcel = scratch.reserve(lead.update_size)
+        self._update: EncodedWeights | None = None
+        if first.update_size > PIPE_LIMIT:
+            self._update_file, self._update = scratch.reserve(first.update_size)
 
-    def send(self, jobs: Sequence[Job], worker: WorkerProcess, *, isolated: bool) -> None:
-        self._requests = {job: job.task.request.encode() for job in jobs}
+    def send(self, entries: Sequence[QueuedTask], worker: WorkerProcess, *, isolated: bool) -> None:
+        self._requests = {entry: entry.task.request.encode() for entry in entries}
         if not worker.has_built(self._package):
-            jobs[0].report(STARTING)
+            entries[0].report(STARTING)
         worker.send(
             list(self._requests.values()),
             self._package,
             self._model,
             update_file=self._update_file,
-            on_start=partial(jobs[0].report, RUNNING),
-            spare_model=partial(_chunks_of, jobs[0].task.model),
+            on_start=partial(entries[0].report, RUNNING),
+            spare_model=partial(_chunks_of, entries[0].task.model),
             fresh_process=isolated,
             working_folder=self._working_folder,
         )
 
-    def outcome_of(self, job: Job, worker: WorkerProcess) -> Outcome:
-        text, piped = worker.receive(on_start=lambda: job.report(RUNNING))
-        reply, model = Reply.decode(text), job.task.model
-        sent, received = len(self._requests[job]) + (model.size if model else 0), len(text)
-        if reply.status == "ok" and self._parcel and not piped:
-            return Outcome(reply, self._parcel, sent, received + self._parcel.size())
-        if self._parcel:
-            self._parcel.discard()
+    def outcome_of(self, entry: QueuedTask, worker: WorkerProcess) -> Outcome:
+        text, piped = worker.receive(on_start=lambda: entry.report(RUNNING))
+        reply, model = Reply.decode(text), entry.task.model
+        sent, received = len(self._requests[entry]) + (model.size if model else 0), len(text)
+        if reply.status == "ok" and self._update and not piped:
+            return Outcome(reply, self._update, sent, received + self._update.size())
+        if self._update:
+            self._update.discard()
         update = self._scratch.keep(piped) if piped else None
         return Outcome(reply, update, sent, received + len(piped))
 

@@ -6,16 +6,14 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from flox.backends.base import Progress, Report
-from flox.backends.globus.calls import RUNNING_STATES, Answer, Call, Fault, Waiter
-from flox.backends.globus.connection import Connection
-
-_State: TypeAlias = Literal["running", "waiting"]
+from flox.backends.globus.calls import RUNNING_STATES, Call, CallError, CallResult, Waiter
+from flox.backends.globus.service.connection import Connection
 
 #: Windows for which an aborted task is watched: half an hour. It may have vanished.
-_VIGIL = 180
+_ABORTED_WATCH = 180
 _QUEUES = {
     "waiting-for-ep": "queued until the endpoint takes it; it may be offline",
     "waiting-for-nodes": "in the cluster's queue",
@@ -23,8 +21,8 @@ _QUEUES = {
 }
 
 
-class Escort:
-    """One for each task. `abort` and `dismiss` may come from any thread."""
+class CallMonitor:
+    """Sends one task's calls and waits for them. Any thread may `abort` or `abandon` it."""
 
     def __init__(self, connection: Connection, report: Report) -> None:
         self.bytes_sent = 0
@@ -35,7 +33,7 @@ class Escort:
         self._report = report
         self._waiter = Waiter()
         self._calls: list[Call] = []
-        self._last_told: tuple[str, str] | None = None
+        self._last_reported: tuple[str, str] | None = None
         self._clock_runs = False
         self._leave_at = math.inf
 
@@ -45,17 +43,18 @@ class Escort:
 
     def abort(self) -> None:
         """Drop what has not been sent. The service cannot cancel, so the rest is only watched."""
-        self._leave_at = min(self._leave_at, time.monotonic() + _VIGIL * self._connection.window)
+        seconds = _ABORTED_WATCH * self._connection.window
+        self._leave_at = min(self._leave_at, time.monotonic() + seconds)
         self._waiter.aborted = True
         self._waiter.wake.set()
 
-    def dismiss(self) -> None:
+    def abandon(self) -> None:
         """Abort, and do not even watch: the backend is stopping."""
         self._leave_at = 0.0
         self.abort()
 
     def send(self, call: Call) -> Call:
-        self.check_not_aborted()
+        self.raise_if_aborted()
         self._connection.send(call, self._waiter)
         self._calls.append(call)
         self.bytes_sent += call.size
@@ -71,30 +70,30 @@ class Escort:
             self._calls.append(call)
         return joined
 
-    def answer(
+    def wait_for(
         self, call: Call, doing: str = "", on_accepted: Callable[[str], None] | None = None
-    ) -> Answer:
-        """Wait for a call to end. Raises `Fault`."""
+    ) -> CallResult:
+        """Wait for a call to end. Raises `CallError`."""
         accepted = False
         while True:
             self._waiter.wake.clear()
             result = call.result
-            if news := call.id is not None and not accepted:
+            if just_accepted := call.id is not None and not accepted:
                 accepted = True
                 if on_accepted:
                     self.backend_task_id = call.id
                     on_accepted(str(call.id))
             if self.aborted and not result:
-                self._keep_watch(call)
+                self._await_aborted(call)
                 continue
             # A later call's time in our own queue is not the endpoint's. That wait needs no limit:
             # the sender gives up on an endpoint that keeps failing.
             in_our_queue = self._clock_runs and not accepted
             grace = math.inf if in_our_queue else 0.0
-            progress = Progress(*_standing(call, doing), grace=grace, last_seen=call.last_seen)
-            self._tell(progress, starts_clock=news or in_our_queue)
-            if isinstance(result, Fault):
-                raise result.again()
+            progress = Progress(*_state_of(call, doing), grace=grace, last_seen=call.last_seen)
+            self._report_change(progress, starts_clock=just_accepted or in_our_queue)
+            if isinstance(result, CallError):
+                raise result.copy()
             if result:
                 self.bytes_received += result.size
                 return result
@@ -102,41 +101,41 @@ class Escort:
 
     def note(self, doing: str) -> None:
         """Report a step that is no call. Once the clock runs, each step gets a whole timeout."""
-        self._tell(Progress("waiting", doing), starts_clock=self._clock_runs)
+        self._report_change(Progress("waiting", doing), starts_clock=self._clock_runs)
 
-    def check_not_aborted(self) -> None:
+    def raise_if_aborted(self) -> None:
         if self.aborted:
-            raise Fault("aborted", "the controller gave the task up")
+            raise CallError("aborted", "the controller gave the task up")
 
     def close(self) -> None:
         for call in self._calls:
             self._connection.leave(call, self._waiter)
         self._calls.clear()
 
-    def _keep_watch(self, call: Call) -> None:
-        if call.leaving:  # In a moment it has an id, which the journal should get.
+    def _await_aborted(self, call: Call) -> None:
+        if call.sending:  # In a moment it has an id, which the journal should get.
             self._waiter.wake.wait(0.05)
         elif call.id and (left := self._leave_at - time.monotonic()) > 0:
             self._waiter.wake.wait(left)
         elif not self._waiter.wake.is_set():
-            self.check_not_aborted()
+            self.raise_if_aborted()
 
-    def _tell(self, progress: Progress, *, starts_clock: bool) -> None:
-        if starts_clock or (progress.state, progress.detail) != self._last_told:
+    def _report_change(self, progress: Progress, *, starts_clock: bool) -> None:
+        if starts_clock or (progress.state, progress.detail) != self._last_reported:
             self._clock_runs |= starts_clock
-            self._last_told = progress.state, progress.detail
+            self._last_reported = progress.state, progress.detail
             task_id = self.backend_task_id
             self._report(replace(progress, starts_clock=starts_clock, backend_task_id=task_id))
 
 
-def _standing(call: Call, doing: str) -> tuple[_State, str]:
-    running = call.state in RUNNING_STATES and not call.trouble
-    if call.trouble:
-        detail = call.trouble
+def _state_of(call: Call, doing: str) -> tuple[Literal["running", "waiting"], str]:
+    if call.obstacle:
+        detail = call.obstacle
     elif call.id is None:
         detail = "to be sent within the Globus service's limits"
+    elif call.state in RUNNING_STATES:
+        detail = ""
     else:
-        detail = "" if running else _QUEUES.get(call.state, "with the Globus service")
-    return "running" if running and not doing else "waiting", ": ".join(
-        filter(None, [doing, detail])
-    )
+        detail = _QUEUES.get(call.state, "with the Globus service")
+    detail = ": ".join(filter(None, [doing, detail]))
+    return "waiting" if detail else "running", detail

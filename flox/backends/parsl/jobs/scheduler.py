@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from parsl.jobs.states import JobState
 
-from flox.backends.parsl.job_script import JobScript
+from flox.backends.parsl.jobs.script import JobScript
 from flox.core.errors import BackendError, FloxWarning
 from flox.workers.cleanup import CleanupProcess
 
@@ -25,17 +25,17 @@ _HINTS = {
 
 
 @dataclass(frozen=True)
-class Sighting:
+class JobStatus:
     """What the scheduler says of a job."""
 
     #: A `stuck` job is in the queue, but will never leave it. An `interrupted` one has ended
     #: through no fault of its own.
     state: Literal["queued", "stuck", "running", "ended", "interrupted"]
-    words: str = ""
+    reason: str = ""
 
 
 class Scheduler:
-    """Knows jobs by Parsl's block id. Its methods block, and belong to one thread at a time."""
+    """A batch scheduler, with jobs named by Parsl's block id. It blocks, and is not thread-safe."""
 
     def __init__(
         self, provider: Any, script: JobScript, label: str, cleanup: CleanupProcess
@@ -48,38 +48,38 @@ class Scheduler:
         self._cleanup = cleanup
 
     def submit(self, job: str, end_file: Path) -> str:
-        """The scheduler's id for the new job."""
+        """Submit a job, and return the scheduler's id for it."""
         if hasattr(self._provider, "worker_init"):
             self._provider.worker_init = self._script.setup(end_file)
         try:
             job_id = self._provider.submit(self._script.command(job), 1, f"{self._label}.{job}")
         except Exception as error:
-            words = str(getattr(error, "stderr", None) or error).strip()
-            raise BackendError(f"{self.name} refused the job: {words}") from error
+            reason = str(getattr(error, "stderr", None) or error).strip()
+            raise BackendError(f"{self.name} refused the job: {reason}") from error
         if not job_id:
             raise BackendError(f"{self.name} refused the job; the 'parsl' logger has its reason")
         self._open[job] = job_id
         self._list_for_cleanup()
         return str(job_id)
 
-    def look(self) -> dict[str, Sighting]:
-        """Every open job, or none if the scheduler does not answer, as busy ones may not."""
+    def poll(self) -> dict[str, JobStatus]:
+        """The status of every open job, or of none if the scheduler does not answer."""
         try:
-            sightings = dict(zip(self._open, self._sight([*self._open.values()]), strict=True))
+            statuses = dict(zip(self._open, self._query([*self._open.values()]), strict=True))
         except Exception:
             return {}
-        for job, sighting in sightings.items():
-            if sighting.state in ("ended", "interrupted"):
+        for job, status in statuses.items():
+            if status.state in ("ended", "interrupted"):
                 del self._open[job]
                 self._list_for_cleanup()
-        return sightings
+        return statuses
 
     def cancel(self, *jobs: str) -> None:
-        """A job that cannot be cancelled now stays open, for `close` to try again."""
-        if doomed := [job for job in jobs if job in self._open]:
+        """Cancel jobs. One that cannot be cancelled now stays open, for `close` to try again."""
+        if still_open := [job for job in jobs if job in self._open]:
             with suppress(Exception):
-                results = self._provider.cancel([self._open[job] for job in doomed])
-                for job, cancelled in zip(doomed, results, strict=True):
+                results = self._provider.cancel([self._open[job] for job in still_open])
+                for job, cancelled in zip(still_open, results, strict=True):
                     if cancelled:
                         del self._open[job]
             self._list_for_cleanup()
@@ -87,14 +87,14 @@ class Scheduler:
     def close(self) -> None:
         self.cancel(*self._open)
         if self._open:  # Some schedulers refuse all if one of the jobs has ended already.
-            self.look()
+            self.poll()
             self.cancel(*self._open)
         self._cleanup.watch_jobs(self._provider, [])
         if self._open:
             ids = ", ".join(map(str, self._open.values()))
             warnings.warn(f"{self.name} did not cancel job {ids}", FloxWarning, stacklevel=1)
 
-    def last_words(self, job: str) -> str:
+    def error_output(self, job: str) -> str:
         """The end of the job's standard error, with advice where flox has some. Any thread."""
         text = ""
         for path in self._error_files(job):
@@ -103,37 +103,37 @@ class Scheduler:
                 text = file.read().decode(errors="replace").strip()
         return "\n".join([text, *(hint for sign, hint in _HINTS.items() if sign in text)])
 
-    def epitaph(self, job: str) -> str:
+    def end_reason(self, job: str) -> str:
         """Why the scheduler ended a running job, if it wrote that down. Any thread."""
         return ""
 
     def _error_files(self, job: str) -> list[Path]:
         return list(Path(self._provider.script_dir).glob(f"{self._label}.{job}.*err"))
 
-    def _sight(self, job_ids: list[Any]) -> list[Sighting]:
-        return [_sighting_of(status) for status in self._provider.status(job_ids)]
+    def _query(self, job_ids: list[Any]) -> list[JobStatus]:
+        return [_status_of(status) for status in self._provider.status(job_ids)]
 
     def _list_for_cleanup(self) -> None:
         self._cleanup.watch_jobs(self._provider, list(self._open.values()))
 
 
 class LocalScheduler(Scheduler):
-    """For `LocalProvider`, whose jobs are processes, and perhaps steps on other nodes."""
+    """The scheduler of a `LocalProvider`, whose jobs are processes, or steps on other nodes."""
 
     def close(self) -> None:
         # A cancelled srun kills its tasks outright, and they would leave their temporary files.
         with suppress(OSError):
             self._script.stop_file.touch()
         patience = time.monotonic() + _STOP_GRACE
-        while self.look() and time.monotonic() < patience:
+        while self.poll() and time.monotonic() < patience:
             time.sleep(0.05)
         super().close()
 
 
-def _sighting_of(status: Any) -> Sighting:
-    words = status.message or status.status_name
+def _status_of(status: Any) -> JobStatus:
+    reason = status.message or status.status_name
     if status.terminal:
-        return Sighting("interrupted" if status.state == JobState.CANCELLED else "ended", words)
+        return JobStatus("interrupted" if status.state == JobState.CANCELLED else "ended", reason)
     if status.state == JobState.RUNNING:
-        return Sighting("running")
-    return Sighting("queued", "" if status.state == JobState.PENDING else words)
+        return JobStatus("running")
+    return JobStatus("queued", "" if status.state == JobState.PENDING else reason)

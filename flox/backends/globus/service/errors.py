@@ -10,8 +10,8 @@ from flox.core.errors import BackendError
 TRIES = 8
 
 
-class Refusal(BackendError):
-    """`tries` is how often in a row the request may fail this way before it is given up."""
+class RequestError(BackendError):
+    """A failed request. `tries` is how often in a row it may fail so before it is given up."""
 
     def __init__(
         self, reason: str, *, tries: int = 1, of_login: bool = False, pause: float | None = None
@@ -23,8 +23,8 @@ class Refusal(BackendError):
         self.pause = pause
 
 
-class Failures:
-    """Requests that failed in a row. Those of an outage do not use up the tries of a login."""
+class FailureCount:
+    """A count of requests that failed in a row. An outage does not use up a login's tries."""
 
     def __init__(self) -> None:
         self._by_tries: Counter[int] = Counter()
@@ -32,14 +32,14 @@ class Failures:
     def __len__(self) -> int:
         return self._by_tries.total()
 
-    def add(self, refusal: Refusal) -> bool:
+    def add(self, error: RequestError) -> bool:
         """Return whether the request has failed too often in this way."""
-        self._by_tries[refusal.tries] += 1
-        return self._by_tries[refusal.tries] >= refusal.tries
+        self._by_tries[error.tries] += 1
+        return self._by_tries[error.tries] >= error.tries
 
 
-def as_refusal(error: Exception) -> Refusal:
-    """The connection's threads serve every endpoint, so no surprise may end them."""
-    if isinstance(error, Refusal):
+def as_request_error(error: Exception) -> RequestError:
+    """Wrap any error: the connection's threads serve every endpoint, so none may end them."""
+    if isinstance(error, RequestError):
         return error
-    return Refusal(f"a request to the Globus service failed: {type(error).__name__}: {error}")
+    return RequestError(f"a request to the Globus service failed: {type(error).__name__}: {error}")

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from flox.backends.base import Outcome, Task
-from flox.backends.parsl.notices import Notices
+from flox.backends.parsl.signal_files import SignalFiles
 from flox.client.parsl.task import Answer, Order
 from flox.core.messages import Reply
 from flox.transfer.code.package import Package
@@ -22,61 +22,61 @@ _DURATIONS_KEPT = 3
 
 
 @dataclass(frozen=True)
-class Shipment:
-    """What the controller keeps of an order."""
+class PackedTask:
+    """What the controller keeps of a task that it has packed."""
 
     bytes_sent: int
     update_file: Path | None = None
-    parcel: EncodedWeights | None = None
+    update: EncodedWeights | None = None
 
     def discard(self) -> None:
-        if self.parcel:
-            self.parcel.discard()
+        if self.update:
+            self.update.discard()
 
 
-class Courier:
-    def __init__(self, scratch: Scratch, notices: Notices) -> None:
+class TaskPacker:
+    def __init__(self, scratch: Scratch, signals: SignalFiles) -> None:
         #: Assumed until a worker says otherwise.
         self.shares_folder = True
         self._scratch = scratch
-        self._notices = notices
+        self._signals = signals
         self._code: tuple[Package | None, str] = None, ""
         self._durations: dict[tuple[object, ...], deque[tuple[float, float]]]
         self._durations = defaultdict(partial(deque, maxlen=_DURATIONS_KEPT))
 
-    def pack(self, task: Task, number: str, *, may_decline: bool) -> tuple[Order, Shipment]:
+    def pack(self, task: Task, number: str, *, may_decline: bool) -> tuple[Order, PackedTask]:
         request, code = task.request.encode(), self._code_of(task.program.package())
         size = task.model.size if task.model else 0
         model: bytes | Path = b""
-        shipment = Shipment(len(request) + size)
+        packed = PackedTask(len(request) + size)
         if task.model:
             model = self._scratch.file_of(task.model) if self.shares_folder else task.model.joined()
         if self.shares_folder and task.update_size > PIPE_LIMIT:
-            shipment = Shipment(shipment.bytes_sent, *self._scratch.reserve(task.update_size))
+            packed = PackedTask(packed.bytes_sent, *self._scratch.reserve(task.update_size))
         order = Order(
             request,
             code,
             model,
-            shipment.update_file,
-            self._notices.start_file(number),
-            self._notices.abort_file(number),
+            packed.update_file,
+            self._signals.start_file(number),
+            self._signals.abort_file(number),
             self._expected_seconds(task) if may_decline else None,
         )
-        return order, shipment
+        return order, packed
 
-    def unpack(self, task: Task, shipment: Shipment, answer: Answer) -> Outcome:
-        reply, sent, received = Reply.decode(answer.reply), shipment.bytes_sent, len(answer.reply)
+    def unpack(self, task: Task, packed: PackedTask, answer: Answer) -> Outcome:
+        reply, sent, received = Reply.decode(answer.reply), packed.bytes_sent, len(answer.reply)
         if reply.status == "ok":
             self._durations[_kind_of_work(task)].append((answer.seconds, _steps_of(task)))
-            if shipment.parcel and not answer.update:
-                shipment.parcel.hold()
-                return Outcome(reply, shipment.parcel, sent, received + shipment.parcel.size())
-        shipment.discard()
+            if packed.update and not answer.update:
+                packed.update.hold()
+                return Outcome(reply, packed.update, sent, received + packed.update.size())
+        packed.discard()
         update = self._scratch.keep(answer.update) if answer.update else None
         return Outcome(reply, update, sent, received + len(answer.update))
 
     def _expected_seconds(self, task: Task) -> float:
-        """As long as its recent like, unless it was shortened, perhaps to fit into the job."""
+        """The longest recent duration of such a task, scaled down if this has fewer steps."""
         recent, steps = self._durations[_kind_of_work(task)], _steps_of(task)
         return max(
             (s * steps / then if steps < then < math.inf else s for s, then in recent), default=0.0

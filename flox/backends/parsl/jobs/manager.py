@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
-from flox.backends.parsl.interchange import Interchange, Node
-from flox.backends.parsl.notices import Notices
-from flox.backends.parsl.scheduler import Scheduler, Sighting
+from flox.backends.parsl.interchange import Interchange, WorkerNode
+from flox.backends.parsl.jobs.scheduler import JobStatus, Scheduler
+from flox.backends.parsl.signal_files import SignalFiles
 from flox.core.errors import BackendError
 
 # Seconds between questions to the scheduler. They double while nothing happens.
@@ -23,8 +23,8 @@ _STARTUP_LIMIT = 900.0
 
 
 @dataclass(frozen=True)
-class Ending:
-    """A job is gone, or could not be had."""
+class JobEnd:
+    """A job that has ended or could not be submitted, and why."""
 
     job: str
     cause: str
@@ -34,35 +34,37 @@ class Ending:
 
 
 @dataclass
-class _Job:
+class _BatchJob:
     name: str
     submission: Future[str]
-    sighting: Sighting = field(default_factory=lambda: Sighting("queued"))
+    status: JobStatus = field(default_factory=lambda: JobStatus("queued"))
     running_since: float = math.inf
-    nodes: list[Node] = field(default_factory=list)
+    nodes: list[WorkerNode] = field(default_factory=list)
     had_workers: bool = False
     script_ended: bool = False
     retiring: bool = False
 
 
-class Fleet:
-    """Belongs to one thread, which never waits for the scheduler: a second thread does that."""
+class JobManager:
+    """The backend's jobs. It belongs to one thread, and a second waits for the scheduler."""
 
-    def __init__(self, scheduler: Scheduler, interchange: Interchange, notices: Notices) -> None:
+    def __init__(
+        self, scheduler: Scheduler, interchange: Interchange, signals: SignalFiles
+    ) -> None:
         provider = interchange.executor.provider
         assert provider is not None
         self._provider = provider
         self._scheduler = scheduler
         self._interchange = interchange
-        self._notices = notices
-        self._errands = ThreadPoolExecutor(1, thread_name_prefix="flox-scheduler")
-        self._jobs: dict[str, _Job] = {}
+        self._signals = signals
+        self._scheduler_thread = ThreadPoolExecutor(1, thread_name_prefix="flox-scheduler")
+        self._jobs: dict[str, _BatchJob] = {}
         self._names = map(str, itertools.count())
         self._initial_jobs = provider.init_blocks
         self._slots_per_node = int(interchange.executor.workers_per_node) or 1
         self._failures = 0
         self._last_failure = -math.inf
-        self._poll: Future[dict[str, Sighting]] | None = None
+        self._poll: Future[dict[str, JobStatus]] | None = None
         self._poll_soon()
 
     @property
@@ -70,8 +72,7 @@ class Fleet:
         return any(job.nodes for job in self._jobs.values())
 
     @property
-    def is_hopeful(self) -> bool:
-        """Whether some job may yet bring workers."""
+    def has_jobs(self) -> bool:
         return bool(self._jobs)
 
     @property
@@ -85,9 +86,9 @@ class Fleet:
         if self.has_workers:
             return "waiting for a free worker"
         for job in self._jobs.values():
-            if job.sighting.state == "running":
+            if job.status.state == "running":
                 return f"{self.title(job.name)} is starting its workers"
-        reason = next((job.sighting.words for job in self._jobs.values()), "")
+        reason = next((job.status.reason for job in self._jobs.values()), "")
         return f"in the {self._scheduler.name} queue: {reason}".removesuffix(": ")
 
     def title(self, name: str) -> str:
@@ -99,7 +100,7 @@ class Fleet:
         submitted = job and job.submission.done() and not job.submission.exception()
         return job.submission.result() if job and submitted else None
 
-    def review(self, ended_scripts: set[str]) -> Iterator[Ending]:
+    def refresh(self, ended_scripts: set[str]) -> Iterator[JobEnd]:
         """Catch up with the interchange and the scheduler. Yield the jobs that have ended."""
         self._read_poll()
         self._count_nodes()
@@ -107,9 +108,9 @@ class Fleet:
             if job.name in ended_scripts and not job.script_ended:
                 job.script_ended = True
                 self._poll_soon()
-            if ending := self._ending_of(job):
+            if end := self._end_of(job):
                 self._drop(job)
-                yield ending
+                yield end
             elif job.retiring and not any(node.tasks for node in job.nodes):
                 self._drop(job)
 
@@ -128,9 +129,9 @@ class Fleet:
         useful = sum(not job.retiring for job in self._jobs.values())
         for _ in range(min(wanted - useful, provider.max_blocks - len(self._jobs))):
             name = next(self._names)
-            end_file = self._notices.end_file(name)
-            submission = self._errands.submit(self._scheduler.submit, name, end_file)
-            self._jobs[name] = _Job(name, submission)
+            end_file = self._signals.end_file(name)
+            submission = self._scheduler_thread.submit(self._scheduler.submit, name, end_file)
+            self._jobs[name] = _BatchJob(name, submission)
             self._poll_soon()
 
     def retire(self, name: str) -> None:
@@ -140,7 +141,7 @@ class Fleet:
             self._count_nodes()
 
     def close(self) -> None:
-        self._errands.shutdown(cancel_futures=True)
+        self._scheduler_thread.shutdown(cancel_futures=True)
         self._scheduler.close()
 
     def _pause(self) -> float:
@@ -170,49 +171,49 @@ class Fleet:
     def _read_poll(self) -> None:
         now = time.monotonic()
         if self._poll and self._poll.done():
-            sightings, self._poll = self._poll.result(), None
-            for name in sightings.keys() & self._jobs.keys():
+            statuses, self._poll = self._poll.result(), None
+            for name in statuses.keys() & self._jobs.keys():
                 job = self._jobs[name]
-                job.sighting = sightings[name]
-                running = job.sighting.state == "running"
+                job.status = statuses[name]
+                running = job.status.state == "running"
                 job.running_since = min(job.running_since, now) if running else math.inf
         elif self._poll is None and self._jobs and now >= self._next_poll:
-            self._poll = self._errands.submit(self._scheduler.look)
+            self._poll = self._scheduler_thread.submit(self._scheduler.poll)
             slowest = min(_SLOWEST_POLL, self._provider.status_polling_interval)
             self._poll_interval = max(_FIRST_POLL, min(2 * self._poll_interval, slowest))
             self._next_poll = now + self._poll_interval
 
-    def _ending_of(self, job: _Job) -> Ending | None:
+    def _end_of(self, job: _BatchJob) -> JobEnd | None:
         if not job.submission.done():
             return None
         if error := job.submission.exception():
             known = isinstance(error, BackendError)
-            return Ending(job.name, str(error) if known else f"cannot submit a job: {error!r}")
-        title, state, words = self.title(job.name), job.sighting.state, job.sighting.words
+            return JobEnd(job.name, str(error) if known else f"cannot submit a job: {error!r}")
+        title, state, reason = self.title(job.name), job.status.state, job.status.reason
         over = state in ("ended", "interrupted")
         if job.had_workers:
             if over or job.script_ended:
-                why = self._scheduler.epitaph(job.name) or (words if over else "")
+                why = self._scheduler.end_reason(job.name) or (reason if over else "")
                 cause = f"{title} ended under the task: {why}".removesuffix(": ")
             elif not job.nodes:
                 cause = f"the workers of {title} stopped answering"
             else:
                 return None
-            return Ending(job.name, cause, had_workers=True, preempted=True)
+            return JobEnd(job.name, cause, had_workers=True, preempted=True)
         if state == "stuck":
-            return Ending(job.name, f"{title} can never start: {words}")
+            return JobEnd(job.name, f"{title} can never start: {reason}")
         if over:
-            cause = f"{title} ended ({words}) before its workers connected"
+            cause = f"{title} ended ({reason}) before its workers connected"
         elif time.monotonic() - job.running_since > _STARTUP_LIMIT:
             cause = f"{title} has run for {_STARTUP_LIMIT:g} s, but no worker has connected"
         else:
             return None
-        cause = f"{cause}: {self._scheduler.last_words(job.name)}".removesuffix(": ")
-        return Ending(job.name, cause, preempted=state == "interrupted")
+        cause = f"{cause}: {self._scheduler.error_output(job.name)}".removesuffix(": ")
+        return JobEnd(job.name, cause, preempted=state == "interrupted")
 
-    def _drop(self, job: _Job) -> None:
+    def _drop(self, job: _BatchJob) -> None:
         del self._jobs[job.name]
-        self._errands.submit(self._scheduler.cancel, job.name)
+        self._scheduler_thread.submit(self._scheduler.cancel, job.name)
         for node in job.nodes:
             self._interchange.hold(node)
         if not job.had_workers:

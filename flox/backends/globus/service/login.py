@@ -28,7 +28,7 @@ def log_in(
     `demanded` is what the service last said that the login lacks.
     """
     try:
-        # The version check would be a request outside the budget, with retries of its own.
+        # The version check would be a request outside the rate limit, with retries of its own.
         client = client or Client(do_version_check=False)
         authorizer = _authorizer(client.app, demanded) if client.app else client.authorizer
     except (GlobusError, ValueError, OSError, EOFError) as error:

@@ -17,26 +17,26 @@ from parsl.providers import LocalProvider, SlurmProvider
 from parsl.providers.base import ExecutionProvider
 
 from flox.backends.base import Report, Task
-from flox.backends.parsl.courier import Courier
-from flox.backends.parsl.fleet import Fleet
-from flox.backends.parsl.foreman import Foreman
 from flox.backends.parsl.interchange import Interchange
-from flox.backends.parsl.job_script import JobScript, launch_template
-from flox.backends.parsl.notices import Notices
+from flox.backends.parsl.jobs.manager import JobManager
+from flox.backends.parsl.jobs.scheduler import LocalScheduler, Scheduler
+from flox.backends.parsl.jobs.script import JobScript, launch_template
+from flox.backends.parsl.jobs.slurm import SlurmScheduler
 from flox.backends.parsl.options import stays_on_this_machine
-from flox.backends.parsl.scheduler import LocalScheduler, Scheduler
-from flox.backends.parsl.slurm import SlurmScheduler
+from flox.backends.parsl.signal_files import SignalFiles
+from flox.backends.parsl.tasks.packer import TaskPacker
+from flox.backends.parsl.tasks.queue import TaskQueue
 from flox.client.entry import failure
 from flox.core.errors import BackendError
 from flox.core.messages import Reply
 from flox.workers.scratch import Scratch
 
 # Seconds between looks at the shared disk and the interchange, with and without tasks.
-_BUSY_REVIEW, _IDLE_REVIEW = 0.1, 1.0
+_BUSY_REFRESH, _IDLE_REFRESH = 0.1, 1.0
 
 
-class Session:
-    """Any thread may call it. What has to be done is queued for the session's own thread."""
+class ParslRuntime:
+    """A started backend. Any thread may call it: the work is queued for its own thread."""
 
     def __init__(
         self, provider: ExecutionProvider, options: dict[str, Any], shared_dir: Path | None
@@ -50,7 +50,7 @@ class Session:
             scratch = Scratch(shared_dir)
             cleanup.callback(scratch.close)
             folder = _plain(scratch.folder())
-            notices = Notices(scratch)
+            signals = SignalFiles(scratch)
 
             log_root = options.get("worker_logdir_root")
             provider = _own_copy(provider, _script_folder(folder, log_root))
@@ -59,15 +59,15 @@ class Session:
             cleanup.callback(interchange.close)
             interchange.start()
 
-            script = JobScript(interchange.executor, notices.stop_file)
+            script = JobScript(interchange.executor, signals.stop_file)
             scheduler = _scheduler_class(provider)(
                 provider, script, options["label"], scratch.cleanup
             )
-            fleet = Fleet(scheduler, interchange, notices)
-            cleanup.callback(fleet.close)
+            jobs = JobManager(scheduler, interchange, signals)
+            cleanup.callback(jobs.close)
 
-            self._courier = Courier(scratch, notices)
-            self._foreman = Foreman(fleet, interchange, self._courier, notices, self._inbox.put)
+            self._packer = TaskPacker(scratch, signals)
+            self._tasks = TaskQueue(jobs, interchange, self._packer, signals, self._inbox.put)
             thread = threading.Thread(target=self._serve, name="flox-parsl", daemon=True)
             thread.start()
             cleanup.callback(thread.join)
@@ -76,17 +76,17 @@ class Session:
 
     @property
     def shares_folder(self) -> bool:
-        return self._courier.shares_folder
+        return self._packer.shares_folder
 
     def submit(self, task: Task, report: Report) -> bool:
-        """False if the session has broken down."""
+        """Queue a task. Return False if the runtime has broken down."""
         with self._lock:
             if self._accepting:
-                self._inbox.put(partial(self._foreman.accept, task, report))
+                self._inbox.put(partial(self._tasks.accept, task, report))
             return self._accepting
 
     def abort(self, task: Task) -> None:
-        self._inbox.put(partial(self._foreman.abort, task))
+        self._inbox.put(partial(self._tasks.abort, task))
 
     def close(self) -> None:
         self._cleanup.close()
@@ -104,25 +104,25 @@ class Session:
             if call := self._inbox.get():
                 with suppress(Exception):
                     call()
-        self._foreman.fail_all(reply)
+        self._tasks.fail_all(reply)
 
     def _work_until_closed(self) -> None:
-        foreman, reviewed = self._foreman, 0.0
+        tasks, refreshed = self._tasks, 0.0
 
-        def until_review() -> float:
-            interval = _BUSY_REVIEW if foreman.tasks else _IDLE_REVIEW
-            return max(0.0, reviewed + interval - time.monotonic())
+        def until_refresh() -> float:
+            interval = _BUSY_REFRESH if tasks.count else _IDLE_REFRESH
+            return max(0.0, refreshed + interval - time.monotonic())
 
         while True:
             with suppress(queue.Empty):
-                if (call := self._inbox.get(timeout=until_review())) is None:
+                if (call := self._inbox.get(timeout=until_refresh())) is None:
                     return
                 call()
-                del call  # Or an idle session would keep the last round's model alive.
-            if not until_review():
-                foreman.review()
-                reviewed = time.monotonic()
-            foreman.hand_over()
+                del call  # Or an idle runtime would keep the last round's model alive.
+            if not until_refresh():
+                tasks.refresh()
+                refreshed = time.monotonic()
+            tasks.send_ready()
 
 
 def _scheduler_class(provider: ExecutionProvider) -> type[Scheduler]:
@@ -132,14 +132,14 @@ def _scheduler_class(provider: ExecutionProvider) -> type[Scheduler]:
 
 
 def _own_copy(provider: ExecutionProvider, script_folder: Path) -> ExecutionProvider:
-    """The user's object stays as it is, so it can serve several backends, or Parsl itself."""
+    """A copy of the provider, so that the user's can serve several backends, or Parsl itself."""
     own = copy.copy(provider)
     own.resources, own.script_dir = {}, str(script_folder)
     return own
 
 
 def _script_folder(folder: Path, log_root: str | None) -> Path:
-    """For the jobs' scripts and output, which are kept if the workers' logs are."""
+    """The folder for the jobs' scripts and output, which is kept if the workers' logs are."""
     if log_root:
         with suppress(OSError):  # The path may exist only on the nodes.
             kept = _plain(Path(log_root).absolute() / folder.name)

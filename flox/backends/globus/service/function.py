@@ -7,7 +7,7 @@ import json
 import shlex
 from typing import Any
 
-from flox.backends.globus.calls import Answer, Fault
+from flox.backends.globus.calls import CallError, CallResult
 from flox.backends.globus.limits import RESULT_BYTES
 from flox.core.encoding import checksum
 from flox.core.messages import MAX_TRACEBACK_CHARACTERS, Reply, Status
@@ -31,7 +31,7 @@ def flox_task(message):
 _JSON_HEADER = "11\n"
 
 
-def read_report(report: dict[str, Any], scratch: Scratch) -> Answer:
+def read_report(report: dict[str, Any], scratch: Scratch) -> CallResult:
     """The answer in the service's report of a task that has ended. Nothing in it is trusted."""
     if "result" not in report:
         raise _failure_in(report)
@@ -41,31 +41,33 @@ def read_report(report: dict[str, Any], scratch: Scratch) -> Answer:
     if isinstance(failure := fields.get("failure"), str):
         reply = Reply.decode(failure)
         status: Status = "rejected" if reply.status == "rejected" else "error"
-        raise Fault(status, reply.error, reply.traceback, foreseen=reply.foreseen)
+        raise CallError(status, reply.error, reply.traceback, foreseen=reply.foreseen)
     if "data" not in fields:
-        return Answer(fields, len(text))
+        return CallResult(fields, len(text))
     try:
         data = base64.b64decode(fields.pop("data"))
     except (ValueError, TypeError):  # Cut short. Its checksum will say so.
         data = b""
-    parcel = scratch.keep(data) if data else None
-    return Answer(fields, len(text), parcel, len(data), checksum([data]))
+    encoded = scratch.keep(data) if data else None
+    return CallResult(fields, len(text), encoded, len(data), checksum([data]))
 
 
 def _parsed(text: object) -> dict[str, Any]:
     if not isinstance(text, str) or not text.startswith(_JSON_HEADER):
-        raise Fault(
+        raise CallError(
             "rejected",
             "the result is not JSON but a pickle or source code, which flox never decodes",
         )
     if len(text) > RESULT_BYTES:
-        raise Fault("rejected", f"the result has {len(text):,} characters, more than any may have")
+        raise CallError(
+            "rejected", f"the result has {len(text):,} characters, more than any may have"
+        )
     try:
         fields = json.loads(text[len(_JSON_HEADER) :])
     except (ValueError, RecursionError):
-        raise Fault("rejected", "the result is malformed JSON") from None
+        raise CallError("rejected", "the result is malformed JSON") from None
     if not isinstance(fields, dict) or not fields.keys() & {"protocol", "unimportable"}:
-        raise Fault(
+        raise CallError(
             "rejected",
             "the result is not an answer of flox. If function_id is set, it must be one that "
             "`flox endpoint register` printed",
@@ -93,23 +95,23 @@ def _check_installation(fields: dict[str, Any]) -> None:
         )
     else:
         return
-    raise Fault("error", f"{problem}. In {remedy}, then restart the endpoint")
+    raise CallError("error", f"{problem}. In {remedy}, then restart the endpoint")
 
 
-def _failure_in(report: dict[str, Any]) -> Fault:
-    """The service passes on an endpoint's errors as text only."""
+def _failure_in(report: dict[str, Any]) -> CallError:
+    """The error of a failed task, which the service passes on as text only."""
     if "exception" not in report:
         reason = str(report.get("reason", "no reason given"))[:300]
-        return Fault("lost", f"the Globus service has no result for the task: {reason}")
+        return CallError("lost", f"the Globus service has no result for the task: {reason}")
     text = str(report["exception"]).strip()[-MAX_TRACEBACK_CHARACTERS:]
     if "ManagerLost" in text:
         reason = "the job that ran the task ended: pre-empted, cancelled or out of walltime"
-        return Fault("lost", reason, text, preempted=True)
+        return CallError("lost", reason, text, preempted=True)
     if "WorkerLost" in text:
-        return Fault("lost", "the worker died, perhaps for lack of memory", text)
+        return CallError("lost", "the worker died, perhaps for lack of memory", text)
     if "MaxResultSizeExceeded" in text:
         reason = f"the result, weights aside, is over the service's limit of {RESULT_BYTES:,} bytes"
-        return Fault("rejected", reason, text)
+        return CallError("rejected", reason, text)
     last_line = text.rpartition("\n")[2]
     reason = f"the endpoint could not run the task: {last_line[:1000]}"
-    return Fault("error", reason, text, foreseen=False)
+    return CallError("error", reason, text, foreseen=False)

@@ -16,40 +16,40 @@ _FEWEST, _BYTES = 2, 2**26
 _GAP = 0.02
 
 
-class Flow:
-    """Updates that pile up need new pages, or the disk, and take the cores that would fold them.
+class Backpressure:
+    """Makes workers wait while large updates pile up, which take memory and the folding's cores.
 
     Nobody waits while the controller does not fold, as when a slow endpoint has the next turn.
     """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()  # Entered directly, as in `Line`.
+        self._lock = threading.RLock()  # Entered directly, as in `BatchQueue`.
         self._changed = threading.Condition(self._lock)
-        # Weak, so that a parcel which an interrupt made someone drop holds nobody up.
+        # Weak, so that an update which an interrupt made someone drop holds nobody up.
         self._unused: WeakSet[EncodedWeights] = WeakSet()
         self._in_use: WeakSet[EncodedWeights] = WeakSet()
         self._last_use = -math.inf
         self._closed = False
 
-    def watched(self, parcel: EncodedWeights) -> EncodedWeights:
-        """`parcel`, as it is to be given to the controller."""
+    def tracked(self, update: EncodedWeights) -> EncodedWeights:
+        """`update`, wrapped so that it reports when the controller opens and discards it."""
         with self._lock:
-            self._unused.add(watched := _Watched(parcel, self))
-            return watched
+            self._unused.add(tracked := _TrackedUpdate(update, self))
+            return tracked
 
     def await_room(self, size: int) -> None:
         with self._lock:
             while len(self._unused) >= max(_FEWEST, _BYTES // size) and self._is_folding():
                 self._changed.wait(_GAP)
 
-    def opened(self, parcel: EncodedWeights) -> None:
+    def opened(self, update: EncodedWeights) -> None:
         with self._lock:
-            self._in_use.add(parcel)
+            self._in_use.add(update)
 
-    def discarded(self, parcel: EncodedWeights) -> None:
+    def discarded(self, update: EncodedWeights) -> None:
         with self._lock:
-            self._in_use.discard(parcel)
-            self._unused.discard(parcel)
+            self._in_use.discard(update)
+            self._unused.discard(update)
             self._last_use = time.monotonic()
             self._changed.notify_all()
 
@@ -60,16 +60,16 @@ class Flow:
         return not self._closed and (bool(self._in_use) or time.monotonic() - self._last_use < _GAP)
 
 
-class _Watched(EncodedWeights):
-    def __init__(self, parcel: EncodedWeights, flow: Flow) -> None:
-        super().__init__(parcel.content)
-        self._parcel = parcel
-        self._flow = flow
+class _TrackedUpdate(EncodedWeights):
+    def __init__(self, update: EncodedWeights, backpressure: Backpressure) -> None:
+        super().__init__(update.content)
+        self._update = update
+        self._backpressure = backpressure
 
     def open(self) -> Weights:
-        self._flow.opened(self)
-        return self._parcel.open()
+        self._backpressure.opened(self)
+        return self._update.open()
 
     def discard(self) -> None:
-        self._parcel.discard()
-        self._flow.discarded(self)
+        self._update.discard()
+        self._backpressure.discarded(self)

@@ -1,30 +1,22 @@
-"""Empty files on the shared disk, which carry the news that Parsl has no message for.
+"""Empty files on the shared disk, which signal what Parsl has no message for.
 
-Nothing depends on them: where the folder is out of sight, the same news only comes later.
+Nothing depends on them: where the workers cannot see the folder, the same news only comes later.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from flox.core.errors import BackendError
 from flox.workers.scratch import Scratch
 
 
-@dataclass(frozen=True)
-class News:
-    #: For each task that has started, by its number, the job that runs it.
-    started: dict[str, str]
-    ended_jobs: set[str]
-
-
-class Notices:
+class SignalFiles:
     def __init__(self, scratch: Scratch) -> None:
         self._scratch = scratch
-        self._folder = folder = scratch.folder() / "notices"
+        self._folder = folder = scratch.folder() / "signals"
         #: Asks every pool to end.
         self.stop_file = folder / "stop"
         folder.mkdir()
@@ -38,8 +30,8 @@ class Notices:
     def end_file(self, job: str) -> Path:
         return self._folder / f"end-{job}"
 
-    def read(self) -> News:
-        """One listing serves all tasks and jobs."""
+    def read(self) -> tuple[dict[str, str], set[str]]:
+        """The job of each task that has started, by the task's number, and the jobs that ended."""
         subjects = defaultdict(list)
         with suppress(OSError, BackendError):
             if not self._folder.is_dir():  # Someone has removed it. New jobs need its parent too.
@@ -49,7 +41,7 @@ class Notices:
                 kind, _, subject = file.name.partition("-")
                 subjects[kind].append(subject)
         started = (subject.partition(".") for subject in subjects["start"])
-        return News({task: job for task, _, job in started}, set(subjects["end"]))
+        return {task: job for task, _, job in started}, set(subjects["end"])
 
     def abort(self, task: str) -> None:
         with suppress(OSError):

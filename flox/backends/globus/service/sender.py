@@ -9,61 +9,49 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from flox.backends.globus import limits
-from flox.backends.globus.budget import Budget
-from flox.backends.globus.calls import Address, Call, Fault
-from flox.backends.globus.refusals import Failures, Refusal, as_refusal
+from flox.backends.globus.calls import Address, Call, CallError
+from flox.backends.globus.service.errors import FailureCount, RequestError, as_request_error
+from flox.backends.globus.service.rate_limit import RateLimiter
 
 if TYPE_CHECKING:
-    from flox.backends.globus.service import Service
+    from flox.backends.globus.service.api import ServiceAPI
 
 #: Seconds for which a call waits for others to the same address: a round's tasks come together.
-_GATHERING = 0.02
+_BATCHING_DELAY = 0.02
 
 
 @dataclass
-class Registration:
-    """The id of the function that this process registered, once it has."""
-
-    function_id: str | None = None
-
-
-@dataclass
-class _Queue:
+class _SubmitQueue:
     ready_at: float
     calls: dict[Call, None] = field(default_factory=dict)
-    failures: Failures = field(default_factory=Failures)
+    failures: FailureCount = field(default_factory=FailureCount)
 
 
 class Sender:
-    """The address with the oldest call is served first. One that fails steps aside.
+    """Submits the queued calls, oldest address first. An address that fails backs off.
 
-    All methods but `run` are called with the budget's lock held.
+    All methods but `run` are called with the limiter's lock held.
     """
 
     def __init__(
-        self,
-        service: Service,
-        budget: Budget,
-        registration: Registration,
-        on_accepted: Callable[[Call], None],
+        self, service: ServiceAPI, limiter: RateLimiter, on_accepted: Callable[[Call], None]
     ) -> None:
         self._service = service
-        self._budget = budget
-        self._lock = budget.lock
-        self._registration = registration
+        self._limiter = limiter
+        self._lock = limiter.lock
         self._on_accepted = on_accepted
-        self._queues: dict[Address, _Queue] = {}
+        self._queues: dict[Address, _SubmitQueue] = {}
         self._stopped = False
         with self._lock:
-            budget.claims.add(self._needs_budget)
+            limiter.senders.add(self._has_submit_waiting)
 
     def stop(self) -> None:
         self._stopped = True
-        self._budget.claims.discard(self._needs_budget)
+        self._limiter.senders.discard(self._has_submit_waiting)
 
     def add(self, call: Call) -> None:
-        queue = self._queues.setdefault(call.address, _Queue(time.monotonic() + _GATHERING))
-        queue.calls[call] = None
+        new_queue = _SubmitQueue(ready_at=time.monotonic() + _BATCHING_DELAY)
+        self._queues.setdefault(call.address, new_queue).calls[call] = None
 
     def withdraw(self, call: Call) -> None:
         queue = self._queues[call.address]
@@ -73,17 +61,17 @@ class Sender:
 
     def run(self) -> None:
         while batch := self._next_batch():
-            ids, refusal = None, None
+            ids, failure = None, None
             try:
                 ids = self._request(batch)
             except Exception as error:
-                refusal = as_refusal(error)
+                failure = as_request_error(error)
             with self._lock:
-                self._budget.common.end()
-                self._settle(batch, ids, refusal)
+                self._limiter.common.end()
+                self._record_response(batch, ids, failure)
                 self._lock.notify_all()
 
-    def _needs_budget(self) -> bool:
+    def _has_submit_waiting(self) -> bool:
         return any(not queue.failures for queue in self._queues.values())
 
     def _next_batch(self) -> list[Call]:
@@ -91,9 +79,9 @@ class Sender:
             while not self._stopped:
                 now = time.monotonic()
                 first = min((queue.ready_at for queue in self._queues.values()), default=math.inf)
-                due = max(first, self._budget.common.ready_at)
+                due = max(first, self._limiter.common.ready_at)
                 if due <= now:
-                    self._budget.common.begin()
+                    self._limiter.common.begin()
                     ready = (queue for queue in self._queues.values() if queue.ready_at <= now)
                     return _take(min(ready, key=lambda queue: next(iter(queue.calls)).made_at))
                 self._lock.wait(None if due == math.inf else due - now)
@@ -102,45 +90,47 @@ class Sender:
     def _request(self, batch: list[Call]) -> list[str] | None:
         """The new tasks' ids, or None if this turn went on registering the function."""
         address = batch[0].address
-        if function_id := address.function_id or self._registration.function_id:
+        if function_id := address.function_id or self._service.account.function_id:
             return self._service.submit(address, function_id, (call.argument() for call in batch))
-        self._registration.function_id = self._service.register()
+        self._service.register()
         return None
 
-    def _settle(self, batch: list[Call], ids: list[str] | None, refusal: Refusal | None) -> None:
+    def _record_response(
+        self, batch: list[Call], ids: list[str] | None, error: RequestError | None
+    ) -> None:
         queue = self._queues[batch[0].address]
         for call in batch:
-            call.leaving = False
-        if refusal:
-            self._step_aside(queue, refusal)
+            call.sending = False
+        if error:
+            self._back_off(queue, error)
             return
-        queue.failures = Failures()
+        queue.failures = FailureCount()
         for call, task_id in zip(batch, ids or (), strict=False):
             self.withdraw(call)
             call.accepted(task_id)
             self._on_accepted(call)
 
-    def _step_aside(self, queue: _Queue, refusal: Refusal) -> None:
-        is_hopeless = queue.failures.add(refusal)
-        backoff = self._budget.backoff(len(queue.failures))
+    def _back_off(self, queue: _SubmitQueue, error: RequestError) -> None:
+        gives_up = queue.failures.add(error)
+        backoff = self._limiter.backoff(len(queue.failures))
         queue.ready_at = time.monotonic() + backoff
-        if refusal.pause is not None:
-            self._budget.pause(max(refusal.pause, backoff))
+        if error.pause is not None:
+            self._limiter.pause(max(error.pause, backoff))
         for call in list(queue.calls):
-            if not is_hopeless:
-                call.note(trouble=f"trying again: {refusal}")
-            else:  # Those behind the batch would meet the same end.
+            if not gives_up:
+                call.note(obstacle=f"trying again: {error}")
+            else:  # Those behind the batch would fail in the same way.
                 self.withdraw(call)
-                call.end(Fault("error", str(refusal)))
+                call.end(CallError("error", str(error)))
 
 
-def _take(queue: _Queue) -> list[Call]:
+def _take(queue: _SubmitQueue) -> list[Call]:
     batch: list[Call] = []
     size = 0
     for call in queue.calls:
         size += call.size
         if batch and size > limits.SUBMIT_BYTES:
             break
-        call.leaving = True
+        call.sending = True
         batch.append(call)
     return batch

@@ -1,7 +1,7 @@
 """The four requests that flox makes of the Globus Compute service. Each is exactly one request.
 
-The SDK's `Client` is used only to log in. Its own methods retry in secret, which would break the
-budget; prompt for a login in any thread; unpickle results; and keep every one of them for ever.
+The SDK's `Client` is used only to log in. Its own methods retry silently, which would break the
+rate limit; prompt for a login in any thread; unpickle results; and keep every result for ever.
 """
 
 from __future__ import annotations
@@ -20,10 +20,11 @@ from globus_sdk import AuthAPIError, ComputeClientV2, ComputeClientV3, GlobusAPI
 from globus_sdk.gare import GlobusAuthorizationParameters, to_gare
 from globus_sdk.transport import RetryConfig
 
-from flox.backends.globus import function, limits
+from flox.backends.globus import limits
 from flox.backends.globus.calls import Address
-from flox.backends.globus.login import log_in
-from flox.backends.globus.refusals import TRIES, Refusal
+from flox.backends.globus.service import function
+from flox.backends.globus.service.errors import TRIES, RequestError
+from flox.backends.globus.service.login import log_in
 from flox.core.version import __version__
 
 _LONGEST_PAUSE = 60.0
@@ -38,17 +39,21 @@ _ADVICE = {
 }
 
 
-class Service:
-    """Raises `Refusal` when a request fails. One thread may submit while another polls."""
+class Account:
+    """What is kept of one login from one connection to the next."""
 
-    def __init__(
-        self,
-        client: globus_compute_sdk.Client | None,
-        demanded_login: GlobusAuthorizationParameters | None = None,
-    ) -> None:
-        self.url, authorizer = log_in(client, demanded_login)
-        #: What the service wants of the next login, if it found this one lacking.
-        self.demanded_login: GlobusAuthorizationParameters | None = None
+    #: The id of the function that this process registered, once it has.
+    function_id: str | None = None
+    #: What the service wants of the next login, if it found the last one lacking.
+    demanded_login: GlobusAuthorizationParameters | None = None
+
+
+class ServiceAPI:
+    """The service's web API. Raises `RequestError`. One thread may submit while another polls."""
+
+    def __init__(self, client: globus_compute_sdk.Client | None, account: Account) -> None:
+        self.url, authorizer = log_in(client, account.demanded_login)
+        self.account, account.demanded_login = account, None
         shared: dict[str, Any] = {
             "base_url": self.url,
             "authorizer": authorizer,
@@ -71,8 +76,9 @@ class Service:
             serialized=False,
         )
         body = registration.to_dict()  # type: ignore[no-untyped-call]
-        with self._explaining():
-            return str(self._v3.register_function(body)["function_uuid"])
+        with self._translating_errors():
+            self.account.function_id = str(self._v3.register_function(body)["function_uuid"])
+        return self.account.function_id
 
     def submit(
         self, address: Address, function_id: str, arguments: Iterable[dict[str, Any]]
@@ -87,15 +93,15 @@ class Service:
         )
         for argument in arguments:
             batch.add(function_id, (argument,))
-        with self._explaining():
+        with self._translating_errors():
             (ids,) = self._v3.submit(address.endpoint_id, batch.prepare())["tasks"].values()
         if len(ids) != len(batch):
-            raise Refusal(f"the Globus service took {len(ids)} of {len(batch)} tasks")
+            raise RequestError(f"the Globus service took {len(ids)} of {len(batch)} tasks")
         return list(map(str, ids))
 
     def reports(self, task_ids: list[str]) -> dict[str, dict[str, Any]]:
         """The report of each task that the service lists, without the fields that are null."""
-        with self._explaining():
+        with self._translating_errors():
             listed = self._v2.get_task_batch(task_ids)["results"]
         return {
             task_id: {field: value for field, value in report.items() if value is not None}
@@ -104,7 +110,7 @@ class Service:
         }
 
     def is_offline(self, endpoint_id: str) -> bool:
-        with self._explaining():
+        with self._translating_errors():
             return bool(self._v2.get_endpoint_status(endpoint_id)["status"] == "offline")
 
     def close(self) -> None:
@@ -112,19 +118,21 @@ class Service:
         self._v3.close()
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except NetworkError as error:
             cause = type(error.underlying_exception).__name__
             # A network that worked in this run is likely to come back, as when a laptop wakes.
             tries = limits.LONGEST_OUTAGE if self._has_answered else TRIES
-            raise Refusal(f"the Globus service cannot be reached ({cause})", tries=tries) from None
+            raise RequestError(
+                f"the Globus service cannot be reached ({cause})", tries=tries
+            ) from None
         except GlobusAPIError as error:
-            raise self._refusal(error) from None
+            raise self._request_error(error) from None
         self._has_answered = True
 
-    def _refusal(self, error: GlobusAPIError) -> Refusal:
+    def _request_error(self, error: GlobusAPIError) -> RequestError:
         status = error.http_status
         body = error.raw_json if isinstance(error.raw_json, dict) else {}
         message = str(body.get("reason") or error.message or error.http_reason)[:500]
@@ -133,19 +141,21 @@ class Service:
             asked = error.headers.get("Retry-After", "")
             pause = min(float(asked), _LONGEST_PAUSE) if asked.isdecimal() else 0.0
             reason = f"the Globus service has too many requests from this identity ({said})"
-            return Refusal(reason, tries=TRIES, pause=pause)
+            return RequestError(reason, tries=TRIES, pause=pause)
         if status >= 500 or status == 408 or error.code == "RESOURCE_CONFLICT":
-            return Refusal(f"the Globus service is failing ({said})", tries=TRIES)
+            return RequestError(f"the Globus service is failing ({said})", tries=TRIES)
         if requirements := to_gare(error):
-            self.demanded_login = requirements.authorization_parameters
+            self.account.demanded_login = requirements.authorization_parameters
         if requirements or status == 401 or isinstance(error, AuthAPIError):
             # A 401 makes the authorizer drop its token, so the next try may have a good one.
             reason = f"the Globus login has expired or falls short. Run again to log in ({said})"
-            return Refusal(reason, tries=3, of_login=True)
-        return Refusal(f"{_ADVICE.get(error.code or '', 'the Globus service refused')} ({said})")
+            return RequestError(reason, tries=3, of_login=True)
+        return RequestError(
+            f"{_ADVICE.get(error.code or '', 'the Globus service refused')} ({said})"
+        )
 
 
 def register_function() -> str:
     """Log in and register the function, outside any run."""
-    with closing(Service(None)) as service:
+    with closing(ServiceAPI(None, Account())) as service:
         return service.register()

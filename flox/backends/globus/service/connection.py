@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from flox.backends.globus import limits
-from flox.backends.globus.budget import budget_of
-from flox.backends.globus.calls import Address, Answer, Call, Fault, Waiter
-from flox.backends.globus.poller import Poller
-from flox.backends.globus.sender import Registration, Sender
+from flox.backends.globus.calls import Address, Call, CallError, CallResult, Waiter
+from flox.backends.globus.service.poller import Poller
+from flox.backends.globus.service.rate_limit import limiter_of
+from flox.backends.globus.service.sender import Sender
 from flox.backends.globus.site import Site
 from flox.core.errors import BackendError
 from flox.workers.scratch import Scratch
@@ -18,16 +18,7 @@ from flox.workers.scratch import Scratch
 if TYPE_CHECKING:
     from globus_compute_sdk import Client
 
-    from flox.backends.globus.service import Service
-
-
-class Account:
-    """What outlasts a connection."""
-
-    def __init__(self) -> None:
-        self.registration = Registration()
-        self.demanded_login: Any = None
-        self.connection: Connection | None = None
+    from flox.backends.globus.service.api import Account, ServiceAPI
 
 
 class _DefaultClient:
@@ -35,17 +26,18 @@ class _DefaultClient:
 
 
 _accounts: WeakKeyDictionary[object, Account] = WeakKeyDictionary()
+_connections: dict[Account, Connection] = {}
 _opening = threading.Lock()
 
 
 class Connection:
-    """Open while any backend holds it. Thread-safe."""
+    """The sender and poller of one login, open while any backend holds it. Thread-safe."""
 
     @classmethod
     def acquire(cls, client: Client | None) -> Connection:
-        """The connection for `client`. StartState it may ask the user to log in."""
+        """The connection for `client`. Opening it may ask the user to log in."""
         try:
-            from flox.backends.globus.service import Service
+            from flox.backends.globus.service.api import Account, ServiceAPI
         except ImportError as error:  # The SDK does not export all that a raw request needs.
             raise BackendError(
                 f"flox cannot work with this installation of globus-compute-sdk: {error}. "
@@ -55,25 +47,24 @@ class Connection:
         with _opening:
             is_new = client is not None and client not in _accounts
             account = _accounts.setdefault(client or _DefaultClient, Account())
-            if account.connection is None:
-                account.connection = cls(account, Service(client, account.demanded_login))
+            connection = _connections.get(account) or cls(ServiceAPI(client, account))
+            _connections[account] = connection
             if is_new:  # The SDK asks the service for its version as it makes a client.
-                with account.connection._lock:
-                    account.connection._budget.common.charge()
-            account.connection._holders += 1
-            return account.connection
+                with connection._lock:
+                    connection._limiter.common.charge()
+            connection._holders += 1
+            return connection
 
-    def __init__(self, account: Account, service: Service) -> None:
-        self._budget = budget = budget_of(service.url, limits.WINDOW)
-        self.window = budget.window
+    def __init__(self, service: ServiceAPI) -> None:
+        self._limiter = limiter = limiter_of(service.url, limits.WINDOW)
+        self.window = limiter.window
         self.scratch = Scratch()
-        self._account = account
         self._service = service
         self._holders = 0
         self._sites: dict[Address, Site] = {}
-        self._lock = budget.lock
-        self._poller = Poller(service, budget, self.scratch)
-        self._sender = Sender(service, budget, account.registration, self._poller.add)
+        self._lock = limiter.lock
+        self._poller = Poller(service, limiter, self.scratch)
+        self._sender = Sender(service, limiter, self._poller.add)
         self._threads = [
             threading.Thread(target=self._sender.run, name="flox-globus-sender", daemon=True),
             threading.Thread(target=self._poller.run, name="flox-globus-poller", daemon=True),
@@ -86,8 +77,7 @@ class Connection:
             self._holders -= 1
             if self._holders:
                 return
-            self._account.connection = None
-            self._account.demanded_login = self._service.demanded_login
+            del _connections[self._service.account]
         with self._lock:
             self._sender.stop()
             self._poller.stop()
@@ -110,10 +100,10 @@ class Connection:
             self._lock.notify_all()
 
     def send_and_forget(self, call: Call, *, patience: float) -> None:
-        """Try once, and wait for that for `patience` seconds at most."""
+        """Try once to submit a call, and wait for that for `patience` seconds at most."""
         with self._lock:
             self.send(call)
-            self._lock.wait_for(lambda: call.id or call.result or call.trouble, patience)
+            self._lock.wait_for(lambda: call.id or call.result or call.obstacle, patience)
             self.leave(call)
 
     def adopt(self, call: Call, task_id: str, waiter: Waiter) -> None:
@@ -125,7 +115,7 @@ class Connection:
             self._lock.notify_all()
 
     def join(self, call: Call, waiter: Waiter) -> bool:
-        """Wait for another's call too, if it is still under way and wanted."""
+        """Wait for another task's call too. Return False if it has ended or is not wanted."""
         with self._lock:
             if joined := call.result is None and call.wanted:
                 call.waiters.add(waiter)
@@ -135,11 +125,11 @@ class Connection:
         """Stop waiting for a call. If nobody else does, it is not sent, or no longer polled."""
         with self._lock:
             call.waiters -= {waiter}
-            if call.waiters or call.leaving:
+            if call.waiters or call.sending:
                 return
             if call.result is None:
                 (self._poller if call.id else self._sender).withdraw(call)
-                call.end(Fault("aborted", "the controller gave the task up"))
+                call.end(CallError("aborted", "the controller gave the task up"))
                 self._lock.notify_all()
-            elif isinstance(call.result, Answer) and call.result.data:
+            elif isinstance(call.result, CallResult) and call.result.data:
                 call.result.data.discard()

@@ -1,4 +1,4 @@
-"""An update's way back: in the task's result, in pieces from a cache, or by a store."""
+"""Fetching an update: from the task's result, in pieces from a cache, or from a store."""
 
 from __future__ import annotations
 
@@ -9,19 +9,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
+from flox.backends.base import Task
 from flox.backends.globus import limits
-from flox.backends.globus.calls import SMALL_ANSWER_BYTES, Answer, Call, Fault
-from flox.backends.globus.connection import Connection
-from flox.backends.globus.escort import Escort
+from flox.backends.globus.calls import SMALL_ANSWER_BYTES, Call, CallError, CallResult
 from flox.backends.globus.site import Site
-from flox.core.messages import Request
+from flox.backends.globus.tasks.monitor import CallMonitor
 from flox.transfer.encoded import EncodedWeights
 from flox.transfer.store import Store
+from flox.workers.scratch import Scratch
 
 
-def unshared_folder(answer: Answer, what: str) -> Fault:
+def unshared_folder(answer: CallResult, what: str) -> CallError:
     folder, host = (str(answer.fields.get(key))[:300] for key in ("folder", "host"))
-    return Fault(
+    return CallError(
         "error",
         f"{what} in {folder}, but a worker on {host} does not find them there. The endpoint's "
         "workers must share that folder: set its state_dir to one that they do, or give the "
@@ -29,20 +29,15 @@ def unshared_folder(answer: Answer, what: str) -> Fault:
     )
 
 
-class Pickup:
-    """Where one call leaves its update, and the fetching of it. What it says is not trusted."""
+class UpdateDownload:
+    """Tells one call where to leave its update, and fetches it. The endpoint is not trusted."""
 
     def __init__(
-        self,
-        connection: Connection,
-        site: Site,
-        store: Store | None,
-        request: Request,
-        model_bytes: int,
-        name: str | None = None,
+        self, task: Task, scratch: Scratch, site: Site, store: Store | None, name: str | None
     ) -> None:
+        request, model_bytes = task.request, task.update_size
         self.name = name or f"{request.run_id}-update-{os.urandom(8).hex()}"
-        self._scratch = connection.scratch
+        self._scratch = scratch
         self._site = site
         self._store = store
         self._state_dir = request.state_dir
@@ -50,7 +45,7 @@ class Pickup:
         # Room for a second set of tensors, and for a mistake that deserves a better message.
         self._max_bytes = 2 * model_bytes + 2**20
         # Whether there may be something to clean up. It is a guess until the answer has come.
-        self._left_behind = model_bytes > (0 if store else limits.PIECE_BYTES_BACK)
+        self._needs_cleanup = model_bytes > (0 if store else limits.PIECE_BYTES_BACK)
 
     @property
     def instructions(self) -> dict[str, Any]:
@@ -61,59 +56,61 @@ class Pickup:
 
     @property
     def answer_bytes(self) -> int:
-        rides_along = not self._store and self._model_bytes <= limits.PIECE_BYTES_BACK
-        return SMALL_ANSWER_BYTES + rides_along * limits.in_base64(self._model_bytes)
+        is_inline = not self._store and self._model_bytes <= limits.PIECE_BYTES_BACK
+        return SMALL_ANSWER_BYTES + is_inline * limits.in_base64(self._model_bytes)
 
-    def learn(self, answer: Answer) -> None:
-        self._left_behind = ("digest" if self._store else "pieces") in answer.fields
+    def note_leftovers(self, answer: CallResult) -> None:
+        self._needs_cleanup = ("digest" if self._store else "pieces") in answer.fields
 
-    def fetch(self, escort: Escort, answer: Answer) -> EncodedWeights | None:
+    def fetch(self, monitor: CallMonitor, answer: CallResult) -> EncodedWeights | None:
         """The update that `answer` announces, or None if it came with it and was damaged."""
-        size, digest = self._label(answer)
+        size, digest = self._size_and_digest(answer)
         if self._store:
-            escort.note("fetching the update from the store")
-            with self._new_file(size) as (file, parcel):
+            monitor.note("fetching the update from the store")
+            with self._new_file(size) as (file, encoded):
                 self._store.read(f"{self.name}-{digest}", size, digest, file)
-            escort.bytes_received += size
-            return parcel
+            monitor.bytes_received += size
+            return encoded
         if "pieces" in answer.fields:
-            with self._new_file(size) as (file, parcel):
-                self._fetch_pieces(escort, answer.fields["pieces"], size, file)
-            return parcel
+            with self._new_file(size) as (file, encoded):
+                self._fetch_pieces(monitor, answer.fields["pieces"], size, file)
+            return encoded
         if answer.data and answer.data_digest == digest and answer.data_bytes == size:
             return answer.take_data()
         return None
 
     def clean_up(self) -> None:
-        if not self._left_behind:
+        if not self._needs_cleanup:
             return
         if self._store:
             self._store.remove(self.name)
         else:
             with self._site.lock:
-                self._site.litter.add((self._state_dir, self.name))
+                self._site.stale.add((self._state_dir, self.name))
 
-    def _label(self, answer: Answer) -> tuple[int, str]:
+    def _size_and_digest(self, answer: CallResult) -> tuple[int, str]:
         size, digest = answer.fields.get("size"), answer.fields.get("digest")
         if type(size) is not int or size <= 0 or not _is_digest(digest):
-            raise Fault("rejected", "the result came without weights")
+            raise CallError("rejected", "the result came without weights")
         if size > self._max_bytes:
-            raise Fault(
+            raise CallError(
                 "rejected",
                 f"the update has {size:,} bytes, but the model has only {self._model_bytes:,}",
             )
         return size, str(digest)
 
-    def _fetch_pieces(self, escort: Escort, digests: object, size: int, file: BinaryIO) -> None:
+    def _fetch_pieces(
+        self, monitor: CallMonitor, digests: object, size: int, file: BinaryIO
+    ) -> None:
         step = limits.PIECE_BYTES_BACK
         count = math.ceil(size / step)
         if not (type(digests) is list and len(digests) == count and all(map(_is_digest, digests))):
-            raise Fault("rejected", "the update's list of pieces is malformed")
+            raise CallError("rejected", "the update's list of pieces is malformed")
         wanted = {number * step: digest for number, digest in enumerate(digests)}
         for _ in range(limits.TRANSFER_TRIES):
-            gets = {start: escort.send(self._get(digest)) for start, digest in wanted.items()}
+            gets = {start: monitor.send(self._get(digest)) for start, digest in wanted.items()}
             for start, get in gets.items():
-                answer = escort.answer(get, "fetching the update")
+                answer = monitor.wait_for(get, "fetching the update")
                 is_whole = answer.data_bytes == min(step, size - start)
                 if answer.data and is_whole and answer.data_digest == wanted[start]:
                     file.seek(start)
@@ -123,13 +120,13 @@ class Pickup:
                     del wanted[start]
                 else:
                     failed = answer
-                escort.check_not_aborted()
+                monitor.raise_if_aborted()
             if not wanted:
                 return
         if "folder" in failed.fields:
             raise unshared_folder(failed, "the pieces of the update were left")
         tries = limits.TRANSFER_TRIES
-        raise Fault("error", f"a piece of the update arrived short or corrupt {tries} times")
+        raise CallError("error", f"a piece of the update arrived short or corrupt {tries} times")
 
     def _get(self, digest: str) -> Call:
         message = {"op": "get", "state_dir": self._state_dir, "name": self.name, "digest": digest}
@@ -137,12 +134,12 @@ class Pickup:
 
     @contextmanager
     def _new_file(self, size: int) -> Iterator[tuple[BinaryIO, EncodedWeights]]:
-        parcel = self._scratch.allocate(size)
+        encoded = self._scratch.allocate(size)
         try:
-            with parcel.file("r+b") as file:
-                yield file, parcel
+            with encoded.file("r+b") as file:
+                yield file, encoded
         except BaseException as error:
-            parcel.discard()
+            encoded.discard()
             if isinstance(error, OSError):
                 raise self._scratch.disk_error(error) from error
             raise

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from flox.backends.globus import limits
 
 
-class Allowance:
-    """At most `count` requests in any `seconds`. The budget's lock guards it."""
+class RequestQuota:
+    """A quota of `count` requests in any `seconds`. The limiter's lock guards it."""
 
     def __init__(self, count: int, seconds: float) -> None:
         self._seconds = seconds
@@ -27,7 +27,7 @@ class Allowance:
         heapq.heappop(self._free_at)
 
     def end(self) -> None:
-        """Count from the reply: the service may have counted the request at any time up to it."""
+        """Count a request from its reply: the service may count it at any time until then."""
         heapq.heappush(self._free_at, time.monotonic() + self._seconds)
 
     def charge(self) -> None:
@@ -40,7 +40,7 @@ class Allowance:
         self._free_at = sorted(max(free_at, until) for free_at in self._free_at)
 
 
-class Budget:
+class RateLimiter:
     """The service's rate limit, in two parts.
 
     `common` may be spent in a burst, and submits come first. `polls` is spread evenly, so that
@@ -49,29 +49,29 @@ class Budget:
 
     def __init__(self, window: float) -> None:
         self.window = window
-        #: Guards the budget, and the queues and calls of every connection that draws on it.
+        #: Guards the limiter, and the queues and calls of every connection that draws on it.
         self.lock = threading.Condition()
         #: Each says whether one connection has a submit waiting.
-        self.claims: set[Callable[[], bool]] = set()
-        self.common = Allowance(limits.REQUESTS - limits.RESERVED_FOR_POLLS, self.window)
-        self.polls = Allowance(1, self.window / limits.RESERVED_FOR_POLLS)
+        self.senders: set[Callable[[], bool]] = set()
+        self.common = RequestQuota(limits.REQUESTS - limits.RESERVED_FOR_POLLS, self.window)
+        self.polls = RequestQuota(1, self.window / limits.RESERVED_FOR_POLLS)
 
     @property
     def spare_at(self) -> float:
         """When a request other than a submit may draw on `common`."""
-        return math.inf if any(claim() for claim in self.claims) else self.common.ready_at
+        return math.inf if any(waits() for waits in self.senders) else self.common.ready_at
 
     def backoff(self, failures: int) -> float:
         """The seconds to wait after so many failures in a row."""
         return self.window * min(1.0, 0.025 * 2.0 ** min(failures, 10))
 
     def pause(self, seconds: float) -> None:
-        """The service said 429 all the same: another program uses this identity."""
-        for allowance in (self.common, self.polls):
-            allowance.pause(time.monotonic() + seconds)
+        """Send nothing for a while, after a 429: another program uses this identity."""
+        for quota in (self.common, self.polls):
+            quota.pause(time.monotonic() + seconds)
 
 
 @functools.cache
-def budget_of(service_url: str, window: float) -> Budget:
-    """One for the whole process: the service counts across runs, and across a user's clients."""
-    return Budget(window)
+def limiter_of(service_url: str, window: float) -> RateLimiter:
+    """The process's one limiter: the service counts across runs, and across a user's clients."""
+    return RateLimiter(window)

@@ -1,4 +1,4 @@
-"""A model's way to an endpoint, when it does not ride in the task: in pieces, or by a store."""
+"""Sending a model that does not go in the task itself: in pieces, or through a store."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from contextlib import AbstractContextManager, closing, contextmanager, nullcont
 from typing import Any
 
 from flox.backends.globus import limits
-from flox.backends.globus.calls import Answer, Call, Fault
-from flox.backends.globus.connection import Connection
-from flox.backends.globus.escort import Escort
+from flox.backends.globus.calls import Call, CallError, CallResult
+from flox.backends.globus.service.connection import Connection
 from flox.backends.globus.site import Site
+from flox.backends.globus.tasks.monitor import CallMonitor
 from flox.core.atomic import Bytes
 from flox.core.encoding import checksum
 from flox.core.messages import Request
@@ -21,7 +21,7 @@ from flox.transfer.store import Store
 
 
 def model_name(request: Request, model: Broadcast) -> str:
-    """The same in a resumed run, which so cleans up after the killed one.
+    """The model's name in a cache or store. A resumed run gets the same, and so can clean up.
 
     It holds the round that made the model: a round evaluates its own, and trains the last one's.
     So a model that a round left unchanged has a new name, which the old one's clean-up spares.
@@ -30,7 +30,7 @@ def model_name(request: Request, model: Broadcast) -> str:
     return f"{request.run_id}-{made_in}-{model.digest[:16]}"
 
 
-def upload(store: Store, request: Request, model: Broadcast) -> dict[str, Any]:
+def upload_to_store(store: Store, request: Request, model: Broadcast) -> dict[str, Any]:
     """Put the model in the store until its round ends. Return where a task finds it."""
 
     def stage() -> AbstractContextManager[dict[str, Any]]:
@@ -50,21 +50,21 @@ def stored(store: Store, name: str, chunks: list[Bytes]) -> Iterator[dict[str, A
         store.remove(name)
 
 
-class Shipment:
+class PieceUpload:
     """The pieces of one model for one site, shared by all the tasks that go there in a round."""
 
     @classmethod
     @contextmanager
     def of(
         cls, connection: Connection, site: Site, request: Request, model: Broadcast
-    ) -> Iterator[Shipment]:
-        """Held for the length of a task."""
-        shipment = model.staged(site, lambda: closing(cls(connection, site, request, model)))
-        shipment._hold()
+    ) -> Iterator[PieceUpload]:
+        """The model's upload to `site`, which is held for the length of a task."""
+        upload = model.staged(site, lambda: closing(cls(connection, site, request, model)))
+        upload._hold()
         try:
-            yield shipment
+            yield upload
         finally:
-            shipment._release()
+            upload._release()
 
     def __init__(
         self, connection: Connection, site: Site, request: Request, model: Broadcast
@@ -74,9 +74,11 @@ class Shipment:
         # Sites may share a home folder, and one must not drop what another still needs.
         name = f"{model_name(request, model)}-{checksum([ascii(site.address).encode()])[:8]}"
         self._place = {"state_dir": request.state_dir, "name": name}
-        self._as_litter = request.state_dir, name
+        self._cache_key = request.state_dir, name
         self._pieces = cut(model.chunks, limits.PIECE_BYTES_OUT)
-        self._digests = model.staged(Shipment, lambda: nullcontext([*map(checksum, self._pieces)]))
+        self._digests = model.staged(
+            PieceUpload, lambda: nullcontext([*map(checksum, self._pieces)])
+        )
         self._puts: dict[int, Call] = {}
         self._holders = 0
         self._lock = threading.Lock()
@@ -86,65 +88,65 @@ class Shipment:
         """Where a task finds the model."""
         return {**self._place, "pieces": self._digests, "patience": limits.PIECE_PATIENCE}
 
-    def dispatch(self, escort: Escort) -> dict[int, Call]:
+    def send_pieces(self, monitor: CallMonitor) -> dict[int, Call]:
         """Queue the pieces that have not gone yet. Return the call that carries each.
 
         Nobody waits for them. The task goes right behind, and says if one is missing.
         """
         with self._lock:
-            escort.check_not_aborted()
+            monitor.raise_if_aborted()
             for number in range(len(self._pieces)):
-                if number not in self._puts or isinstance(self._puts[number].result, Fault):
+                if number not in self._puts or isinstance(self._puts[number].result, CallError):
                     self._connection.send(put := self._new_put(number))
-                    escort.bytes_sent += put.size
+                    monitor.bytes_sent += put.size
             return dict(self._puts)
 
-    def mend(self, escort: Escort, missing: list[object], before: dict[int, Call]) -> bool:
+    def resend(self, monitor: CallMonitor, missing: list[object], before: dict[int, Call]) -> bool:
         """Send pieces again, unless another task has since `before`. Return whether all arrived."""
         with self._lock:
-            escort.check_not_aborted()
+            monitor.raise_if_aborted()
             puts = []
             for number, put in self._puts.items():
                 if number not in missing:
                     continue
                 if put is before[number]:
-                    puts.append(escort.send(self._new_put(number)))
-                elif escort.join(put) or isinstance(put.result, Answer):
+                    puts.append(monitor.send(self._new_put(number)))
+                elif monitor.join(put) or isinstance(put.result, CallResult):
                     puts.append(put)
-        answers = [escort.answer(put, "sending the model again") for put in puts]
+        answers = [monitor.wait_for(put, "sending the model again") for put in puts]
         return all(answer.fields.get("kept") for answer in answers)
 
     def close(self) -> None:
         with self._lock:
             self._pieces = []  # A task that never ends keeps this object, but not the model.
-        self._recall()
+        self._evict()
 
     def _hold(self) -> None:
-        """Take the place of idle models. In asynchronous rounds, other sites keep those open."""
+        """Evict the site's idle models. In asynchronous rounds, other sites keep those open."""
         with self._site.lock:
             self._holders += 1
             idle = list(self._site.idle_models)
-        for recall in idle:
-            recall()
+        for evict in idle:
+            evict()
         with self._lock, self._site.lock:
             if self._pieces:
-                self._site.litter.discard(self._as_litter)
+                self._site.stale.discard(self._cache_key)
 
     def _release(self) -> None:
         with self._lock, self._site.lock:
             self._holders -= 1
             if self._pieces and not self._holders:
-                self._site.idle_models.add(self._recall)
+                self._site.idle_models.add(self._evict)
 
-    def _recall(self) -> None:
+    def _evict(self) -> None:
         """Have the site drop the pieces, unless a task needs them. A later one sends them anew."""
         with self._lock, self._site.lock:
-            self._site.idle_models.discard(self._recall)
+            self._site.idle_models.discard(self._evict)
             if self._pieces and self._holders:
                 return
             while self._puts:
                 self._connection.leave(self._puts.popitem()[1])
-            self._site.litter.add(self._as_litter)
+            self._site.stale.add(self._cache_key)
 
     def _new_put(self, number: int) -> Call:
         message = {"op": "put", **self._place, "digest": self._digests[number]}

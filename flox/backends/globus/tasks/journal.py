@@ -89,14 +89,14 @@ class Journal:
 
 
 def make_folder(task: Task) -> None:
-    """Entries never make it, or a late one would bring back the journal of a finished round."""
+    """Make the journal's folder. If entries did, a late one would revive a finished round's."""
     if task.journal and task.model:
         with suppress(OSError):
             (task.journal / FORMAT_FOLDER).mkdir(parents=True, exist_ok=True)
 
 
 def _copy(source: BinaryIO, target: BinaryIO) -> str:
-    """Return the checksum of what was copied."""
+    """Copy a file, and return its checksum."""
     digest = hashlib.sha256()
     while block := source.read(2**18):
         digest.update(block)

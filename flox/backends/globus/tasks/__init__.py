@@ -1,0 +1,1 @@
+"""Running one task as calls of the registered function, and moving its weights each way."""

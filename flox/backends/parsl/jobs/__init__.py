@@ -1,0 +1,1 @@
+"""The scheduler's jobs: their scripts, and submitting, following and cancelling them."""
