@@ -22,7 +22,7 @@ _ENCODING = ("ProtoRecordDict", "recorddict_from_proto", "recorddict_to_proto")
 
 
 def argument_kind(client_fn: Callable[..., Any]) -> Literal["config", "context", "cid"] | None:
-    """What `client_fn` takes, told as Flower tells it: by the parameter's name or annotation."""
+    """What `client_fn` takes, judged as Flower does: by the parameter's name or annotation."""
     if type(client_fn).__name__ == "ClientApp":
         raise SettingsError("client_fn is a ClientApp: pass the client_fn that it was made from")
     signature = inspect.signature(client_fn)

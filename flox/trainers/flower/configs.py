@@ -37,7 +37,7 @@ def with_flower_names(config: Config) -> Config:
 
 
 def scalar_config(config: Config) -> Config:
-    """`with_flower_names`, in numbers, booleans and text alone."""
+    """The config with Flower's names, flattened to numbers, booleans and text."""
     return dict(_flattened(with_flower_names(config)))
 
 

@@ -101,7 +101,7 @@ def logits_of(output: Any) -> Any:
 
 
 def is_in_outer_graph(tensor: Any) -> bool:
-    """False for a tensor that was made inside a loop or a branch of the graph being traced."""
+    """Whether `tensor` can be used here, which one made inside a loop or a branch cannot."""
     return not tf.is_symbolic_tensor(tensor) or tensor.graph is tf.compat.v1.get_default_graph()
 
 
@@ -129,7 +129,7 @@ def _sizes(tensor: Any) -> list[int | None]:
 
 
 def _forget_global_seed() -> None:
-    """A graph keeps the seed that it was traced under, and `tf.random` would repeat each task."""
+    """Clear TensorFlow's seed, which a graph would keep, so that `tf.random` does not repeat."""
     tf.random.set_seed(None)
     try:
         tf.compat.v1.get_seed(None)

@@ -24,7 +24,9 @@ _LOSS_SCALE = "keras.loss_scale."
 class ModelOptimizers:
     """A model's optimizers. All that a task changes is in variables, so one graph serves all."""
 
-    def __init__(self, model: Any, trainable: dict[str, Any], like: Correction | None) -> None:
+    def __init__(
+        self, model: Any, trainable: dict[str, Any], correction: Correction | None
+    ) -> None:
         self._trainable = list(trainable.values())
         self._main = model.optimizer
         # A model with its own train_step may have several, as a GAN does.
@@ -37,7 +39,8 @@ class ModelOptimizers:
         self._is_scheduled = not isinstance(self._main.learning_rate, keras.Variable)
         self._is_held_at_zero = False
         self._rates = [_rate_variable(optimizer) for optimizer in self._inner]
-        self.corrector = OptimizerCorrector(_inner(self._main), trainable, like) if like else None
+        owner = _inner(self._main)
+        self.corrector = correction and OptimizerCorrector(owner, trainable, correction)
         self._used: dict[int, Any] = {}
         for outer, inner in zip(self._outer, self._inner, strict=True):
             if self.corrector:
@@ -112,7 +115,7 @@ class ModelOptimizers:
 class OptimizerCorrector:
     """Adds a `Correction` to the gradients that `train_step` hands to an optimizer."""
 
-    def __init__(self, owner: Any, trainable: dict[str, Any], like: Correction) -> None:
+    def __init__(self, owner: Any, trainable: dict[str, Any], correction: Correction) -> None:
         def zeros(wanted: Callable[[str], object]) -> dict[str, Any]:
             # An optimizer's variables are reset with it, and JAX carries them through a step.
             chosen = ((name, v) for name, v in trainable.items() if wanted(name))
@@ -120,8 +123,8 @@ class OptimizerCorrector:
 
         self._names = {id(variable): name for name, variable in trainable.items()}
         self._mu = owner.add_variable((), name="mu")
-        self._start = zeros(lambda name: like.mu)
-        self._offsets, self._sums = (zeros(like.offsets.__contains__) for _ in range(2))
+        self._start = zeros(lambda name: correction.mu)
+        self._offsets, self._sums = (zeros(correction.offsets.__contains__) for _ in range(2))
 
     def begin(self, correction: Correction, weights: Weights) -> None:
         self._mu.assign(correction.mu)

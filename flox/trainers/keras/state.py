@@ -14,7 +14,7 @@ from flox.trainers.keras import models
 
 
 class ExtraState:
-    """A model's seeds, its recurrent layers' states, and any other variable that is no weight."""
+    """A model's seeds, its recurrent layers' states, and other variables that are not weights."""
 
     def __init__(self, model: Any) -> None:
         self._model = model

@@ -59,6 +59,7 @@ class KerasTrainer(Trainer):
                 "each endpoint builds its own"
             )
         self.model_fn = resolved("model_fn", model_fn)
+        # Stored runs record this attribute and its class by name, to notice a changed trainer.
         self._recipe = Recipe(self.model_fn)
 
     def initial_weights(self, seed: int) -> Weights:

@@ -34,7 +34,7 @@ def as_real(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def upcast(tensor: torch.Tensor) -> torch.Tensor:
-    """Half precision as float32, in which sums and losses keep their digits."""
+    """`tensor` as float32 if it is in half precision, in which sums would lose their digits."""
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 

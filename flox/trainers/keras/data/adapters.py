@@ -106,7 +106,7 @@ class DataAdapter(ABC):
 
 
 class ArrayAdapter(DataAdapter):
-    """`(x, y)` or `(x, y, sample_weight)`. Each part is an array, or a dict or tuple of them."""
+    """Batches of `(x, y)` or `(x, y, sample_weight)`, each an array, or a dict or tuple of them."""
 
     def __init__(self, cached: CachedModel, data: Any, config: Config) -> None:
         if not isinstance(data, tuple | list) or len(data) not in (2, 3):

@@ -1,4 +1,4 @@
-"""Making sure that a model with its own `train_step` is scored by the loss that it trains on."""
+"""Making sure that a model with a custom `train_step` is scored by the loss that it trains on."""
 
 from __future__ import annotations
 

@@ -80,7 +80,7 @@ class LossTerms:
         return self._by_output.denominators() | ({"loss": own[0]} if len(own) == 1 else {})
 
     def counts(self) -> dict[str, float]:
-        """The terms, where no single denominator can pool their sum."""
+        """Each term's total and count, if no single denominator can pool their sum."""
         terms, denominators = self._terms.result(), self._terms.denominators()
         if self.is_by_rows or "penalty" not in terms:
             return {}

@@ -1,4 +1,4 @@
-"""Metrics that are no means, such as AUC or F1Score, pooled from their summed variables.
+"""Pooling metrics that are not means, such as AUC or F1Score, from their summed variables.
 
 An endpoint sends the variables as counts. The controller puts the sums into its own copy of the
 metric, and asks that for the result.
@@ -72,7 +72,7 @@ def is_defined(metric: Any) -> bool:
 
 
 def state_counts(key: str, name: str, metric: Any) -> dict[str, float]:
-    """The counts for one metric, which is reset."""
+    """One metric's variables as counts to send. It resets the metric."""
     state = take_state(metric)
     counts: dict[str, float] = {f"{_PREFIX}{_SENT}{key}/{name}": 1}
     if not all(np.isfinite(values).all() for values in state):

@@ -117,7 +117,7 @@ class ScoreTotals:
             self._check = PoolingCheck(cached.model, cached.metrics, with_x=with_x, most_rows=most)
 
     def _take_states(self) -> list[tuple[set[str], dict[str, float]]]:
-        """For each logged metric that is no mean: its names in the logs, and its counts."""
+        """The names in the logs, and the counts, of each logged metric that is not a mean."""
         metrics, states = self._cached.metrics, []
         names = {id(metric): name for name, metric in metrics.named}
         names |= {id(found[0]): name for name, found in self._aliases.items() if found}

@@ -1,1 +1,1 @@
-"""Losses and metrics that do not depend on batch size, or on how rows are dealt to endpoints."""
+"""Losses and metrics that depend neither on the batch size nor on the split among endpoints."""

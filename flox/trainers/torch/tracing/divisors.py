@@ -56,7 +56,7 @@ class DivisorTracker:
             self._unguarded[id(number)] = number, tensors[0]
 
     def of(self, number: Any) -> dict[str, float]:
-        """The divisor under its kind, else NaN, so that a total shows if any batch had none."""
+        """The divisor of `number` under its kind, or NaN, which shows in a total over batches."""
         divisors = dict.fromkeys(DIVISOR_KINDS, math.nan)
         if known := self._known.get(id(number)):
             divisor = abs(known.divisor())

@@ -36,7 +36,7 @@ class BroadcastError(Exception):
         super().__init__(f"outputs shaped {list(outputs)} with targets shaped {list(targets)}")
 
 
-class _Lineage(enum.Flag):
+class _Provenance(enum.Flag):
     """What a tensor was computed from."""
 
     PARAMETERS = enum.auto()
@@ -69,9 +69,9 @@ class LossTracer(TorchFunctionMode):  # type: ignore[misc]
         """
         self._origins = WeakIdKeyDictionary()
         self._targets = targets if isinstance(targets, torch.Tensor) else None
-        self._mark(tensors_in(targets), _Lineage.TARGETS)
-        self._mark(tensors_in(first), _Lineage.OUTPUTS if model is None else _Lineage.TARGETS)
-        self._mark(() if model is None else model.parameters(), _Lineage.PARAMETERS)
+        self._mark(tensors_in(targets), _Provenance.TARGETS)
+        self._mark(tensors_in(first), _Provenance.OUTPUTS if model is None else _Provenance.TARGETS)
+        self._mark(() if model is None else model.parameters(), _Provenance.PARAMETERS)
 
     def __torch_function__(
         self,
@@ -106,7 +106,7 @@ class LossTracer(TorchFunctionMode):  # type: ignore[misc]
             self.divisors.observe(_name_of(func), args, result)
         return result
 
-    def _mark(self, tensors: Iterable[torch.Tensor], origin: _Lineage) -> None:
+    def _mark(self, tensors: Iterable[torch.Tensor], origin: _Provenance) -> None:
         assert self._origins is not None
         for tensor in tensors:
             self._origins[tensor] = self._origins.get(tensor, origin) | origin
@@ -117,24 +117,26 @@ class LossTracer(TorchFunctionMode):  # type: ignore[misc]
         assert self._origins is not None
         origins = [self._origins.get(arg) if torch.is_tensor(arg) else None for arg in args]
         aligned = list(args)
-        if _Lineage.OUTPUTS in origins:
-            shape = args[origins.index(_Lineage.OUTPUTS)].shape
+        if _Provenance.OUTPUTS in origins:
+            shape = args[origins.index(_Provenance.OUTPUTS)].shape
             for place, origin in enumerate(origins):
-                if origin is _Lineage.TARGETS and applies(shape, args[place].shape):
+                if origin is _Provenance.TARGETS and applies(shape, args[place].shape):
                     aligned[place] = args[place].reshape(shape)
                     self._mark([aligned[place]], origin)
         return aligned
 
-    def _inspect(self, func: object, name: str, operands: list[torch.Tensor]) -> _Lineage:
+    def _inspect(self, func: object, name: str, operands: list[torch.Tensor]) -> _Provenance:
         """Raise if the call would broadcast by accident. Return the origin of its result."""
         if self._origins is None:
-            return _Lineage(0)
-        origins = [(tensor, self._origins.get(tensor, _Lineage(0))) for tensor in operands]
-        targets = [tensor for tensor, origin in origins if origin is _Lineage.TARGETS]
-        outputs = [tensor for tensor, origin in origins if origin is _Lineage.OUTPUTS]
+            return _Provenance(0)
+        origins = [(tensor, self._origins.get(tensor, _Provenance(0))) for tensor in operands]
+        targets = [tensor for tensor, origin in origins if origin is _Provenance.TARGETS]
+        outputs = [tensor for tensor, origin in origins if origin is _Provenance.OUTPUTS]
         if func in ELEMENTWISE_LOSSES:  # Its third tensor would hold weights.
             pair = [origin for _, origin in origins[:2]]
-            are_rows = _Lineage.TARGETS in pair and operands[pair.index(_Lineage.TARGETS)].ndim
+            are_rows = (
+                _Provenance.TARGETS in pair and operands[pair.index(_Provenance.TARGETS)].ndim
+            )
             if are_rows and operands[0].shape != operands[1].shape:
                 raise BroadcastError(operands[0].shape, operands[1].shape)
         elif name in _ELEMENTWISE:
@@ -149,7 +151,7 @@ class LossTracer(TorchFunctionMode):  # type: ignore[misc]
             self.shape_matters = True
         if name in ("to", "type_as", "view_as", "reshape_as", "expand_as"):
             origins = origins[:1]  # The other tensor gives only its dtype or its shape.
-        merged = _Lineage(0)
+        merged = _Provenance(0)
         for _, origin in origins:
             merged |= origin
         return merged

@@ -47,7 +47,7 @@ class GradientCorrector:
                 parameter.grad += earlier[name]
 
     def penalty(self) -> float:
-        """The term of the loss whose gradient the correction is, for a line search."""
+        """The loss term whose gradient is the correction, which a line search needs."""
         values = {name: parameter.detach() for name, parameter in self._parameters.items()}
         squares = ((values[name] - start).abs().square() for name, start in self._start.items())
         products = (as_real(values[name]) * offset for name, offset in self._offsets.items())
