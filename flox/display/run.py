@@ -1,11 +1,11 @@
-"""A run as its user gets it: a snapshot that can show itself."""
+"""`Run`, which adds frames, plots and printing to a snapshot of a run directory."""
 
 from __future__ import annotations
 
 import importlib
 from collections.abc import Iterable, Mapping
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from flox.core.errors import MissingExtraError, SettingsError
 from flox.display.cross_evaluation import CrossEvaluation
@@ -24,7 +24,14 @@ _TIMESTAMPS = [
 
 
 class Run(Snapshot):
-    """A run's model and tables at the moment when it was opened. Later rounds do not change it."""
+    """A run's model and tables at the moment when it was opened. Later rounds do not change it.
+
+    Get one from `Controller.run` or `Run.open`. `record` is the content of its run.json.
+
+    Args:
+        path: The run directory.
+        weights: The latest model. By default, it is read from the directory.
+    """
 
     def rounds_frame(self) -> DataFrame:
         """rounds.csv as a pandas frame, indexed by round."""
@@ -35,21 +42,33 @@ class Run(Snapshot):
         return _frame("tasks_frame", self.tasks, ["round", "endpoint", "status", "error"])
 
     def plot_curves(self, *metrics: str) -> Figure:
-        """A chart for each metric, such as "loss" or "test_f1". By default, loss and accuracy."""
+        """Draw a chart over the rounds for each metric.
+
+        Args:
+            *metrics: Names such as "loss" or "test_f1". By default, loss and accuracy.
+        """
         _imported("matplotlib", "plot_curves")
         from flox.display.plots import figures
 
         return figures.curves(self, metrics)
 
     def plot_timeline(self, rounds: int | Iterable[int] | None = None) -> Figure:
-        """What each endpoint did in `rounds`, such as `range(1, 6)`. By default, the last ten."""
+        """Draw what each endpoint did over time.
+
+        Args:
+            rounds: A round, or several such as `range(1, 6)`. By default, the last ten.
+        """
         _imported("matplotlib", "plot_timeline")
         from flox.display.plots import figures
 
         return figures.timeline(self, rounds)
 
     def plot_cross_site(self, metric: str | None = None) -> Figure:
-        """A heat map of the latest `Controller.cross_evaluate` in this run's directory."""
+        """Draw a heat map of the latest `Controller.cross_evaluate` in this run's directory.
+
+        Args:
+            metric: The score to show, such as "loss". By default, accuracy if there is one.
+        """
         if not (rows := self.cross_site_rows()):
             raise SettingsError(
                 f"{self.path} has no cross-site scores: call the controller's cross_evaluate first"
@@ -77,8 +96,15 @@ def plot_runs(
     *metrics: str,
     against: Literal["round", "seconds"] = "round",
 ) -> Figure:
-    """Several runs' curves, labelled with a dict's keys, or else with their folders."""
-    listed = list(runs.values() if isinstance(runs, Mapping) else _as_iterable(runs))
+    """Draw the curves of several runs, in a chart for each metric.
+
+    Args:
+        runs: The runs. They are labelled with a dict's keys, or else with their folders.
+        *metrics: Names such as "loss" or "test_f1". By default, loss and accuracy.
+        against: What the horizontal axis shows: "round", or the "seconds" that the rounds took.
+    """
+    given = runs.values() if isinstance(runs, Mapping) else runs
+    listed = list(given) if isinstance(given, Iterable) else []
     if not listed or not all(isinstance(run, Run) for run in listed):
         raise SettingsError(f"runs must be a list or a dict of flox.Run, not {runs!r:.80}")
     if against not in ("round", "seconds"):
@@ -91,10 +117,6 @@ def plot_runs(
     from flox.display.plots import figures
 
     return figures.comparison(labelled, metrics, against)
-
-
-def _as_iterable(runs: object) -> Iterable[Any]:
-    return runs if isinstance(runs, Iterable) else []
 
 
 def _frame(feature: str, rows: list[Row], least_columns: list[str]) -> DataFrame:

@@ -18,12 +18,12 @@ from flox.runs.formats import DamagedError, writing_to
 BEST_MODEL = "best.safetensors"
 # A run goes back to its newest checkpoint, or to the one before if that is damaged.
 _CHECKPOINTS_COVERED = 2
-# A round that is played again has the same number and may have another model.
-_IDENTITY = "finish_timestamp"
+# A round that is run again has the same number and may have another model.
+_ROUND_ID = "finish_timestamp"
 
 
 class BestModels:
-    """Each best model is stored with its round, and `best.safetensors` is a copy of one."""
+    """The best models of a run, each stored with its round. `best.safetensors` is a copy of one."""
 
     def __init__(self, run: Path) -> None:
         self._file = run / BEST_MODEL
@@ -52,10 +52,10 @@ class BestModels:
 
     def rewind(self, rounds: Sequence[Row]) -> set[int]:
         """Drop the models that are of none of `rounds`. Return the rounds whose model is kept."""
-        identities = {row["round"]: row.get(_IDENTITY) for row in rounds}
+        identities = {row["round"]: row.get(_ROUND_ID) for row in rounds}
         for number in self._stored.rounds():
             with suppress(DamagedError):
-                if self._stored.load(number).config[_IDENTITY] == identities.get(number):
+                if self._stored.load(number).config[_ROUND_ID] == identities.get(number):
                     continue
             with writing_to(self._file.parent):
                 self._file.unlink(missing_ok=True)
@@ -83,7 +83,7 @@ class BestModels:
             self._publish(self._stored.load_weights(stored[-1]))
 
     def _store(self, row: Row, weights: Weights) -> None:
-        self._stored.save(Checkpoint(row["round"], weights, config={_IDENTITY: row.get(_IDENTITY)}))
+        self._stored.save(Checkpoint(row["round"], weights, config={_ROUND_ID: row.get(_ROUND_ID)}))
 
     def _publish(self, weights: Weights) -> None:
         with writing_to(self._file.parent):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import hashlib
+import logging
 import os
 import re
 import shutil
@@ -19,29 +20,20 @@ from flox.core.encoding import encode
 from flox.core.errors import RunDirectoryError, WeightsError
 from flox.core.secrets import without_secrets
 from flox.core.sources import MODEL
-from flox.core.weights import (
-    Structure,
-    Weights,
-    as_weights,
-    size_in_bytes,
-    structure_of,
-)
+from flox.core.weights import Structure, Weights, as_weights, size_in_bytes, structure_of
 from flox.runs.formats import DamagedError, writing_to
-from flox.runs.manifest import (
-    MANIFEST,
-    STRATEGY,
-    check_same_structure,
-    encode_manifest,
-    read_arrays,
-    read_manifest,
-)
+from flox.runs.manifest import JSON_FIELDS, MANIFEST, STRATEGY, Manifest, check_same_structure
+
+_log = logging.getLogger(__name__)
 
 
 class Checkpoints:
-    """When to save, and what to keep.
+    """When to save checkpoints, and which to keep. The last round is always saved and kept.
 
-    `keep_total` counts round 0, the initial model, and None keeps all. The last round is always
-    saved and always kept.
+    Args:
+        every: Save after every so many rounds.
+        keep_total: How many to keep, counting round 0, the initial model. None keeps all.
+        keep_first: Whether round 0 stays when older checkpoints are deleted.
     """
 
     def __init__(
@@ -62,23 +54,33 @@ class Checkpoints:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """All that is needed to go on exactly from the end of `round`."""
+    """All that is needed to go on exactly from the end of a round.
+
+    Args:
+        round: The round that has ended. 0 stands for the initial model.
+        weights: The global model.
+        strategy_state: The strategy's arrays, such as its momentum.
+        selector_state: What the selector has learned, as JSON values.
+        schedule_state: What the schedule has learned, as JSON values.
+        endpoint_states: The version of its own state that each endpoint goes on from.
+        config: The controller's config in this round.
+    """
 
     round: int
     weights: Weights
     strategy_state: Weights = field(default_factory=dict, kw_only=True)
     selector_state: dict[str, Any] = field(default_factory=dict, kw_only=True)
     schedule_state: dict[str, Any] = field(default_factory=dict, kw_only=True)
-    #: The version of its own state that each endpoint goes on from.
     endpoint_states: dict[str, str] = field(default_factory=dict, kw_only=True)
-    #: The controller's config in this round.
     config: dict[str, Any] = field(default_factory=dict, kw_only=True)
 
 
 class CheckpointManager:
-    """Saves, lists and loads the checkpoints in `folder`, such as a run's `checkpoints/`.
+    """Saves, lists and loads the checkpoints. Only `rounds`, `save` and `load` are public.
 
-    `rounds`, `save` and `load` are public. The other methods serve the run directory.
+    Args:
+        folder: Where the checkpoints are, such as a run's `checkpoints/`.
+        keep: Which of them to keep when another is saved. By default, all.
     """
 
     def __init__(self, folder: str | os.PathLike[str], *, keep: Checkpoints | None = None) -> None:
@@ -97,39 +99,42 @@ class CheckpointManager:
         return sorted(int(name[6:]) for name in names if re.fullmatch(r"round-\d{6,}", name))
 
     def save(self, checkpoint: Checkpoint) -> None:
-        """Refuses a round that is already saved, and a model of another structure."""
+        """Save a checkpoint, which appears whole or not at all.
+
+        Args:
+            checkpoint: Its round must be new to the folder, and its model shaped like the others.
+        """
         self.refresh()
         with self.saving(checkpoint):
             pass
 
     def load(self, round: int | None = None, *, like: Weights | None = None) -> Checkpoint:
-        """The checkpoint of `round`, by default the latest, which must be shaped `like` a model."""
+        """Load a checkpoint, and verify its checksums.
+
+        Args:
+            round: A round that is saved. By default, the latest.
+            like: A model whose names, shapes and dtypes the checkpoint's must have.
+        """
         number = self._find(round)
-        manifest = self._read_manifest(number)
+        stored = Manifest(self.path(number), number)
         if like is not None:
-            check_same_structure(structure_of(like), manifest["structure"], self.path(number))
-        files = {name: read_arrays(self.path(number), name, manifest) for name in manifest["files"]}
-        return Checkpoint(
-            number,
-            files[MODEL],
-            strategy_state=files.get(STRATEGY, {}),
-            selector_state=manifest["selector_state"],
-            schedule_state=manifest["schedule_state"],
-            endpoint_states=manifest["endpoint_states"],
-            config=manifest["config"],
-        )
+            check_same_structure(structure_of(like), stored.content["structure"], stored.folder)
+        model, state = stored.read_arrays(MODEL), stored.read_arrays(STRATEGY)
+        fields = {name: stored.content[name] for name in JSON_FIELDS}
+        return Checkpoint(number, model, strategy_state=state, **fields)
 
     def load_weights(self, round: int) -> Weights:
-        """Only the model, for a strategy's state may be several times its size."""
+        """Load only the model, for a strategy's state may be several times its size."""
         number = self._find(round)
-        return read_arrays(self.path(number), MODEL, self._read_manifest(number))
+        return Manifest(self.path(number), number).read_arrays(MODEL)
 
     def refresh(self) -> None:
-        """Look at what the folder holds. Call it once before `saving`."""
+        """Read what the folder holds. Call it once before `saving`."""
         self._saved, self._newest = self.rounds(), None
         for number in reversed(self._saved):
             with suppress(DamagedError):
-                self._newest = self._read_manifest(number)["structure"], self.path(number)
+                stored = Manifest(self.path(number), number)
+                self._newest = stored.content["structure"], stored.folder
                 return
 
     @contextmanager
@@ -156,6 +161,7 @@ class CheckpointManager:
             raise
         with writing_to(self.folder):
             sync_path(self.folder)
+            _log.info("committed the checkpoint %s", self.path(number))
             bisect.insort(self._saved, number)
             self._newest = structure, self.path(number)
             for surplus in self._keep.surplus(self._saved):
@@ -177,19 +183,18 @@ class CheckpointManager:
             except OSError:
                 remove_draft(folder)
 
-    def set_aside(self, number: int) -> Path:
-        name = f"damaged-round-{number:06}-{os.urandom(2).hex()}"
-        return self.path(number).rename(self.folder / name)
+    def mark_damaged(self, number: int) -> None:
+        self.path(number).rename(self.folder / f"damaged-round-{number:06}-{os.urandom(2).hex()}")
 
     def first_trained_round(self) -> int:
         """The oldest saved round after the initial model, or 0."""
         return next(filter(None, self._saved), 0)
 
     def endpoint_states(self) -> Iterator[tuple[int, dict[str, str]]]:
-        """Those of each checkpoint that is whole enough to tell, oldest first."""
+        """The round and the state versions of each readable checkpoint, oldest first."""
         for number in self.rounds():
             with suppress(DamagedError):
-                yield number, self._read_manifest(number)["endpoint_states"]
+                yield number, Manifest(self.path(number), number).content["endpoint_states"]
 
     def _find(self, round: int | None) -> int:
         saved = self.rounds()
@@ -199,9 +204,6 @@ class CheckpointManager:
             kept = f"; it has rounds {', '.join(map(str, saved))}" if saved else ""
             raise RunDirectoryError(f"{self.folder} has no checkpoint{wanted}{kept}")
         return number
-
-    def _read_manifest(self, number: int) -> dict[str, Any]:
-        return read_manifest(self.path(number), number)
 
 
 def _write(folder: Path, checkpoint: Checkpoint, structure: Structure) -> None:
@@ -222,10 +224,8 @@ def _write(folder: Path, checkpoint: Checkpoint, structure: Structure) -> None:
         "files": {name: digest.hexdigest() for name, digest in sums.items()},
         "structure": structure,
         "strategy_bytes": size_in_bytes(files.get(STRATEGY, {})),
-        "selector_state": checkpoint.selector_state,
-        "schedule_state": checkpoint.schedule_state,
-        "endpoint_states": checkpoint.endpoint_states,
+        **{name: getattr(checkpoint, name) for name in JSON_FIELDS},
         "config": without_secrets(checkpoint.config),
     }
-    write_file(folder / MANIFEST, [encode_manifest(manifest)], durable=True)
+    write_file(folder / MANIFEST, [Manifest.encode(manifest)], durable=True)
     sync_path(folder)

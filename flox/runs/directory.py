@@ -1,4 +1,4 @@
-"""The run directory, as the controller that holds it writes it."""
+"""The files of a run directory, and how a controller writes them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import itertools
 import shutil
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +25,9 @@ from flox.core.sources import MODEL
 from flox.core.weights import Weights, as_weights
 from flox.runs.cells import Row
 from flox.runs.checkpoints import Checkpoint, CheckpointManager, Checkpoints
-from flox.runs.formats import RUN_FORMAT, DamagedError, read_stamped, stamped, writing_to
-from flox.runs.lock import exclusive
-from flox.runs.table import Table, numbered_rows, write_table
+from flox.runs.formats import RUN_FORMAT, DamagedError, read_versioned, versioned, writing_to
+from flox.runs.lock import locked
+from flox.runs.table import Table, numbered_rows
 from flox.runs.tensorboard import EventFile
 
 RECORD = "run.json"
@@ -55,40 +55,32 @@ def new_run_folder(parent: Path) -> Path:
         parent.mkdir(parents=True, exist_ok=True)
         for number in itertools.count(1):
             folder = parent / (stamp if number == 1 else f"{stamp}-{number}")
-            try:
+            with suppress(FileExistsError):
                 folder.mkdir()
-            except FileExistsError:
-                continue
-            break
+                break
     return folder
 
 
 def read_record(folder: Path) -> dict[str, Any]:
-    record = read_stamped(folder / RECORD, RUN_FORMAT, _RECORD_FIELDS)
-    if fault := _fault_in(record):
-        raise DamagedError(f"{folder / RECORD} is damaged: {fault}")
-    return record
-
-
-def _fault_in(record: dict[str, Any]) -> str | None:
+    record = read_versioned(folder / RECORD, RUN_FORMAT, _RECORD_FIELDS)
     level: list[Any] = [record]
     for _ in range(_MOST_LEVELS):
         parts = (part.values() if isinstance(part, dict) else part for part in level)
         level = [v for v in itertools.chain.from_iterable(parts) if isinstance(v, dict | list)]
     if level:
-        return "it is nested too deeply"
+        raise DamagedError(f"{folder / RECORD} is damaged: it is nested too deeply")
     for change in record["changes"]:
         match change:
             case {"from_round": int(), "changed": dict(changed)} if all(
                 isinstance(v, dict) and "from" in v and "to" in v for v in changed.values()
             ):
                 continue
-        return "a change lacks its round or its values"
-    return None
+        raise DamagedError(f"{folder / RECORD} is damaged: a change lacks its round or its values")
+    return record
 
 
 class RunDirectory:
-    """A round counts once its checkpoint appears. Rows beyond the checkpoint go at `rewind`."""
+    """A run directory that is open for writing. A round counts once its checkpoint appears."""
 
     def __init__(self, path: Path, keep: Checkpoints) -> None:
         self.path = path
@@ -96,10 +88,8 @@ class RunDirectory:
         self.checkpoints = CheckpointManager(path / CHECKPOINTS, keep=keep)
         self._rounds = Table(path / ROUNDS, ["round", "participants", "failures"])
         self._tasks = Table(path / TASKS, ["round", "endpoint", "status", "error"])
-        self._hparams = Table(path / HPARAMS, [])
         self._events = EventFile(path / TENSORBOARD)
-        #: The round whose model is in model.safetensors.
-        self._shown: int | None = None
+        self._model_file_round: int | None = None
 
     @classmethod
     @contextmanager
@@ -108,7 +98,7 @@ class RunDirectory:
             raise RunDirectoryError(f"output_dir {path} is a file, not a folder")
         with writing_to(path):
             path.mkdir(parents=True, exist_ok=True)
-        with exclusive(path):
+        with locked(path):
             yield cls(path, keep)
 
     def read_record(self) -> dict[str, Any] | None:
@@ -125,12 +115,12 @@ class RunDirectory:
 
     def write_record(self, record: dict[str, Any], hparams: Sequence[Row]) -> None:
         with writing_to(self.path):
-            write_atomically(self.path / RECORD, [stamped(record, RUN_FORMAT)], durable=True)
-            write_table(self._hparams.path, hparams)
+            write_atomically(self.path / RECORD, [versioned(record, RUN_FORMAT)], durable=True)
+            Table(self.path / HPARAMS).rewrite(hparams)
 
     def write_cross_evaluation(self, rows: Sequence[Row]) -> None:
         with writing_to(self.path):
-            write_table(self.path / CROSS_EVALUATION, rows)
+            Table(self.path / CROSS_EVALUATION).rewrite(rows)
 
     def has_progress(self) -> bool:
         """Whether any round was ever finished here. A fork keeps even a checkpoint of round 0."""
@@ -170,7 +160,7 @@ class RunDirectory:
         with writing_to(self.path):
             for number in self.checkpoints.rounds():
                 if number > last_round:
-                    self.checkpoints.set_aside(number)
+                    self.checkpoints.mark_damaged(number)
             self.checkpoints.refresh()
             for folder in (".", PROFILES, CHECKPOINTS, BEST_MODELS, f"{JOURNAL}/*"):
                 for draft in self.path.glob(f"{folder}/{DRAFTS}"):
@@ -180,21 +170,23 @@ class RunDirectory:
             self._rounds.cut_after(last_round)
             self._tasks.cut_after(last_round)
             self._events.rewrite(self._last_hparams(), self._rounds.rows())
-        self._show_model(last_round)
+        self._write_model_file(last_round)
 
     def commit(
         self, row: Row, tasks: Sequence[Row], checkpoint: Checkpoint | None, *, in_round: bool
     ) -> None:
-        """Record a finished round. The time of saving joins `row`, `in_round` or beside it."""
-        if checkpoint is None:
-            self._append(row, tasks)
-        else:
-            start = time.perf_counter()
-            with self.checkpoints.saving(checkpoint):
+        """Record a finished round. With `in_round`, saving counts toward its `round_seconds`."""
+        start = time.perf_counter()
+        with self.checkpoints.saving(checkpoint) if checkpoint else nullcontext():
+            if checkpoint:
                 row["checkpoint_seconds"] = time.perf_counter() - start
                 row["round_seconds"] += row["checkpoint_seconds"] if in_round else 0
-                self._append(row, tasks)
-            self._show_model(checkpoint.round, checkpoint.weights)
+            with writing_to(self.path):
+                self._tasks.append(tasks)
+                self._rounds.append([row])
+                self._events.append(row)
+        if checkpoint:
+            self._write_model_file(checkpoint.round, checkpoint.weights)
 
     def clear_journal(self) -> None:
         shutil.rmtree(self.journal, ignore_errors=True)
@@ -204,13 +196,13 @@ class RunDirectory:
         newest = max(self.checkpoints.rounds(), default=-1)
         if checkpoint.round > newest:
             self.checkpoints.save(checkpoint)
-        if self._shown != max(newest, checkpoint.round):
-            self._show_model(max(newest, checkpoint.round))
+        if self._model_file_round != max(newest, checkpoint.round):
+            self._write_model_file(max(newest, checkpoint.round))
         sync_path(self.path / MODEL)
         sync_path(self.path)
 
     def add_tasks(self, tasks: Sequence[Row]) -> None:
-        """Rows that no finished round brings with it."""
+        """Append the rows of tasks that belong to no finished round."""
         with writing_to(self.path):
             self._tasks.append(tasks)
 
@@ -233,21 +225,15 @@ class RunDirectory:
     def _last_hparams(self) -> Row:
         last: Row = {}
         with suppress(RunDirectoryError):  # The table only repeats run.json.
-            for row in self._hparams.rows():
+            for row in Table(self.path / HPARAMS).rows():
                 last = row
         return {name: value for name, value in last.items() if value is not None}
 
-    def _append(self, row: Row, tasks: Sequence[Row]) -> None:
-        with writing_to(self.path):
-            self._tasks.append(tasks)
-            self._rounds.append([row])
-            self._events.append(row)
-
-    def _show_model(self, round_number: int, weights: Weights | None = None) -> None:
-        """A copy, because a write through a link would spoil the checkpoint."""
+    def _write_model_file(self, round_number: int, weights: Weights | None = None) -> None:
+        """Write model.safetensors as a copy: a write through a link would spoil the checkpoint."""
         with writing_to(self.path):
             if weights is None:
                 copy_atomically(self.checkpoints.path(round_number) / MODEL, self.path / MODEL)
             else:
                 replace_in_cache(self.path / MODEL, encode(as_weights(weights)))
-        self._shown = round_number
+        self._model_file_round = round_number

@@ -16,8 +16,8 @@ def record_at(record: dict[str, Any], number: int) -> dict[str, Any]:
             elif "what" not in values:  # Else it tells of code or data, and is no setting.
                 _put_back(record["settings"], name, values["from"], parents=())
     record["changes"] = [change for change in record["changes"] if began_by(change, number)]
-    if isinstance(stretches := record.get("fingerprints"), list):
-        record["fingerprints"] = [s for s in stretches if began_by(s, max(number, 1))]
+    if isinstance(entries := record.get("fingerprints"), list):
+        record["fingerprints"] = [s for s in entries if began_by(s, max(number, 1))]
     return record
 
 

@@ -35,12 +35,12 @@ from flox.runs.directory import (
     read_record,
 )
 from flox.runs.earlier_record import began_by, record_at
-from flox.runs.formats import FORK_FORMAT, DamagedError, read_stamped, stamped
+from flox.runs.formats import FORK_FORMAT, DamagedError, read_versioned, versioned
 from flox.runs.ledger import LEDGER
 from flox.runs.lines import read_lines
 from flox.runs.table import Table
 
-logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 #: For each endpoint, names of versions of its state.
 VersionsByEndpoint: TypeAlias = dict[str, set[str]]
@@ -62,7 +62,10 @@ def fork_run(source: Path, target: Path, number: int) -> None:
         # First: if a checkpoint is still there after this, a running original spares its state.
         is_reserved = _reserve(reservation, needed, target, number)
         _copy_checkpoints(source / CHECKPOINTS, draft / CHECKPOINTS, number, required=True)
-        remote = _copy_state(source, draft, needed)
+        copied = _versions_until(draft, number)
+        if any(versions - needed[endpoint] for endpoint, versions in copied.items()):
+            raise RunDirectoryError(f"round {number} was only just saved. Try again")
+        remote = _copy_state(source, draft, copied)
         _copy_records(source, draft, number, run_id)
         if is_reserved and remote != needed:
             _reserve(reservation, remote, target, number)
@@ -76,7 +79,7 @@ def fork_run(source: Path, target: Path, number: int) -> None:
         cause = error.__cause__ if isinstance(error.__cause__, OSError) else error
         raise RunDirectoryError(f"cannot fork {source} into {target}: {cause}") from error
     sync_path(target.parent)
-    logger.info("forked %s at round %d into %s", source, number, target)
+    _log.info("forked %s at round %d into %s", source, number, target)
     if remote and not is_reserved:
         warn(
             f"{source} is read-only, so it has no record of this fork. If it goes on, it will "
@@ -94,7 +97,7 @@ def reserved_versions(files: Iterable[Path]) -> VersionsByEndpoint:
     reserved: VersionsByEndpoint = defaultdict(set)
     for path in files:
         try:
-            for endpoint, versions in read_stamped(path, FORK_FORMAT)["endpoint_states"].items():
+            for endpoint, versions in read_versioned(path, FORK_FORMAT)["endpoint_states"].items():
                 reserved[endpoint].update(map(str, versions))
         except (DamagedError, KeyError, TypeError, AttributeError) as error:
             if path.exists():
@@ -123,7 +126,7 @@ def _reserve(file: Path, versions: VersionsByEndpoint, fork: Path, number: int) 
         listed = {endpoint: sorted(names) for endpoint, names in versions.items()}
         content = {"path": str(fork), "round": number, "endpoint_states": listed}
         file.parent.mkdir(exist_ok=True)
-        write_atomically(file, [stamped(content, FORK_FORMAT)], durable=True)
+        write_atomically(file, [versioned(content, FORK_FORMAT)], durable=True)
         sync_path(file.parent.parent)
     else:
         file.unlink(missing_ok=True)
@@ -167,7 +170,7 @@ def _copy_records(source: Path, target: Path, number: int, run_id: str) -> None:
     original = read_record(source)
     origin = {"path": str(source), "run_id": original["run_id"], "round": number, "time": utc_now()}
     record = record_at(original, number) | {"run_id": run_id, "forked_from": origin}
-    rows = (row for row in Table(source / HPARAMS, []).rows() if began_by(row, max(number, 1)))
+    rows = (row for row in Table(source / HPARAMS).rows() if began_by(row, max(number, 1)))
     hparams = [{name: value for name, value in row.items() if value is not None} for row in rows]
     directory = RunDirectory(target, Checkpoints(keep_total=None))
     directory.write_record(record, hparams)

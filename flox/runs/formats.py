@@ -25,12 +25,12 @@ class DamagedError(RunDirectoryError):
 
 
 def unreadable(path: Path, error: OSError) -> RunDirectoryError:
-    """A lack of rights or memory is no reason to give a checkpoint up for an older one."""
+    """The error for a failed read. A lack of rights is no damage, so no checkpoint is given up."""
     kind = DamagedError if error.errno in _SIGNS_OF_DAMAGE else RunDirectoryError
     return kind(f"{path} cannot be read: {error.strerror}")
 
 
-def stamped(content: dict[str, Any], version: int, *, indent: int | None = 2) -> bytes:
+def versioned(content: dict[str, Any], version: int, *, indent: int | None = 2) -> bytes:
     document = {"format_version": version, "flox_version": __version__, **content}
     text = json.dumps(document, indent=indent).encode() + b"\n"
     try:
@@ -43,10 +43,10 @@ def stamped(content: dict[str, Any], version: int, *, indent: int | None = 2) ->
     return text
 
 
-def read_stamped(
+def read_versioned(
     path: Path, newest_version: int, fields: Mapping[str, type] | None = None
 ) -> dict[str, Any]:
-    """`fields` are the keys that the file must have, with the types of their values."""
+    """Read a JSON file that has a format version. It must have `fields`, with those types."""
     try:
         document = read_json(path)
         version, writer = int(document.pop("format_version")), document.pop("flox_version")

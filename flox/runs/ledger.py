@@ -1,4 +1,4 @@
-"""How many noisy models a run has released. Unlike the tables, this is never rewound."""
+"""The privacy ledger: how many noisy models a run has released. It is never rewound."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 from flox.core.atomic import write_atomically
-from flox.runs.formats import LEDGER_FORMAT, DamagedError, read_stamped, stamped, writing_to
+from flox.runs.formats import LEDGER_FORMAT, DamagedError, read_versioned, versioned, writing_to
 
 LEDGER = "privacy.json"
 
@@ -16,19 +16,10 @@ class Ledger:
         self._path = folder / LEDGER
         #: For each noise multiplier. There are several only if round 1 was begun anew.
         self.releases: Counter[float] = Counter()
-        if rounds_done or self._path.exists():
-            self._read(rounds_done)
-
-    def charge(self, noise_multiplier: float) -> None:
-        self.releases[noise_multiplier] += 1
-        entries = [{"noise_multiplier": z, "count": count} for z, count in self.releases.items()]
-        with writing_to(self._path.parent):
-            content = stamped({"releases": entries}, LEDGER_FORMAT)
-            write_atomically(self._path, [content], durable=True)
-
-    def _read(self, rounds_done: int) -> None:
+        if not rounds_done and not self._path.exists():
+            return
         try:
-            for entry in read_stamped(self._path, LEDGER_FORMAT)["releases"]:
+            for entry in read_versioned(self._path, LEDGER_FORMAT)["releases"]:
                 self.releases[float(entry["noise_multiplier"])] += int(entry["count"])
             if self.releases.total() < rounds_done:
                 raise ValueError(f"it counts fewer than the {rounds_done} rounds that are done")
@@ -37,3 +28,10 @@ class Ledger:
                 f"the privacy that this run has spent is unknown, so it cannot go on. Restore "
                 f"{self._path}: {error}"
             ) from None
+
+    def charge(self, noise_multiplier: float) -> None:
+        self.releases[noise_multiplier] += 1
+        entries = [{"noise_multiplier": z, "count": count} for z, count in self.releases.items()]
+        with writing_to(self._path.parent):
+            content = versioned({"releases": entries}, LEDGER_FORMAT)
+            write_atomically(self._path, [content], durable=True)

@@ -8,7 +8,6 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from flox.core.bounded import open_regular, parse_json
 from flox.core.errors import RunDirectoryError
@@ -22,7 +21,7 @@ _MOST_COLUMNS_READ = 200_000
 # flox writes every cell of a row. A spreadsheet may leave out some empty ones at its end.
 _MOST_MISSING_CELLS = 1_000_000
 # No row of a run is this short, and each line costs time and memory, however little it holds.
-_STUB_BYTES, _MOST_STUBS = 12, 200_000
+_SHORT_LINE_BYTES, _MOST_SHORT_LINES = 12, 200_000
 
 
 def altered(path: Path | str, sign: str) -> RunDirectoryError:
@@ -33,33 +32,28 @@ def altered(path: Path | str, sign: str) -> RunDirectoryError:
 
 
 def read_lines(path: Path) -> Iterator[bytes]:
-    """The whole lines of a file, which need not exist."""
+    """The lines of a file, if it exists, up to one that a crash left unended or with zeros."""
+    short_lines = 0
     try:
         with open_regular(path) as file:
-            yield from whole_lines(file, path)
+            while (line := file.readline(_MAX_LINE_BYTES)) and b"\0" not in line:
+                short_lines += len(line) <= _SHORT_LINE_BYTES
+                if short_lines > _MOST_SHORT_LINES:
+                    raise altered(path, f"over {_MOST_SHORT_LINES:,} lines are nearly empty")
+                if line.endswith(b"\n"):
+                    yield line
+                elif len(line) == _MAX_LINE_BYTES:
+                    raise altered(path, f"a line is longer than {_MAX_LINE_BYTES:,} bytes")
     except FileNotFoundError:
         return
     except OSError as error:
         raise RunDirectoryError(f"{path} cannot be read: {error.strerror}") from error
 
 
-def whole_lines(file: BinaryIO, path: Path) -> Iterator[bytes]:
-    """Up to a torn line: one with no ending, or with the zeros that a power cut may leave."""
-    stubs = 0
-    while (line := file.readline(_MAX_LINE_BYTES)) and b"\0" not in line:
-        stubs += len(line) <= _STUB_BYTES
-        if stubs > _MOST_STUBS:
-            raise altered(path, f"over {_MOST_STUBS:,} lines are nearly empty")
-        if line.endswith(b"\n"):
-            yield line
-        elif len(line) == _MAX_LINE_BYTES:
-            raise altered(path, f"a line is longer than {_MAX_LINE_BYTES:,} bytes")
-
-
 def parse(lines: Iterable[bytes], path: Path | str = "a table") -> Iterator[Row]:
     """Typed rows, each with every column, and with what its `OVERFLOW` holds."""
     records = _records(lines, path)
-    columns = _columns(next(records, []), path)
+    columns = _columns(records, path)
     empty: Row = dict.fromkeys(columns)
     missing = 0
     for cells in records:
@@ -76,7 +70,7 @@ def parse(lines: Iterable[bytes], path: Path | str = "a table") -> Iterator[Row]
 
 
 def parse_header(line: bytes, path: Path) -> list[str]:
-    return _columns(next(_records([line], path), []), path)
+    return _columns(_records([line], path), path)
 
 
 def header_line(columns: Iterable[str]) -> bytes:
@@ -112,8 +106,8 @@ def _unpacked(cell: object) -> Row:
     return {OVERFLOW: cell}
 
 
-def _columns(cells: list[str], path: Path | str) -> list[str]:
-    if len(cells) > _MOST_COLUMNS_READ:
+def _columns(records: Iterator[list[str]], path: Path | str) -> list[str]:
+    if len(cells := next(records, [])) > _MOST_COLUMNS_READ:
         raise altered(path, f"it has {len(cells):,} columns")
     return [str(from_cell(cell, text_column=True)) for cell in cells]
 

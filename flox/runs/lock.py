@@ -1,8 +1,9 @@
-"""One controller at a time in a run directory. The system frees the lock after `kill -9`."""
+"""The lock that admits one controller to a run directory. The system frees it after `kill -9`."""
 
 from __future__ import annotations
 
 import errno
+import logging
 import os
 import platform
 import sys
@@ -14,15 +15,17 @@ from pathlib import Path
 from flox.core.errors import RunDirectoryError, warn
 from flox.runs.formats import writing_to
 
+_log = logging.getLogger(__name__)
 _held: set[FileIO] = set()
 
 
 @contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
     with writing_to(folder):
         file = FileIO(folder / ".lock", "a+")
     _held.add(file)
     try:
+        _log.debug("taking the lock of %s", folder)
         _lock(file, folder)
         with suppress(OSError):
             file.truncate(0)
@@ -47,25 +50,21 @@ def _lock(file: FileIO, folder: Path) -> None:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         if error.errno in (errno.EACCES, errno.EAGAIN):
+            holder = ""
+            with suppress(OSError):
+                holder = file.read(300).decode(errors="replace")
             raise RunDirectoryError(
-                f"another controller ({_holder(file)}) is running in {folder}. Wait for it, stop "
-                "it, or choose another output_dir"
+                f"another controller ({holder or 'starting up'}) is running in {folder}. Wait for "
+                "it, stop it, or choose another output_dir"
             ) from None
         warn(f"{folder} cannot be locked ({error.strerror}); start no second controller in it")
 
 
-def _holder(file: FileIO) -> str:
-    with suppress(OSError):
-        if holder := file.read(300):
-            return holder.decode(errors="replace")
-    return "starting up"
-
-
-def _let_go_in_child() -> None:
+def _release_in_child() -> None:
     # A forked worker that outlived its controller would keep the lock.
     while _held:
         _held.pop().close()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_let_go_in_child)
+    os.register_at_fork(after_in_child=_release_in_child)

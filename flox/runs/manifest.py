@@ -1,8 +1,9 @@
-"""`checkpoint.json`, which describes a checkpoint and vouches for its other files."""
+"""`checkpoint.json`, which describes a checkpoint and holds its other files' checksums."""
 
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,62 +20,63 @@ from flox.core.weights import (
     dtype_named,
     size_in_bytes,
 )
-from flox.runs.formats import CHECKPOINT_FORMAT, DamagedError, read_stamped, stamped, unreadable
+from flox.runs.formats import CHECKPOINT_FORMAT, DamagedError, read_versioned, unreadable, versioned
 
 MANIFEST = "checkpoint.json"
 STRATEGY = "strategy.safetensors"
-_SECTIONS = ("files", "structure", "selector_state", "schedule_state", "endpoint_states", "config")
+#: The fields of a `Checkpoint` that the manifest holds as they are.
+JSON_FIELDS = ("selector_state", "schedule_state", "endpoint_states", "config")
+_SECTIONS = dict.fromkeys(("files", "structure", *JSON_FIELDS), dict)
 
 
-def encode_manifest(manifest: dict[str, Any]) -> bytes:
-    return stamped({**manifest, "sha256": _sum_of(manifest)}, CHECKPOINT_FORMAT, indent=None)
+class Manifest:
+    """The verified `checkpoint.json` of round `number`, through which its arrays are read."""
 
+    def __init__(self, folder: Path, number: int) -> None:
+        self.folder, path = folder, folder / MANIFEST
+        self.content = content = read_versioned(path, CHECKPOINT_FORMAT, _SECTIONS)
+        if content.pop("sha256", None) != _sum_of(content) or content.get("round") != number:
+            raise DamagedError(f"{path} does not match its checksum")
+        if content["files"].keys() - {STRATEGY} != {MODEL}:
+            raise DamagedError(f"{path} lists other files than a checkpoint has")
 
-def read_manifest(folder: Path, number: int) -> dict[str, Any]:
-    path = folder / MANIFEST
-    manifest = read_stamped(path, CHECKPOINT_FORMAT, dict.fromkeys(_SECTIONS, dict))
-    if manifest.pop("sha256", None) != _sum_of(manifest) or manifest.get("round") != number:
+    def read_arrays(self, name: str) -> Weights:
+        if name not in self.content["files"]:
+            return {}
+        path, size = self.folder / name, self.content.get("strategy_bytes")
+        if name == MODEL:
+            size = size_in_bytes(_placeholder_arrays(self.content["structure"], self.folder))
+        try:
+            with suppress(WeightsError):
+                encoded = read_encoded(path, tensor_bytes=size)
+                if checksum([encoded]) == self.content["files"][name]:
+                    return decode(encoded)
+        except OSError as error:
+            raise unreadable(path, error) from error
         raise DamagedError(f"{path} does not match its checksum")
-    if manifest["files"].keys() - {STRATEGY} != {MODEL}:
-        raise DamagedError(f"{path} lists other files than a checkpoint has")
-    return manifest
 
-
-def read_arrays(folder: Path, name: str, manifest: dict[str, Any]) -> Weights:
-    path, size = folder / name, manifest.get("strategy_bytes")
-    if name == MODEL:
-        size = size_in_bytes(_stand_ins(manifest["structure"], folder))
-    try:
-        content = read_encoded(path, tensor_bytes=size)
-        if checksum([content]) == manifest["files"][name]:
-            return decode(content)
-    except WeightsError:
-        pass
-    except OSError as error:
-        raise unreadable(path, error) from error
-    raise DamagedError(f"{path} does not match its checksum")
+    @staticmethod
+    def encode(content: dict[str, Any]) -> bytes:
+        return versioned(content | {"sha256": _sum_of(content)}, CHECKPOINT_FORMAT, indent=None)
 
 
 def check_same_structure(given: Structure, saved: Structure, folder: Path) -> None:
-    if given == saved:
-        return
     try:
-        models = _stand_ins(given, folder), _stand_ins(saved, folder)
-        check_structure(*models, model_name="checkpoint")
+        if given != saved:
+            models = _placeholder_arrays(given, folder), _placeholder_arrays(saved, folder)
+            check_structure(*models, model_name="checkpoint")
     except WeightsError as error:
         raise RunDirectoryError(f"{folder} holds a model of another structure: {error}") from None
 
 
-def _stand_ins(structure: Structure, folder: Path) -> Weights:
+def _placeholder_arrays(structure: Structure, folder: Path) -> Weights:
     """Arrays of that structure that take no memory."""
-    try:
+    with suppress(TypeError, ValueError):
         if {dtype for dtype, _ in structure.values()} <= DTYPE_CODES.keys():
             return {
                 name: np.broadcast_to(np.zeros((), dtype_named(dtype)), shape)
                 for name, (dtype, shape) in structure.items()
             }
-    except (TypeError, ValueError):
-        pass
     raise DamagedError(f"{folder / MANIFEST} describes no model")
 
 

@@ -1,4 +1,4 @@
-"""A run, as its directory shows it."""
+"""Reading a run directory without holding it."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _FAILURE = re.compile(rb'\n(\d+,(?:"(?:[^"\n]|"")*"|[^",\n]*),(?!ok,|aborted,)[^
 
 
 class Snapshot:
-    """A run's model and tables at the moment when it was opened. Later rounds do not change it."""
+    """The part of `Run` that reads the directory, and needs no display."""
 
     def __init__(self, path: Path, weights: Weights | None = None) -> None:
         if not (path / RECORD).exists():
@@ -48,7 +48,11 @@ class Snapshot:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
-        """Open a run directory, even one in which a controller is running."""
+        """Open a run directory, even one in which a controller is running.
+
+        Args:
+            path: The run's `output_dir`.
+        """
         return cls(Path(path).expanduser().absolute())
 
     @cached_property
@@ -62,7 +66,11 @@ class Snapshot:
         return list(parse(io.BytesIO(self._tables[TASKS]), self.path / TASKS))
 
     def weights_at(self, round: int) -> Weights:
-        """The global model after `round`, if its checkpoint was kept. 0 is the initial model."""
+        """Load the global model as it was after a round.
+
+        Args:
+            round: A round whose checkpoint is kept. 0 is the initial model.
+        """
         return CheckpointManager(self.path / CHECKPOINTS).load_weights(round)
 
     def fork(self, path: str | os.PathLike[str], *, round: int | None = None) -> Self:
@@ -104,7 +112,7 @@ class Snapshot:
         return list(parse([io.BytesIO(self._tables[TASKS]).readline(), *lines], self.path / TASKS))
 
     def _latest_model(self) -> Weights:
-        """A user may have written over model.safetensors, so the checkpoint comes first."""
+        # A user may have written over model.safetensors, so the checkpoint comes first.
         last_line = self._tables[ROUNDS][:-1].rpartition(b"\n")[2]
         with suppress(ValueError, RunDirectoryError):
             return self.weights_at(int(last_line.partition(b",")[0]))

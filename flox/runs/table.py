@@ -29,9 +29,9 @@ _LATE_COLUMNS = 100
 
 
 class Table:
-    """Each row is one line, so a last line with no ending is a torn row, and is ignored."""
+    """A CSV file with one line for each row. A last line with no ending is ignored."""
 
-    def __init__(self, path: Path, first_columns: Iterable[str]) -> None:
+    def __init__(self, path: Path, first_columns: Iterable[str] = ()) -> None:
         self.path = path
         self._places = _places(first_columns)
         self._widenings: Counter[str] = Counter()
@@ -44,7 +44,7 @@ class Table:
     def cut_after(self, last_round: int) -> None:
         """Open the table for appending, less any rows of later rounds. Rows start with theirs."""
         if not self.path.exists() or not self.path.stat().st_size:
-            self.rewrite([])
+            self._replace([])
         lines = read_lines(self.path)
         header = next(lines, b"")
         columns, whole = parse_header(header, self.path), len(header)
@@ -62,7 +62,6 @@ class Table:
             file.truncate(whole)
 
     def rewrite(self, rows: Sequence[Row]) -> None:
-        """Replace the content."""
         self._places = _places([*self._places, *self._new_columns(rows)])
         self._replace(self._lines(rows))
 
@@ -131,13 +130,9 @@ class Table:
             warn(f"{self.path} {text}")
 
 
-def write_table(path: Path, rows: Sequence[Row]) -> None:
-    Table(path, []).rewrite(rows)
-
-
 def numbered_rows(path: Path) -> list[Row]:
     """The rows of a table that name their round."""
-    return [row for row in Table(path, []).rows() if type(row.get("round")) is int]
+    return [row for row in Table(path).rows() if type(row.get("round")) is int]
 
 
 def _places(columns: Iterable[str]) -> dict[str, int]:

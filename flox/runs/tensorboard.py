@@ -21,6 +21,8 @@ _FLOAT32_MAX = 3.4e38
 
 
 class EventFile:
+    """The event file of one call of `run`, which replaces those of earlier calls."""
+
     def __init__(self, folder: Path) -> None:
         # TensorBoard reads a folder's files in the order of their names.
         self._path = folder / f"events.out.tfevents.{time.time():.6f}.flox"

@@ -11,7 +11,7 @@ import flox
 from flox.controller import session
 from flox.display.html.report import write_report
 from flox.display.live.notebook import live_view
-from flox.runs.table import write_table
+from flox.runs.table import Table
 from flox.trainers import DeltaTrainer
 from tests.display.troubled import ERROR, FORMULA, NAME, Troubled
 from tests.rigs.browser import chromium
@@ -186,8 +186,8 @@ def enlarged(folder, rounds, endpoints):
             times = {"submit_timestamp": at(n), "receive_timestamp": at(n + 0.5 + (index == 1) / 3)}
             fault = {} if len(tasks) % 100 else {"status": "lost", "error": f"fault {len(tasks)}"}
             tasks.append(run.tasks[0] | times | fault | {"round": n, "endpoint": name})
-    write_table(folder / "rounds.csv", rows)
-    write_table(folder / "tasks.csv", tasks)
+    Table(folder / "rounds.csv").rewrite(rows)
+    Table(folder / "tasks.csv").rewrite(tasks)
     record = json.loads((folder / "run.json").read_text())
     record["settings"]["endpoints"] = {name: {"path_dir": name} for name in names}
     (folder / "run.json").write_text(json.dumps(record))

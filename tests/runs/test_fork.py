@@ -162,6 +162,16 @@ def test_an_original_that_races_ahead_during_the_copy_spares_the_state(
     assert_same_bits(anywhere("fork").run(5), unbroken)
 
 
+def test_a_round_that_is_saved_after_its_state_was_reserved_is_not_forked(
+    build, tmp_path, monkeypatch
+):
+    reserve = forking._reserve
+    monkeypatch.setattr(forking, "_reserve", lambda *a: reserve(*a) and build("run").run(3))
+    with pytest.raises(flox.FloxError, match="round 3 was only just saved"):
+        build("run").run(2).fork(tmp_path / "fork", round=3)
+    assert not list((tmp_path / "run" / "forks").iterdir())
+
+
 def test_runs_that_differ_keep_to_their_own_state(anywhere, tmp_path):
     def faster_from_round_3(number):
         return {"rate": 0.05} if number > 2 else {}

@@ -7,7 +7,6 @@ fails or comes late changes nothing, and a checkpoint can name the state that go
 from __future__ import annotations
 
 import os
-from functools import cached_property
 from typing import Literal, TypeAlias, get_args
 
 import numpy as np
@@ -20,7 +19,7 @@ from flox.core.messages import Request
 from flox.core.state_versions import DISCARD_KEY, RESTARTED, StateVersion
 from flox.core.weights import Weights, as_section, as_weights, section
 
-Part: TypeAlias = Literal["user", "strategy", "local_model"]
+StatePart: TypeAlias = Literal["user", "strategy", "local_model"]
 
 _CHECKSUM_DIGITS = 32
 
@@ -30,21 +29,21 @@ class StateError(FloxError):
 
 
 class EndpointState:
-    """Touches the disk only if the task uses it. With no request, it starts empty.
+    """An endpoint's state in one task: a dict of arrays for the user, and others for flox.
 
-    It has parts, each a dict of arrays: the user's, and those that flox keeps for itself.
+    It touches the disk only if the task uses it. With no request, it starts empty.
     """
 
     def __init__(self, request: Request | None = None) -> None:
         self._request = request
-        self._parts: dict[Part, Weights] | None = None
+        self._parts: dict[StatePart, Weights] | None = None
 
     @property
-    def parts(self) -> dict[Part, Weights]:
+    def parts(self) -> dict[StatePart, Weights]:
         if self._parts is None:
             name = self._request and self._request.state_version
-            stored = self._load(name) if name else {}
-            self._parts = {part: section(stored, part) for part in get_args(Part)}
+            stored = _load(StateFolder(self._request), name) if self._request and name else {}
+            self._parts = {part: section(stored, part) for part in get_args(StatePart)}
             if name and name.endswith(RESTARTED):
                 self._parts["strategy"] = {}
         return self._parts
@@ -68,41 +67,36 @@ class EndpointState:
         version = _parsed(
             f"{request.config['round']}-{digest}-{upkeep['place']}-{upkeep['session']}"
         )
-        self._folder.prune(version, upkeep)  # First, for it may make the room.
+        folder = StateFolder(request)
+        folder.prune(version, upkeep)  # First, for it may make the room.
         try:
-            self._folder.write(version, chunks)
+            folder.write(version, chunks)
         except OSError as error:
-            raise StateError(
-                f"cannot save state in {self._folder.path}: {error.strerror}"
-            ) from error
+            raise StateError(f"cannot save state in {folder.path}: {error.strerror}") from error
         return str(version)
 
-    @cached_property
-    def _folder(self) -> StateFolder:
-        assert self._request is not None
-        return StateFolder(self._request)
 
-    def _load(self, name: str) -> Weights:
-        version = _parsed(name)
-        path = self._folder.find(version)
-        way_back = (
-            f"Restore the file, or add `{DISCARD_KEY}: {version.round}` to this endpoint's config "
-            "and run again: it then goes on with empty state"
-        )
-        try:
-            content = read_encoded(path)
-        except OSError as error:
-            raise StateError(
-                f"the state that this run saved here cannot be read: {path}: {error.strerror}. "
-                "All of an endpoint's workers must see the same lasting state_dir, and a copy of "
-                "a run directory, unlike a fork, loses its state when the original goes on. "
-                f"{way_back}"
-            ) from None
-        except WeightsError:
-            content = bytearray()
-        if checksum([content])[:_CHECKSUM_DIGITS] != version.checksum:
-            raise StateError(f"the state that this run saved here is damaged: {path}. {way_back}")
-        return decode(content)
+def _load(folder: StateFolder, name: str) -> Weights:
+    version = _parsed(name)
+    path = folder.find(version)
+    advice = (
+        f"Restore the file, or add `{DISCARD_KEY}: {version.round}` to this endpoint's config "
+        "and run again: it then goes on with empty state"
+    )
+    try:
+        content = read_encoded(path)
+    except OSError as error:
+        raise StateError(
+            f"the state that this run saved here cannot be read: {path}: {error.strerror}. "
+            "All of an endpoint's workers must see the same lasting state_dir, and a copy of "
+            "a run directory, unlike a fork, loses its state when the original goes on. "
+            f"{advice}"
+        ) from None
+    except WeightsError:
+        content = bytearray()
+    if checksum([content])[:_CHECKSUM_DIGITS] != version.checksum:
+        raise StateError(f"the state that this run saved here is damaged: {path}. {advice}")
+    return decode(content)
 
 
 def _parsed(name: str) -> StateVersion:

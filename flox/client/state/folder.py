@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +18,8 @@ from flox.core.state_versions import (
     endpoint_folder,
     first_run_id,
 )
+
+_log = logging.getLogger(__name__)
 
 FORMAT_FOLDER = "v1"
 _SUFFIX = ".safetensors"
@@ -66,13 +69,12 @@ class StateFolder:
         span = range(ends[0], ends[-1] + 1) if ends else range(0)
         for path in self._files(self.path, span):
             old = StateVersion.parse(path.name.removesuffix(_SUFFIX))
-            if old is None:
-                is_spare = path.match(DRAFTS)
-            else:
-                is_spare = self._supersedes(new, old) and not (old in needed or old.round in span)
-            if is_spare:
+            if old and (old in needed or old.round in span):
+                continue
+            if self._supersedes(new, old) if old else path.match(DRAFTS):
                 with suppress(OSError):
                     path.unlink()
+                    _log.debug("pruned the state %s", path)
                     if path.parent != self.path:  # Only now, for a fork may be about to fill it.
                         path.parent.rmdir()
 
@@ -80,7 +82,7 @@ class StateFolder:
         # A fork or a copy of the run may share this folder, unless it lies in the run directory.
         if old.place != new.place:
             return self._is_in_run and old.round < new.round
-        # A late task knows nothing of later rounds, nor of what a resumed run played again.
+        # A late task knows nothing of later rounds, nor of what a resumed run has redone.
         return old.round < new.round and (old.session or 0) <= (new.session or 0)
 
     def _files(self, folder: Path, span: range) -> Iterator[Path]:
@@ -88,10 +90,7 @@ class StateFolder:
             for path in list(folder.iterdir()):
                 if not path.name.isdecimal():
                     yield path
-                    continue
-                first = int(path.name)
-                last = first + _ROUNDS_PER_FOLDER - 1
-                if first not in span or last not in span:
+                elif not span.start <= int(path.name) <= span.stop - _ROUNDS_PER_FOLDER:
                     yield from self._files(path, span)
 
 

@@ -46,7 +46,7 @@ class NeededStates:
         self.round_recorded(latest, saved=False)
 
     def round_recorded(self, done: Checkpoint, *, saved: bool) -> None:
-        """If the next round cannot be recorded, `done` becomes the last checkpoint."""
+        """Note a finished round. Even unsaved it counts, for an error in the next would save it."""
         self._recorded = done.endpoint_states
         self._oldest = self._checkpoints.first_trained_round()
         # After the checkpoints were looked at, so that a fork of one that has just gone is seen.
@@ -75,7 +75,7 @@ class NeededStates:
 
 
 def check_names_fit(roster: Roster, config: Config) -> None:
-    """A checkpoint may hold an entry for each task of a round, under its endpoint's name."""
+    """Refuse names too long for a checkpoint, which may hold one for each task of a round."""
     size = sum(
         (len(json.dumps(member.name)) + _BYTES_PER_NAME) * len(member.split(config))
         for member in roster.members.values()
@@ -88,7 +88,7 @@ def check_names_fit(roster: Roster, config: Config) -> None:
 
 
 def remove_state_drafts(roster: Roster, run_dir: Path) -> None:
-    """What killed workers left, where the controller can see it. Other endpoints do their own."""
+    """Remove what killed workers left on the controller's disk. Other endpoints do their own."""
     members = roster.members.values()
     for state_dir in {m.endpoint.state_dir for m in members if m.backend.shares_controller_disk}:
         remove_abandoned_drafts(state_root(state_dir, str(run_dir)) / STATE_FOLDER)
