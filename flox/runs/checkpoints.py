@@ -22,7 +22,7 @@ from flox.core.secrets import without_secrets
 from flox.core.sources import MODEL
 from flox.core.weights import Structure, Weights, as_weights, size_in_bytes, structure_of
 from flox.runs.formats import DamagedError, writing_to
-from flox.runs.manifest import JSON_FIELDS, MANIFEST, STRATEGY, Manifest, check_same_structure
+from flox.runs.manifest import JSON_FIELDS, MANIFEST, STRATEGY, SavedRound, check_same_structure
 
 _log = logging.getLogger(__name__)
 
@@ -116,25 +116,25 @@ class CheckpointManager:
             like: A model whose names, shapes and dtypes the checkpoint's must have.
         """
         number = self._find(round)
-        stored = Manifest(self.path(number), number)
+        stored = SavedRound(self.path(number), number)
         if like is not None:
-            check_same_structure(structure_of(like), stored.content["structure"], stored.folder)
+            check_same_structure(structure_of(like), stored.manifest["structure"], stored.folder)
         model, state = stored.read_arrays(MODEL), stored.read_arrays(STRATEGY)
-        fields = {name: stored.content[name] for name in JSON_FIELDS}
+        fields = {name: stored.manifest[name] for name in JSON_FIELDS}
         return Checkpoint(number, model, strategy_state=state, **fields)
 
     def load_weights(self, round: int) -> Weights:
         """Load only the model, for a strategy's state may be several times its size."""
         number = self._find(round)
-        return Manifest(self.path(number), number).read_arrays(MODEL)
+        return SavedRound(self.path(number), number).read_arrays(MODEL)
 
     def refresh(self) -> None:
         """Read what the folder holds. Call it once before `saving`."""
         self._saved, self._newest = self.rounds(), None
         for number in reversed(self._saved):
             with suppress(DamagedError):
-                stored = Manifest(self.path(number), number)
-                self._newest = stored.content["structure"], stored.folder
+                stored = SavedRound(self.path(number), number)
+                self._newest = stored.manifest["structure"], stored.folder
                 return
 
     @contextmanager
@@ -194,7 +194,7 @@ class CheckpointManager:
         """The round and the state versions of each readable checkpoint, oldest first."""
         for number in self.rounds():
             with suppress(DamagedError):
-                yield number, Manifest(self.path(number), number).content["endpoint_states"]
+                yield number, SavedRound(self.path(number), number).manifest["endpoint_states"]
 
     def _find(self, round: int | None) -> int:
         saved = self.rounds()
@@ -227,5 +227,5 @@ def _write(folder: Path, checkpoint: Checkpoint, structure: Structure) -> None:
         **{name: getattr(checkpoint, name) for name in JSON_FIELDS},
         "config": without_secrets(checkpoint.config),
     }
-    write_file(folder / MANIFEST, [Manifest.encode(manifest)], durable=True)
+    write_file(folder / MANIFEST, [SavedRound.encode_manifest(manifest)], durable=True)
     sync_path(folder)

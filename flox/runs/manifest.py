@@ -29,35 +29,35 @@ JSON_FIELDS = ("selector_state", "schedule_state", "endpoint_states", "config")
 _SECTIONS = dict.fromkeys(("files", "structure", *JSON_FIELDS), dict)
 
 
-class Manifest:
-    """The verified `checkpoint.json` of round `number`, through which its arrays are read."""
+class SavedRound:
+    """The checkpoint of round `number` on disk: its verified manifest, and its arrays."""
 
     def __init__(self, folder: Path, number: int) -> None:
         self.folder, path = folder, folder / MANIFEST
-        self.content = content = read_versioned(path, CHECKPOINT_FORMAT, _SECTIONS)
-        if content.pop("sha256", None) != _sum_of(content) or content.get("round") != number:
+        self.manifest = manifest = read_versioned(path, CHECKPOINT_FORMAT, _SECTIONS)
+        if manifest.pop("sha256", None) != _sum_of(manifest) or manifest.get("round") != number:
             raise DamagedError(f"{path} does not match its checksum")
-        if content["files"].keys() - {STRATEGY} != {MODEL}:
+        if manifest["files"].keys() - {STRATEGY} != {MODEL}:
             raise DamagedError(f"{path} lists other files than a checkpoint has")
 
     def read_arrays(self, name: str) -> Weights:
-        if name not in self.content["files"]:
+        if name not in self.manifest["files"]:
             return {}
-        path, size = self.folder / name, self.content.get("strategy_bytes")
+        path, size = self.folder / name, self.manifest.get("strategy_bytes")
         if name == MODEL:
-            size = size_in_bytes(_placeholder_arrays(self.content["structure"], self.folder))
+            size = size_in_bytes(_placeholder_arrays(self.manifest["structure"], self.folder))
         try:
             with suppress(WeightsError):
                 encoded = read_encoded(path, tensor_bytes=size)
-                if checksum([encoded]) == self.content["files"][name]:
+                if checksum([encoded]) == self.manifest["files"][name]:
                     return decode(encoded)
         except OSError as error:
             raise unreadable(path, error) from error
         raise DamagedError(f"{path} does not match its checksum")
 
     @staticmethod
-    def encode(content: dict[str, Any]) -> bytes:
-        return versioned(content | {"sha256": _sum_of(content)}, CHECKPOINT_FORMAT, indent=None)
+    def encode_manifest(manifest: dict[str, Any]) -> bytes:
+        return versioned(manifest | {"sha256": _sum_of(manifest)}, CHECKPOINT_FORMAT, indent=None)
 
 
 def check_same_structure(given: Structure, saved: Structure, folder: Path) -> None:
