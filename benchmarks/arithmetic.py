@@ -13,7 +13,6 @@ import sys
 import time
 import tracemalloc
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 
@@ -35,11 +34,10 @@ def rounds(case, megabytes):
     """Plays a round, and yields its CPU seconds. Each starts from the state of the one before."""
     import ml_dtypes
 
-    from flox import Synchronous, strategies
-    from flox.controller.acceptance import accepted_update
-    from flox.controller.stepping import ServerStep
+    from flox import strategies
+    from flox.client.operations.train import Train
     from flox.core.weights import with_extras
-    from flox.runs.checkpoints import Checkpoint
+    from flox.strategies.server_step import ServerStep
 
     name, dtype, endpoints, steps = case.split(",")
     strategy = getattr(strategies, name)()
@@ -59,13 +57,12 @@ def rounds(case, megabytes):
     extras = tensors(start) if name == "Scaffold" else {}
     while True:
         began = time.process_time()
-        step = ServerStep(strategy, Synchronous(), Checkpoint(1, model, strategy_state=state), ())
-        step.begin(selected=int(endpoints))
+        step = ServerStep(strategy, 2, model, state, set())
+        step.begin(strategy.fold_type, selected=int(endpoints))
         for index in range(int(endpoints)):
             result = {"samples_count": 100 + 37 * index % 90, "steps": 10 + index % 3}
-            sent = SimpleNamespace(open=with_extras(ends[index % 3], extras).copy)
-            outcome = SimpleNamespace(reply=SimpleNamespace(result=result), update=sent)
-            step.add(str(index), accepted_update(outcome, model, extras), model, 0)
+            update = Train().accept(result, with_extras(ends[index % 3], extras), model)
+            step.add(str(index), update, model, 0)
         state = step.result()[1]
         del step
         yield time.process_time() - began
@@ -100,10 +97,16 @@ def main():
     if options.serve:
         serve(options.megabytes)
         return
-    command = [sys.executable, __file__, "--serve", f"--megabytes={options.megabytes}"]
+    # Each checkout runs its own copy of this script, which knows its internals.
+    command = [
+        sys.executable,
+        "benchmarks/arithmetic.py",
+        "--serve",
+        f"--megabytes={options.megabytes}",
+    ]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     sides = [
-        subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(checkout)}, **pipes)
+        subprocess.Popen(command, cwd=checkout, env=os.environ | {"PYTHONPATH": "."}, **pipes)
         for checkout in filter(None, [options.against, Path(__file__).parents[1]])
     ]
     print("The least CPU time of a round, and the most that it allocates; this checkout is last")

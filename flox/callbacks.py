@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from flox.controller.event import RoundEvent
-from flox.controller.profiler import Profiler
+from flox.controller.event import ProfilingCallback, ResumableCallback, RoundEvent
 from flox.controller.records.best_round import BestRound, ScoresByEndpoint
 from flox.core.arguments import real_number, whole_number
 from flox.core.errors import SettingsError, suggest, warn
@@ -18,8 +17,15 @@ from flox.runs.table import Table, numbered_rows
 __all__ = ["EarlyStopping", "KeepBest", "Profiler"]
 
 
-class EarlyStopping:
-    """Stops the run when `patience` scored rounds have not bettered `metric` by `min_delta`."""
+class EarlyStopping(ResumableCallback):
+    """Stops the run once a metric no longer improves.
+
+    Args:
+        metric: A column of rounds.csv.
+        patience: The number of scored rounds without improvement after which it stops.
+        min_delta: An improvement must be greater than this.
+        mode: "min" or "max". By default it follows from the metric's name.
+    """
 
     def __init__(
         self,
@@ -42,8 +48,13 @@ class EarlyStopping:
         return self._best.compared_since >= self.patience
 
 
-class KeepBest:
-    """Keeps the model of the round with the best `metric`, as `best.safetensors` in the run."""
+class KeepBest(ResumableCallback):
+    """Keeps the model of the round with the best `metric`, as `best.safetensors` in the run.
+
+    Args:
+        metric: A column of rounds.csv.
+        mode: "min" or "max". By default it follows from the metric's name.
+    """
 
     def __init__(self, metric: str = "test_loss", *, mode: str | None = None) -> None:
         self._best = BestRound(metric, mode)
@@ -87,6 +98,23 @@ class KeepBest:
             warn(f"round {gone} was the best, but its model is gone; KeepBest leaves it out")
         self._round = chosen["round"] if chosen else None
         return False
+
+
+class Profiler(ProfilingCallback):
+    """Writes text profiles of the controller and of each endpoint to the run's `profiles/` folder.
+
+    Args:
+        every: Each round whose number is a multiple of this is profiled.
+    """
+
+    def __init__(self, every: int = 10) -> None:
+        self.every = whole_number("every", every)
+
+    def __call__(self, event: RoundEvent) -> None:
+        pass
+
+    def profiles(self, round: int) -> bool:
+        return round % self.every == 0
 
 
 def _follow(best: BestRound, event: RoundEvent) -> None:

@@ -97,7 +97,7 @@ def test_the_direction_follows_the_metrics_name(federate, metric, best_round):
 def test_a_run_that_is_stopped_between_evaluations_shows_its_final_scores(controller):
     handle = controller().start(10, rounds_per_eval=5, callbacks=[lambda event: event.stop()])
     handle.wait()
-    assert handle._board.curves.latest["test_loss"] == (1, LOSSES[1])
+    assert handle._tracker.curves.latest["test_loss"] == (1, LOSSES[1])
 
 
 class AtSites(DeltaTrainer):

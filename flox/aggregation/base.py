@@ -1,52 +1,116 @@
-"""The parts that the round loop puts together, beside the strategy.
-
-None of them keeps anything between rounds. What must last is a value that the loop hands in
-and takes back, so a checkpoint can save it and one object can serve many runs.
-"""
+"""What an aggregator is, and the traits that it declares."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Protocol, runtime_checkable
 
 from flox.core.trainer import Update
 from flox.core.weights import Weights
-
-#: A selector's state. It is JSON, and empty at first.
-SelectorState: TypeAlias = dict[str, Any]
+from flox.privacy.accounting import PrivacyCost
 
 
 class Fold(Protocol):
-    """One round's aggregation."""
+    """One aggregation in progress, which takes updates in one at a time."""
 
     def add(self, update: Update) -> None:
         """Take in an update that has passed every check. The order is the same in every rerun."""
 
     def result(self) -> Weights:
-        """New arrays with the model's names, shapes and dtypes. At least one update was added."""
+        """New arrays with the model's names and shapes. At least one update was added."""
 
 
 @runtime_checkable
 class Aggregator(Protocol):
-    """It may have `min_updates`, the fewest that it can work with.
+    """A rule that combines a round's updates. It keeps nothing between rounds.
 
-    Unless it sets `takes_short_floats`, it is given float16 and bfloat16 tensors as float32, so
-    that its result keeps small steps.
+    It may have any field of `Traits` as an attribute, and `wraps`, the aggregator to which it
+    passes the updates on.
     """
 
     def begin(self, model: Weights) -> Fold:
         """Start on the updates that were trained from `model`."""
 
 
-@runtime_checkable
-class Selector(Protocol):
-    def select(self, endpoints: Sequence[str], seed: int, state: SelectorState) -> Sequence[str]:
-        """The names of this round's endpoints. `seed` is the only source of chance."""
+@dataclass(frozen=True)
+class Traits:
+    """What flox must know of an aggregator to use it rightly, or to refuse a combination."""
+
+    #: The fewest updates that it can work with.
+    min_updates: int
+    #: Whether it treats updates as votes, of which no endpoint may then have two in a round.
+    one_update_per_endpoint: bool
+    #: What each result costs, if it is differentially private.
+    privacy: PrivacyCost | None
+    #: Whether it is given each float tensor's change from the model, in place of its value.
+    takes_changes: bool
+    #: Whether its result shifts and scales with the updates, so that it may be given either.
+    takes_either: bool
+    #: Whether it is given float16 and bfloat16 as they are. In float32, small steps survive.
+    takes_short_floats: bool
 
 
-@runtime_checkable
-class LearningSelector(Protocol):
-    """A selector that has state."""
+def traits_of(aggregator: object, begun: Sequence[object] = ()) -> Traits:
+    """What the aggregator declares, and otherwise what those that it wraps or has `begun` do."""
+    wrapped = getattr(aggregator, "wraps", None)
+    inner = [traits_of(one) for one in (begun if wrapped is None else [wrapped])]
+    least = max((traits.min_updates for traits in inner), default=1)
+    votes = not inner or any(traits.one_update_per_endpoint for traits in inner)
+    privacy = getattr(aggregator, "privacy", None)
+    if not isinstance(privacy, PrivacyCost):
+        privacy = None if wrapped is None else inner[0].privacy
+    takes_changes = _promises(aggregator, "takes_changes")
+    return Traits(
+        min_updates=max(least, getattr(aggregator, "min_updates", 1)),
+        one_update_per_endpoint=getattr(aggregator, "one_update_per_endpoint", votes),
+        privacy=privacy,
+        takes_changes=takes_changes,
+        takes_either=_promises(aggregator, "takes_either") and not takes_changes,
+        takes_short_floats=_promises(aggregator, "takes_short_floats") and not takes_changes,
+    )
 
-    def learn(self, tasks: Sequence[Mapping[str, Any]], state: SelectorState) -> SelectorState:
-        """The state after a round with these rows of tasks.csv. No argument may change."""
+
+def _promises(aggregator: object, trait: str) -> bool:
+    """Whether it is set for the `begin` that will run. A parent cannot speak for an override."""
+    for owner in (aggregator, *type(aggregator).__mro__):
+        if trait in (members := getattr(owner, "__dict__", ())):
+            return bool(getattr(aggregator, trait))
+        if "begin" in members:
+            break
+    return False
+
+
+@dataclass
+class RoundContext:
+    """The round as built-in aggregators and strategies see it, through any wrapper around them."""
+
+    number: int
+    #: The names of the tensors that gradients train.
+    trained: Collection[str]
+    #: How many tasks were selected.
+    selected: int
+    #: The cost that the run charges to its ledger for this round.
+    privacy: PrivacyCost | None
+    #: The built-in aggregators that have begun a fold.
+    begun: list[object] = field(default_factory=list)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        token = current_round.set(self)
+        try:
+            yield
+        finally:
+            current_round.reset(token)
+
+
+#: None outside a run.
+current_round: ContextVar[RoundContext | None] = ContextVar("flox_round", default=None)
+
+
+def note_begun(aggregator: object) -> None:
+    """Let an undeclared wrapper around a built-in aggregator take over its traits."""
+    if context := current_round.get():
+        context.begun.append(aggregator)

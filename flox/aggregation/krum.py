@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from flox.aggregation.base import Fold
+from flox.aggregation.base import Fold, note_begun
 from flox.aggregation.stack import SLICE_VALUES, Stack
 from flox.core.arguments import whole_number
 from flox.core.trainer import Update
@@ -20,10 +20,15 @@ _LEAST_TRUSTED = 1e-8
 
 @dataclass(frozen=True)
 class Krum:
-    """Of n updates, each is scored by its squared distances to the n - faulty - 2 nearest."""
+    """Picks, of n updates, the one with the least squared distance to its n - faulty - 2 nearest.
+
+    Args:
+        faulty: How many bad updates it withstands. A round needs faulty + 3 updates.
+    """
 
     faulty: int = 1
 
+    takes_either: ClassVar[bool] = True
     takes_short_floats: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -31,9 +36,12 @@ class Krum:
 
     @property
     def min_updates(self) -> int:
+        """The fewest updates that a round needs."""
         return int(self.faulty) + 3
 
     def begin(self, model: Weights) -> Fold:
+        """Start on the updates that were trained from `model`."""
+        note_begun(self)
         return _KrumFold(model, int(self.faulty))
 
 

@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
 
-from flox.aggregation.base import Fold
+from flox.aggregation.base import Fold, current_round, note_begun, traits_of
 from flox.aggregation.unrounded import PreciseFold, Unrounded
 from flox.aggregation.weighted_mean import WeightedMean
 from flox.core.arguments import real_number
-from flox.core.errors import MissingExtraError, WeightsError
+from flox.core.errors import SettingsError, WeightsError
 from flox.core.trainer import Update
 from flox.core.weights import Weights, is_integral, widened
+from flox.privacy.accounting import PrivacyCost
 from flox.privacy.mechanism import add_noise, buffer_complaint, clipped_change
 
 
 @dataclass(frozen=True)
 class PrivateMean:
-    """The sum of the clipped changes, plus noise of deviation noise_multiplier * clip_norm.
+    """A differentially private mean: the sum of the clipped changes, plus Gaussian noise.
 
-    It is divided by the number of endpoints that were selected, which no update can alter.
+    The sum is divided by the number of endpoints that were selected, which no update can alter.
+
+    Args:
+        clip_norm: The most that one endpoint's change may measure, over all its tensors.
+        noise_multiplier: The noise's standard deviation, in units of `clip_norm`.
+        delta: The delta at which epsilon is reported.
+        max_epsilon: The run stops before a round that would spend more than this.
     """
 
     clip_norm: float
@@ -28,6 +36,9 @@ class PrivateMean:
     delta: float = 1e-5
     max_epsilon: float | None = None
 
+    one_update_per_endpoint: ClassVar[bool] = True
+    takes_short_floats: ClassVar[bool] = True
+
     def __post_init__(self) -> None:
         real_number("clip_norm", self.clip_norm, above=0)
         real_number("noise_multiplier", self.noise_multiplier, minimum=0)
@@ -35,26 +46,26 @@ class PrivateMean:
         if self.max_epsilon is not None:
             real_number("max_epsilon", self.max_epsilon, above=0)
 
-    def begin(
-        self, model: Weights, *, trained: Collection[str] | None = None, selected: int | None = None
-    ) -> Fold:
-        """Only the `trained` tensors may change. By default all floats are, and none failed."""
-        if trained is None:
-            trained = [name for name, tensor in model.items() if not is_integral(tensor)]
-        return _PrivateFold(self, model, trained, selected)
+    @property
+    def privacy(self) -> PrivacyCost:
+        """What each round costs, which the run charges to its ledger."""
+        return PrivacyCost(float(self.noise_multiplier), self.delta, self.max_epsilon)
 
-
-def epsilon_of(releases: Iterable[tuple[float, int]], delta: float) -> float:
-    """For so many releases at each noise multiplier. Sampling earns no credit: it is recorded."""
-    try:
-        from dp_accounting import GaussianDpEvent, rdp
-    except ModuleNotFoundError as error:
-        raise MissingExtraError("PrivateMean", "privacy", error) from error
-
-    accountant = rdp.RdpAccountant()
-    for noise_multiplier, count in releases:
-        accountant.compose(GaussianDpEvent(noise_multiplier), count)
-    return float(accountant.get_epsilon(delta))
+    def begin(self, model: Weights) -> Fold:
+        """Start on the updates that were trained from `model`."""
+        if (context := current_round.get()) is None:
+            floats = [name for name, tensor in model.items() if not is_integral(tensor)]
+            return _PrivateFold(self, model, floats, selected=None)
+        if context.privacy != self.privacy:
+            raise SettingsError(
+                "PrivateMean is used inside another aggregator, where the run would keep no "
+                "budget for it. Give that aggregator the attribute `wraps`, set to the PrivateMean"
+            )
+        if any(traits_of(other).privacy for other in context.begun):
+            raise SettingsError("PrivateMean was begun twice in a round, which pays for only one")
+        note_begun(self)
+        trained = [name for name in model if name in context.trained]
+        return _PrivateFold(self, model, trained, context.selected)
 
 
 class _PrivateFold(PreciseFold):
@@ -69,6 +80,8 @@ class _PrivateFold(PreciseFold):
         self._changes = WeightedMean().begin(widened(self._trained))
 
     def add(self, update: Update) -> None:
+        if self._added == self._selected:
+            raise SettingsError("PrivateMean was given more updates than endpoints were selected")
         # Rejected alone, it counts as zero. To end the run for it would tell of one endpoint.
         if complaint := buffer_complaint(self._model, update.weights, self._trained):
             raise WeightsError(f"PrivateMean refuses this model: {complaint}")

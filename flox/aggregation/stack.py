@@ -18,7 +18,7 @@ _HEAP_BYTES = 1 << 22
 
 
 class Stack:
-    """Weights of `model`'s structure, in a temporary file that has no name to leave behind."""
+    """Many sets of weights of `model`'s structure, in a temporary file without a name."""
 
     def __init__(self, model: Weights) -> None:
         self.count = 0

@@ -14,7 +14,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from flox.aggregation.base import Fold
+from flox.aggregation.base import Fold, note_begun
 from flox.aggregation.stack import Stack
 from flox.aggregation.unrounded import PreciseFold, Unrounded
 from flox.aggregation.weighted_mean import WeightedMean
@@ -27,26 +27,36 @@ _FEW_ROWS, _MANY_COLUMNS = 10, 2048
 
 @dataclass(frozen=True)
 class Median:
-    """Of an even number of values, it is the mean of the middle two."""
+    """The median of each coordinate. Of an even number, it is the mean of the middle two."""
 
+    takes_either: ClassVar[bool] = True
     takes_short_floats: ClassVar[bool] = True
 
     def begin(self, model: Weights) -> Fold:
+        """Start on the updates that were trained from `model`."""
+        note_begun(self)
         return _TrimmedFold(model, lambda count: (count - 1) // 2)
 
 
 @dataclass(frozen=True)
 class TrimmedMean:
-    """Of n values, floor(fraction * n) are cut from each side."""
+    """The mean of each coordinate, without its largest and smallest values.
+
+    Args:
+        fraction: Of n values, floor(fraction * n) are cut from each side.
+    """
 
     fraction: float = 0.2
 
+    takes_either: ClassVar[bool] = True
     takes_short_floats: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         real_number("fraction", self.fraction, minimum=0, below=0.5)
 
     def begin(self, model: Weights) -> Fold:
+        """Start on the updates that were trained from `model`."""
+        note_begun(self)
         # As it was meant: in floats, 0.29 * 100 is less than 29.
         fraction = Fraction(float(self.fraction)).limit_denominator()
         return _TrimmedFold(model, lambda n: min(math.floor(fraction * n), (n - 1) // 2))

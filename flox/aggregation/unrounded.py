@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from flox.aggregation.base import Fold
+from flox.core.errors import WeightsError
 from flox.core.weights import (
     Array,
     Weights,
@@ -21,7 +22,7 @@ from flox.core.weights import (
 
 @dataclass(frozen=True)
 class Unrounded:
-    """Each tensor is the sum of its base and its offset, if it has one.
+    """Weights of which each tensor is the sum of a base and, if it has one, an offset.
 
     A step that would vanish if it were added to the base keeps all its digits in the offset.
     The offsets may be overwritten. `spare` has arrays that the rounded tensors may be written to.
@@ -41,13 +42,21 @@ class Unrounded:
         return result
 
     def take_change(self, name: str, start: Array) -> Array:
-        """From `start` to the tensor, in the dtype in which it is worked on. Spoils the offset."""
+        """The change from `start` to the tensor, in its working dtype. It spoils the offset."""
         base, dtype = self.base[name], working_dtype(start)
         wide = np.promote_types(working_dtype(base), dtype)
         change = self.offsets[name] if name in self.offsets else np.zeros(base.shape, wide)
         for total, end, origin in in_blocks(change, base, start):
             total += end.astype(wide, copy=False) - origin.astype(wide, copy=False)
         return change.astype(dtype, copy=False)
+
+    def changes_from(self, start: Weights) -> Weights:
+        """The change of each tensor of `start`. Where that is the base, it is the offset itself."""
+        changes = {n: a for n, a in self.offsets.items() if self.base[n] is start.get(n)}
+        rest = Unrounded(
+            self.base, {n: a.copy() for n, a in self.offsets.items() if n not in changes}
+        )
+        return {n: changes[n] if n in changes else rest.take_change(n, x) for n, x in start.items()}
 
     def __or__(self, other: Unrounded) -> Unrounded:
         kept = {name: offset for name, offset in self.offsets.items() if name not in other.base}
@@ -59,19 +68,26 @@ class PreciseFold(ABC):
 
     def __init__(self, model: Weights) -> None:
         self._model = model
+        self._result: Weights | None = None
 
     @abstractmethod
     def unrounded(self) -> Unrounded:
         """The aggregate. It is asked for once."""
 
     def result(self) -> Weights:
-        aggregate = self.unrounded()
-        return {name: aggregate.rounded(name, like.dtype) for name, like in self._model.items()}
+        if self._result is None:  # A wrapper may ask twice, and must not draw noise twice.
+            aggregate = self.unrounded()
+            self._result = {n: aggregate.rounded(n, x.dtype) for n, x in self._model.items()}
+        return self._result
 
 
 def unrounded_result(fold: Fold | PreciseFold, model: Weights) -> Unrounded:
-    if isinstance(fold, PreciseFold):
+    """The result of any fold, with all the digits that it has."""
+    if isinstance(fold, PreciseFold) and fold._result is None:
         return fold.unrounded()
-    aggregate = as_weights(fold.result())
-    check_structure(aggregate, model, any_dtype=True)
+    try:
+        aggregate = as_weights(fold.result(), list(model))
+        check_structure(aggregate, model, any_dtype=True)
+    except WeightsError as error:
+        raise WeightsError(f"the aggregator's result: {error}") from None
     return Unrounded(aggregate)

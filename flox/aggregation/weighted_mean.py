@@ -8,8 +8,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from flox.aggregation.base import Fold
+from flox.aggregation.base import Fold, note_begun
 from flox.aggregation.unrounded import PreciseFold, Unrounded
+from flox.core.errors import SettingsError
 from flox.core.parallel import for_each
 from flox.core.trainer import Update
 from flox.core.weights import (
@@ -36,11 +37,18 @@ _MOST_TERMS = 64
 
 @dataclass(frozen=True)
 class WeightedMean:
-    """Folds each update in as it comes, so memory does not grow with the number of endpoints."""
+    """The mean of the updates, weighted by their sample counts. It is the default aggregator.
 
+    Each update is folded in as it comes, so memory does not grow with the number of endpoints.
+    """
+
+    one_update_per_endpoint: ClassVar[bool] = False
+    takes_either: ClassVar[bool] = True
     takes_short_floats: ClassVar[bool] = True
 
     def begin(self, model: Weights) -> Fold:
+        """Start on the updates that were trained from `model`."""
+        note_begun(self)
         return _MeanFold(model)
 
 
@@ -56,6 +64,8 @@ class _MeanFold(PreciseFold):
             self._floats.append(_FloatMean(names, np.empty(size, working_dtype(model[names[0]]))))
 
     def add(self, update: Update) -> None:
+        if self._result is not None:
+            raise SettingsError("an update was added to a mean after its result() was taken")
         weights, count = update.weights, update.samples_count
         self._samples += count
         for name, integers in self._integers.items():
@@ -146,7 +156,7 @@ class _FloatMean:
         return self.anchor, self.sum
 
     def _move_anchor(self, total: int, unit: float) -> None:
-        """To the mean so far. What the anchor cannot hold of it stays in the sum."""
+        """Move the anchor to the mean so far. What it cannot hold stays in the sum."""
         if self._unit:
             with np.errstate(under="ignore"):
                 for block in blocks(self.sum.size):

@@ -26,9 +26,9 @@ class Task:
 
     request: Request
     program: Program
-    #: None unless the task trains or evaluates.
+    #: None unless the operation takes the model.
     model: Broadcast | None = None
-    #: About how many bytes of weights come back. 0 if none do.
+    #: About how many bytes of arrays come back. 0 if none may.
     update_size: int = 0
     #: A folder, not yet made, that outlasts a killed controller and is removed after the round.
     #: A backend whose tasks outlive the controller keeps there what it needs to collect them:
@@ -36,6 +36,10 @@ class Task:
     journal: Path | None = None
     #: Whether it may wait for a busy controller. Not if that could make it miss its round.
     may_wait: bool = False
+    #: The most bytes that may come back. A backend that fetches them should not fetch more.
+    max_update_size: int = 0
+    #: False if the endpoint will not build `program`, which then need not travel.
+    needs_code: bool = True
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,9 @@ class Progress:
     #: For a backend that has to ask: when, by the `awake` clock, it last found the task unfinished.
     #: A task is overdue only once that is past its deadline.
     last_seen: Callable[[], float] = field(default=lambda: math.inf, compare=False)
+
+    def __str__(self) -> str:
+        return f"{self.state}: {self.detail}" if self.detail else self.state
 
 
 @dataclass(frozen=True)

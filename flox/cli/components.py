@@ -122,7 +122,9 @@ def _argument(
     annotation = set(re.findall(r"\w+", str(parameter.annotation)))
     if annotation & {"Path", "PathLike"}:
         return entry.path(folder)
-    if "CallableOrName" in annotation and entry.value is not None:
+    # A server's `learning_rate` is a number, or a function that is named as `file.py:name`.
+    names_function = "Callable" in annotation and ":" in str(entry.value)
+    if names_function or ("CallableOrName" in annotation and entry.value is not None):
         return resolve(entry, folder)
     # `account: 0123` is text, if that is what the class wants.
     wants_text = "str" in annotation and not annotation & {"int", "float", "bool", "Any"}

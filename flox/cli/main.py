@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import shlex
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import click
 
 from flox.cli.endings import FAILED, plain_endings, stoppable_run
 from flox.cli.endpoint import endpoint
+from flox.cli.verbosity import logging_to_stderr
 from flox.core.errors import SettingsError
 from flox.core.version import __version__
 
@@ -22,6 +24,14 @@ _overrides = click.option(
     multiple=True,
     metavar="KEY.PATH=VALUE",
     help="Change a value of the file, such as config.epochs=2. May be repeated.",
+)
+_verbose = click.option(
+    "-v",
+    "--verbose",
+    count=True,
+    expose_value=False,
+    callback=lambda context, _, count: context.with_resource(logging_to_stderr(count)),
+    help="Log each task's progress, and why it waits. Twice gives more detail.",
 )
 
 
@@ -58,6 +68,7 @@ def demo(output_dir: Path | None) -> None:
 @click.option("--rounds", type=click.IntRange(min=1), help="Train until this round is done.")
 @click.option("--output-dir", type=_FOLDER, help="The run directory. A run in it goes on.")
 @_overrides
+@_verbose
 def run(file: Path, rounds: int | None, output_dir: Path | None, overrides: list[str]) -> None:
     """Train the federation that FILE describes.
 
@@ -79,6 +90,7 @@ def run(file: Path, rounds: int | None, output_dir: Path | None, overrides: list
 @click.argument("file", type=_PATH)
 @click.option("--timeout", type=float, default=120, help="Seconds to wait for an answer.")
 @_overrides
+@_verbose
 def check(file: Path, timeout: float, overrides: list[str]) -> None:
     """Probe every endpoint of FILE, without training."""
     from rich.console import Console
@@ -90,6 +102,37 @@ def check(file: Path, timeout: float, overrides: list[str]) -> None:
     Console(width=None if sys.stdout.isatty() else 120).print(result)
     if not result.ok:
         sys.exit(FAILED)
+
+
+@commands.command()
+@click.argument("file", type=_PATH)
+@click.option("--weights", type=_PATH, help="A run directory or a safetensors file to score.")
+@click.option("--output-dir", type=_FOLDER, help="The run directory, in place of the file's.")
+@click.option("--json", "as_json", is_flag=True, help="Print the scores as one JSON object.")
+@_overrides
+@_verbose
+def evaluate(
+    file: Path, weights: Path | None, output_dir: Path | None, as_json: bool, overrides: list[str]
+) -> None:
+    """Score a model at every endpoint of FILE, without training.
+
+    The model is the run's latest, unless --weights names another. Nothing is recorded.
+    """
+    from flox.cli.federation_file import load
+
+    with stoppable_run(saves=False):
+        controller = load(file, overrides=overrides, output_dir=output_dir).controller
+        scores = controller.evaluate(weights, progress=not as_json)
+    if as_json:  # JSON has no NaN or infinity.
+        click.echo(json.dumps(json.loads(json.dumps(scores), parse_constant=lambda _: None)))
+        return
+    width = max(map(len, scores))
+    for name, value in scores.items():
+        click.echo(
+            f"{name:<{width}}  {value:.6g}"
+            if type(value) is float
+            else f"{name:<{width}}  {value!r}"
+        )
 
 
 @commands.command()

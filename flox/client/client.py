@@ -13,7 +13,7 @@ from flox.client.data_files import data_is_loaded
 from flox.client.generators import repeatable, seeded
 from flox.client.machine.hardware import machine_facts, peak_memory, reset_peak_memory
 from flox.core.clock import utc_now
-from flox.core.config import DATA_SEED_KEY, SHARE_KEY, Config
+from flox.core.config import Config
 from flox.core.errors import ArrayError, DataError, FloxError, SettingsError, WeightsError
 from flox.core.trainer import Evaluation, Trainer, Update, evaluate_with, overrides
 from flox.core.weights import Weights, as_weights
@@ -30,7 +30,12 @@ class Client:
     """
 
     def run_round(self, config: Config, model_trainer: Trainer) -> dict[str, Any]:
-        """Load the data, train on it, and return the weights with what was measured."""
+        """Load the data, train on it, and return the weights with what was measured.
+
+        Args:
+            config: The task's config, with the model under "weights".
+            model_trainer: The task's own copy of the trainer.
+        """
         with running(task_or_idle()) as task, naming_files():
             reset_peak_memory()
             start_timestamp, start = utc_now(), time.perf_counter()
@@ -74,7 +79,12 @@ class Client:
             }
 
     def run_evaluation(self, config: Config, model_trainer: Trainer) -> dict[str, Any]:
-        """Score the model on the data that the same hooks give with `split="test"`."""
+        """Score the model on the data that the same hooks give with `split="test"`.
+
+        Args:
+            config: The task's config, with the model under "weights".
+            model_trainer: The task's own copy of the trainer.
+        """
         config = {**config, "split": "test"}
         with running(task_or_idle()), naming_files():
             reset_peak_memory()
@@ -100,7 +110,11 @@ class Client:
         """Called first, when the model has arrived."""
 
     def on_data_retrieve(self, config: Config) -> Any:
-        """The endpoint's data, from where `config["data_source"]` says."""
+        """Return the endpoint's data, from where `config["data_source"]` says.
+
+        Args:
+            config: The task's config. Its "split" is "train" or "test".
+        """
         source = config.get("data_source") or "local"
         if source == "local":
             return self.retrieve_local_data(config)
@@ -109,7 +123,11 @@ class Client:
         raise SettingsError(f"data_source must be 'local' or 'framework', not {source!r}")
 
     def retrieve_local_data(self, config: Config) -> Any:
-        """`(x, y)` from the files in `path_dir`, memory-mapped where they are .npy."""
+        """Return `(x, y)` from the endpoint's files, memory-mapped where they are .npy.
+
+        Args:
+            config: The task's config, with "path_dir", "split" and any other file names.
+        """
         split = config.get("split", "train")
         if config.get("path_dir") is None:
             raise DataError(
@@ -126,20 +144,35 @@ class Client:
         return loaded.x, loaded.y
 
     def retrieve_framework_data(self, config: Config) -> Any:
-        """This endpoint's share of the built-in data set that `dataset_name` names."""
+        """Return this endpoint's share of a built-in data set.
+
+        Args:
+            config: The task's config, whose "dataset_name" names the set.
+        """
         from flox.datasets.builtin.loading import load_share
 
         return load_share(config)
 
     def on_data_process(self, data: Any, config: Config) -> Any:
-        """The data to use: for training, `num_samples` rows of it, when that is set."""
+        """Return the data to use: for training, `num_samples` rows of it, when that is set.
+
+        Args:
+            data: What `on_data_retrieve` returned.
+            config: The task's config.
+        """
         count = config.get("num_samples")
         if data is None or count is None or config.get("split") == "test":
             return data
         return draw_rows(data, count, config.get("seed", 0))
 
     def on_model_fit(self, model_trainer: Trainer, config: Config, training_data: Any) -> Any:
-        """Train. Return an `Update`, or bare weights as a dict or a list in the model's order."""
+        """Train. Return an `Update`, or bare weights as a dict or a list in the model's order.
+
+        Args:
+            model_trainer: The task's own copy of the trainer.
+            config: The task's config, with the model under "weights".
+            training_data: What `on_data_process` returned.
+        """
         return model_trainer.fit(config["weights"], training_data, config)
 
     def on_model_send(
@@ -149,34 +182,48 @@ class Client:
         config: Config | None = None,
         **measurements: Any,
     ) -> dict[str, Any]:
-        """The result dict. `run_round` adds the standard keys that an override leaves out."""
+        """Return the result dict. `run_round` adds the standard keys that an override leaves out.
+
+        Args:
+            fit_results: The trained weights.
+            training_data: The data that they were trained on.
+            config: The task's config.
+            **measurements: The task's times, and facts about the machine.
+        """
         update = task_or_idle().update or Update(
             fit_results, self.get_number_of_samples(training_data, config or {})
         )
         return _result(replace(update, weights=fit_results), measurements)
 
     def get_number_of_samples(self, training_data: Any, config: Config) -> int:
-        """The weight in the mean of an update that came as bare weights."""
+        """Return the sample count of an update that came as bare weights.
+
+        Args:
+            training_data: The data that it was trained on.
+            config: The task's config.
+        """
         if training_data is None:
             return int(config.get("num_samples") or 1)
         return row_count(training_data)
 
 
 def load_data(client: Client, config: Config, trainer: Trainer) -> Any:
+    """The task's data, through the client's hooks."""
+    task = task_or_idle()
     data = _retrieved(client, config) if trainer.needs_data else None
     if data is not None:
         data_is_loaded()
-        task_or_idle().mapped_files.add_mapped(data)
-    task_or_idle().check_loaded(data)
-    if data is not None and SHARE_KEY in config:
-        data = share_of(data, config[SHARE_KEY], config["tasks_per_endpoint"])
+        task.mapped_files.add_mapped(data)
+    task.check_loaded(data)
+    if data is not None and task.share is not None:
+        data = share_of(data, task.share, config["tasks_per_endpoint"])
     draws = overrides(client, Client, "on_data_process")
     with seeded(config.get("seed") or 0) if draws else nullcontext():
         return client.on_data_process(data, config)
 
 
 def _retrieved(client: Client, config: Config) -> Any:
-    """The same rows in every task, or a random split would let test rows into training."""
+    """The same rows in every task. Otherwise a random split would let test rows into training."""
     if not any(overrides(client, Client, hook) for hook in _RETRIEVAL_HOOKS):
         return client.on_data_retrieve(config)
     task_seed = config.get("seed")
@@ -189,7 +236,8 @@ def _retrieved(client: Client, config: Config) -> Any:
 
 def data_seed(config: Config) -> int:
     """A seed that is the same in every task of the endpoint."""
-    return int(config.get(DATA_SEED_KEY, config.get("seed")) or 0)
+    seed = task_or_idle().data_seed
+    return int(config.get("seed") or 0) if seed is None else seed
 
 
 @contextmanager

@@ -10,9 +10,10 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Protocol
 
-from flox.client.correction import Correction
 from flox.client.state.endpoint_state import EndpointState
 from flox.core.clock import awake
+from flox.core.config import Config
+from flox.core.correction import Correction
 from flox.core.errors import FloxError
 from flox.core.trainer import Update
 from flox.core.weights import Weights
@@ -20,6 +21,8 @@ from flox.datasets.mapped import WatchedFiles
 
 
 class Flag(Protocol):
+    """Something that can be set from outside, such as a `threading.Event`."""
+
     def is_set(self) -> bool: ...
 
 
@@ -51,25 +54,42 @@ class AbortFile:
 
 
 class TaskContext:
-    """What `current_task()` returns. `aborted`, `state`, `extras` and `correction` are public."""
+    """The running task, which `current_task()` returns.
+
+    Attributes:
+        config: The task's config: the same dict that the client and the trainer are given.
+        extras: The arrays that the strategy sent with the model.
+        state: Arrays that stay at the endpoint from round to round.
+        correction: What the strategy wants added to each gradient, or None.
+        aborted: Whether the controller has given the task up.
+    """
 
     def __init__(
         self,
         *,
+        config: Config | None = None,
         timeout: float | None = None,
         abort: Flag | None = None,
         state: EndpointState | None = None,
         extras: Weights | None = None,
         correction: Correction | None = None,
+        share: int | None = None,
+        data_seed: int | None = None,
     ) -> None:
+        self.config = {} if config is None else config
+        self.extras = extras or {}
         self._deadline = None if timeout is None else awake.now() + timeout
         if timeout is not None:
             awake.start_for(self)
         self._abort = abort
-        self._state = state or EndpointState()
-        #: The arrays that the strategy sent with the model.
-        self.extras = extras or {}
-        self._correction = correction
+
+        # The rest is for flox's own code.
+        self.stored = state or EndpointState()
+        self.share = share
+        self.data_seed = data_seed
+        # Whether flox chose `local_steps`, and whether they must then stay within `epochs`.
+        self.is_balanced = self.within_epochs = False
+        self.asked_correction = correction
         self.correction_seen = False
         # The file behind "x" and "y", so that a trainer's complaint can name it.
         self.sources: dict[str, str] = {}
@@ -87,29 +107,33 @@ class TaskContext:
 
     @property
     def overdue(self) -> bool:
+        """Whether the task is past its timeout."""
         return self._deadline is not None and awake.now() >= self._deadline
 
     @property
     def correction(self) -> Correction | None:
         """What the strategy wants added to each gradient, if anything."""
         self.correction_seen = True
-        return self._correction
+        return self.asked_correction
 
     @property
     def state(self) -> Weights:
         """Arrays that stay at the endpoint from round to round. Empty at first."""
-        return self._state.parts["user"]
+        return self.stored.parts["user"]
 
     @state.setter
     def state(self, arrays: Weights) -> None:
-        self._state.parts["user"] = arrays
+        self.stored.parts["user"] = arrays
 
 
 _current: ContextVar[TaskContext | None] = ContextVar("flox_task", default=None)
 
 
 def current_task() -> TaskContext:
-    """The running task. Call it from a client's hook or a trainer's `fit`."""
+    """Return the running task. Call it from a client's hook or a trainer's method.
+
+    The task has `config`, `state`, `extras`, `correction` and `aborted`.
+    """
     task = _current.get()
     if task is None:
         raise FloxError("current_task() works only inside a task, in the thread that runs it")

@@ -5,24 +5,21 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from flox.client.context import AbortFile, Flag, TaskContext, running
-from flox.client.correction import correction_for
 from flox.client.data_files import loads_with_own_code, watching_data
 from flox.client.failures import failure as failure
 from flox.client.guard import Guard, answers_to_another_party, new_guard
-from flox.client.jobs import Job
 from flox.client.machine.hardware import gpu_is_lost, machine_facts
-from flox.client.probe import echo
+from flox.client.operations.base import Operation, TaskInputs
 from flox.client.state.endpoint_state import EndpointState
 from flox.core.atomic import Bytes
-from flox.core.config import REHEARSAL_KEY, TaskConfig
+from flox.core.config import TaskConfig
 from flox.core.disclosure import withholding
 from flox.core.encoding import decode, encode
 from flox.core.errors import WeightsError
 from flox.core.messages import Reply, Request
-from flox.core.profiles import PROFILE_KEY, profiled
 from flox.core.weights import Weights, split_extras
 from flox.transfer.code.modules.importing import using_modules
 from flox.transfer.code.package import Package
@@ -55,16 +52,18 @@ def execute(
         try:
             guard = new_guard()
             request = Request.decode(request_text)
-            guard.admit(request)
-            if request.kind == "echo":
+            operation = guard.admit(request)
+            if not operation.runs_user_code:
                 on_start()
-                facts = {**machine_facts(), **echo(request), **guard.facts()}
-                return guard.finish(Reply("ok", result=facts), [])
+                result, arrays = guard.run(operation, TaskInputs(request))
+                return guard.finish(Reply("ok", result=result | guard.facts()), _encoded(arrays))
+            model = load_model if operation.takes_model else None
             # A Globus or executor worker whose GPU is lost cannot be replaced.
             is_isolated = not fresh_process and (request.config.get("isolate") or gpu_is_lost())
-            run = _run_isolated if is_isolated else _run
             with using_modules(code.modules) if isinstance(code, Package) else nullcontext():
-                return run(request, guard, code, load_model, abort, on_start)
+                if is_isolated:
+                    return _run_isolated(request, guard, code, model, abort, on_start)
+                return _run(operation, request, guard, code, model, abort, on_start)
         except BaseException as error:  # Even sys.exit() in a trainer must not end the worker.
             return guard.finish(failure(error), [], error)
 
@@ -91,7 +90,7 @@ def _run_isolated(
     request: Request,
     guard: Guard,
     code: Package | Program,
-    load_model: Callable[[], Weights],
+    load_model: Callable[[], Weights] | None,
     abort: Flag | None,
     on_start: Callable[[], None],
 ) -> tuple[str, list[Bytes]]:
@@ -106,10 +105,11 @@ def _run_isolated(
 
 
 def _run(
+    operation: Operation[Any],
     request: Request,
     guard: Guard,
     code: Package | Program,
-    load_model: Callable[[], Weights],
+    load_model: Callable[[], Weights] | None,
     abort: Flag | None,
     on_start: Callable[[], None],
 ) -> tuple[str, list[Bytes]]:
@@ -123,25 +123,27 @@ def _run(
     if isinstance(folder := config.get("path_dir"), str):
         config["path_dir"] = _anchored(folder)
     state, extras = EndpointState(request), Weights()
-    if request.comes_with_model:
+    if load_model:
         config["weights"], extras = split_extras(load_model())
-    correction = correction_for(config, extras, state)
-    job = Job(objects["client"], objects["trainer"], config, state, correction)
-    own_code = loads_with_own_code(job.client, job.trainer)
+    own_code = loads_with_own_code(objects["client"], objects["trainer"])
 
     with process_kept() if in_worker else nullcontext(), thread_limit.of(threads):
         on_start()
         task = TaskContext(
-            timeout=request.timeout, abort=abort, state=state, extras=extras, correction=correction
+            config=config,
+            timeout=request.timeout,
+            abort=abort,
+            state=state,
+            extras=extras,
+            share=request.share,
+            data_seed=request.data_seed,
         )
-        rejection: WeightsError | None = None
+        inputs, rejection = TaskInputs(request, task, objects), None
         with running(task):
+            operation.prepare(inputs)
             try:
-                with (
-                    watching_data(request, own_code=own_code, in_worker=in_worker) as data_facts,
-                    profiled() if config.get(PROFILE_KEY) else nullcontext() as profile,
-                ):
-                    result, weights = guard.run(request.kind, job)
+                with watching_data(request, own_code=own_code, in_worker=in_worker) as data_facts:
+                    result, arrays = guard.run(operation, inputs)
                     working_directory.restore()  # The task's umask must not apply to flox's files.
             except WeightsError as error:
                 rejection = error
@@ -151,12 +153,12 @@ def _run(
         return guard.finish(Reply.given_up(request, overdue=task.overdue), [])
     if rejection is not None:
         return guard.finish(Reply("rejected", failure(rejection).error), [], rejection)
-    if profile is not None:
-        result[PROFILE_KEY] = profile.getvalue()
-    is_kept = request.kind == "train" and REHEARSAL_KEY not in config
-    version = state.save() if is_kept else None
-    reply = Reply("ok", result=result | data_facts, state_version=version)
-    return guard.finish(reply, [] if weights is None else encode(weights))
+    reply = Reply("ok", result=result | data_facts, state_version=state.save())
+    return guard.finish(reply, _encoded(arrays))
+
+
+def _encoded(arrays: Weights | None) -> list[Bytes]:
+    return [] if arrays is None else encode(arrays)
 
 
 def _anchored(path_dir: str) -> str:

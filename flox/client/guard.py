@@ -10,11 +10,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from flox.client.folders import POLICY_VARIABLE, cache_dir
-from flox.client.jobs import JOBS, Done, Job
+from flox.client.operations import operation_in
+from flox.client.operations.base import Operation, Output, TaskInputs
 from flox.core.atomic import Bytes
 from flox.core.clock import utc_now
 from flox.core.disclosure import is_withholding, withheld
-from flox.core.messages import MAX_ERROR_CHARACTERS, Kind, Reply, Request
+from flox.core.messages import MAX_ERROR_CHARACTERS, Reply, Request
 from flox.transfer.code.package import Package
 
 if TYPE_CHECKING:
@@ -22,21 +23,23 @@ if TYPE_CHECKING:
 
 
 class Guard:
-    """Sees one task through, and allows everything. A refusal would be a `PolicyError`."""
+    """The checks around one task where there is no policy. It allows everything."""
 
     def facts(self) -> dict[str, Any]:
-        """For `Controller.check`."""
+        """What `Controller.check` shows of the policy."""
         return {}
 
     def admit_store(self, url: str) -> None: ...
 
-    def admit(self, request: Request) -> None: ...
+    def admit(self, request: Request) -> Operation[Any]:
+        """The operation to run. A refusal, here or later, is a `PolicyError`."""
+        return operation_in(request)
 
     def build(self, code: Package | Program, state_dir: str | None) -> dict[str, Any]:
         return code.build(cache_dir(state_dir))
 
-    def run(self, kind: Kind, job: Job) -> Done:
-        return JOBS[kind](job)
+    def run(self, operation: Operation[Any], inputs: TaskInputs) -> Output:
+        return operation.perform(inputs)
 
     def finish(
         self, reply: Reply, update: list[Bytes], error: BaseException | None = None
@@ -56,7 +59,7 @@ def pointing_to_log(reply: Reply, line_id: str) -> Reply:
 
 
 def log_in_worker(line: dict[str, Any]) -> None:
-    """The site's log, where it has no audit log."""
+    """Print a line to the worker's log, for a site that has no audit log."""
     with suppress(OSError, ValueError):
         print(json.dumps(line), file=sys.stderr, flush=True)
 
@@ -67,7 +70,7 @@ def answers_to_another_party() -> bool:
 
 
 def new_guard() -> Guard:
-    """The policy is read for each task, so an edit needs no restart."""
+    """The guard for one task. The policy is read each time, so an edit needs no restart."""
     if (name := os.environ.get(POLICY_VARIABLE)) is None:
         return Guard()
     from flox.client.policy.rules import read_policy

@@ -21,13 +21,13 @@ from flox.workers.startup import limit_before_start
 def execute_isolated(
     request: Request,
     package: Package,
-    load_model: Callable[[], Weights],
+    load_model: Callable[[], Weights] | None,
     *,
     abort: Flag | None,
     on_start: Callable[[], None],
 ) -> tuple[str, list[Bytes]]:
-    """As `execute`. Unlike a task in the backend's own worker, this one can be killed."""
-    model = encode(load_model()) if request.comes_with_model else []
+    """Run a task as `execute` does, in a process that can be killed."""
+    model = encode(load_model()) if load_model else []
     started = threading.Event()
     with ExitStack() as cleanup:
         scratch = Scratch()

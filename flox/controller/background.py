@@ -28,22 +28,26 @@ class StillRunningError(FloxError, TimeoutError):
 
 
 class BackgroundRun:
-    """What `Controller.start` returns. Interrupting `wait` or `watch` leaves the run going."""
+    """A run in a thread, from `Controller.start`. Interrupting `wait` or `watch` leaves it going.
 
-    def __init__(self, opening: AbstractContextManager[Session]) -> None:
+    Attributes:
+        path: The run directory.
+    """
+
+    def __init__(self, opener: AbstractContextManager[Session]) -> None:
         self._stop = threading.Event()
         self._done = threading.Event()
         self._outcome: Run | BaseException
         self._last_warning: Callable[[], None]
         # Opened by the caller, who thus hears at once of wrong settings or a folder in use.
         with ExitStack() as held:
-            session = held.enter_context(opening)
-            self._board = session.board
+            session = held.enter_context(opener)
+            self._tracker = session.tracker
             self.path: Path = session.path
             if session.in_notebook:
-                held.enter_context(closing(view_of(self._board)))
+                held.enter_context(closing(view_of(self._tracker)))
             # From the context, a kernel knows which cell the thread's output belongs to.
-            context, arguments = contextvars.copy_context(), [self._play, session, held.pop_all()]
+            context, arguments = contextvars.copy_context(), [self._run, session, held.pop_all()]
         atexit.register(self._finish)
         threading.Thread(target=context.run, args=arguments, name="flox-run", daemon=True).start()
 
@@ -55,17 +59,21 @@ class BackgroundRun:
     @property
     def round(self) -> int:
         """The last round that is finished."""
-        return self._board.rounds_done
+        return self._tracker.rounds_done
 
     def wait(self, timeout: float | None = None) -> Run:
-        """The run once it has ended, or else the error that ended it."""
+        """Return the `Run` once it has ended, or raise the error that ended it.
+
+        Args:
+            timeout: The seconds after which to raise `TimeoutError`. The run then goes on.
+        """
         if stop_request.get() is self._stop:
             raise FloxError("a run cannot wait for itself. In a callback, call event.stop()")
         seconds = math.inf if timeout is None else real_number("timeout", timeout, minimum=0)
         if not self._join(seconds):
             raise StillRunningError(
                 f"the run has not ended within {seconds:g} s. It has finished {self.round} of "
-                f"{self._board.total_rounds} rounds, and goes on"
+                f"{self._tracker.total_rounds} rounds, and goes on"
             )
         if isinstance(self._outcome, BaseException):
             atexit.unregister(self._last_warning)
@@ -73,8 +81,8 @@ class BackgroundRun:
         return self._outcome
 
     def watch(self) -> Run:
-        """Like `wait`, with the live view."""
-        with closing(view_of(self._board)):
+        """Show the live view until the run has ended, and return as `wait` does."""
+        with closing(view_of(self._tracker)):
             return self.wait()
 
     def stop(self) -> Run:
@@ -83,14 +91,14 @@ class BackgroundRun:
         return self.wait()
 
     def __repr__(self) -> str:
-        state = (self._board.ending or "failed") if self.done else "running"
-        return f"<BackgroundRun: {state}, round {self.round} of {self._board.total_rounds}>"
+        state = (self._tracker.ending or "failed") if self.done else "running"
+        return f"<BackgroundRun: {state}, round {self.round} of {self._tracker.total_rounds}>"
 
-    def _play(self, session: Session, held: ExitStack) -> None:
+    def _run(self, session: Session, held: ExitStack) -> None:
         stop_request.set(self._stop)
         try:
             with held:
-                self._outcome = session.play()
+                self._outcome = session.run()
         except BaseException as error:
             self._outcome = error
             # Or a script that never waits would end as if all had gone well.
@@ -108,6 +116,6 @@ class BackgroundRun:
         return self.done
 
     def _finish(self) -> None:
-        """When Python exits, save the run and release its workers and jobs."""
+        """Save the run and release its workers and jobs, as Python exits."""
         self._stop.set()
         self._join(math.inf)

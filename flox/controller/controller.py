@@ -8,11 +8,11 @@ from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from flox.aggregation.base import Selector
 from flox.client.client import Client
 from flox.controller.background import BackgroundRun
 from flox.controller.endpoint import Endpoint
 from flox.controller.event import Callback, Plan
+from flox.controller.queries.evaluation import evaluate
 from flox.controller.roster import Roster
 from flox.controller.schedules.base import Schedule
 from flox.controller.schedules.synchronous import Synchronous
@@ -28,9 +28,11 @@ from flox.core.weights import Weights
 from flox.datasets.mapped import detached
 from flox.display.live.views import view_of
 from flox.display.run import Run
+from flox.runs.cells import Row
 from flox.runs.checkpoints import Checkpoints
 from flox.runs.directory import new_run_folder
 from flox.strategies import FedAvg
+from flox.strategies.selectors.base import Selector
 
 if TYPE_CHECKING:
     from flox.display.check_report import CheckReport
@@ -38,7 +40,25 @@ if TYPE_CHECKING:
 
 
 class Controller:
-    """Trains one model over many endpoints. docs/api.md describes each argument."""
+    """Trains one model over many endpoints.
+
+    Args:
+        endpoints: The `Endpoint`s that hold the data.
+        trainer: The model and the way to train it, such as a `flox.trainers.TorchTrainer`.
+        client: What an endpoint does around the training. By default it loads .npy files.
+        strategy: How updates become the next model. By default, `FedAvg()`.
+        selector: Which endpoints train in a round. By default all do.
+        schedule: When tasks go out, with their deadlines and retries. By default, `Synchronous()`.
+        config: A dict for every task, or a function of the round that returns one.
+        initial_weights: The model to start from, in place of the trainer's: a dict of arrays, a
+            `Run`, a run directory or a safetensors file.
+        test_data: Data on which `trainer.evaluate` scores each round's model, on the controller.
+        evaluate_fn: A function of (weights, round) that returns a dict of further scores.
+        output_dir: The run directory. By default, a new folder under `runs/`.
+        checkpoints: When to save and what to keep.
+        seed: Fixes the initial model, the selection, the order of averaging and each task's seed.
+        max_samples_count: The most rows that one endpoint counts for in any mean.
+    """
 
     def __init__(
         self,
@@ -84,6 +104,7 @@ class Controller:
             seed=whole_number("seed", seed, minimum=0),
             max_samples_count=max_samples_count,
         )
+        self._federation.check()
         self._output_dir = None if output_dir is None else Path(output_dir).expanduser().absolute()
 
     def run(
@@ -95,13 +116,21 @@ class Controller:
         callbacks: Iterable[Callback] = (),
         progress: bool = True,
     ) -> Run:
-        """Train until round `rounds` is done, going on from what `output_dir` holds."""
+        """Train until round `rounds` is done, and return the `Run`.
+
+        Args:
+            rounds: The number of the last round, counting those that `output_dir` holds.
+            resume: Whether to go on from a run that `output_dir` holds. If not, one is refused.
+            rounds_per_eval: The model is scored after every so many rounds, and after the last.
+            callbacks: Functions that are called with a `RoundEvent` after each round.
+            progress: Whether to show the live view.
+        """
         plan = _checked_plan(rounds, resume, rounds_per_eval, callbacks)
         with (
             Session.open(self._federation, plan, self._folder(), progress=progress) as session,
-            closing(view_of(session.board)) if progress else nullcontext(),
+            closing(view_of(session.tracker)) if progress else nullcontext(),
         ):
-            return session.play()
+            return session.run()
 
     def start(
         self,
@@ -112,31 +141,65 @@ class Controller:
         callbacks: Iterable[Callback] = (),
         progress: bool = True,
     ) -> BackgroundRun:
-        """Like `run`, but in a thread. The result can `watch`, `stop` and `wait`."""
+        """Train as `run` does, but in a thread. The result can `watch`, `stop` and `wait`.
+
+        Args:
+            rounds: The number of the last round, counting those that `output_dir` holds.
+            resume: Whether to go on from a run that `output_dir` holds. If not, one is refused.
+            rounds_per_eval: The model is scored after every so many rounds, and after the last.
+            callbacks: Functions that are called with a `RoundEvent` after each round.
+            progress: Whether to show the live view.
+        """
         plan = _checked_plan(rounds, resume, rounds_per_eval, callbacks)
         return BackgroundRun(
             Session.open(self._federation, plan, self._folder(), progress=progress, watched=True)
         )
 
     def check(self, *, timeout: float = 120, progress: bool = True) -> CheckReport:
-        """Probe every endpoint without training. The result has `.ok` and `.rows`, and prints."""
-        from flox.controller.check import check
+        """Probe every endpoint without training. The result has `.ok` and `.rows`, and prints.
+
+        Args:
+            timeout: The seconds to wait for each of the check's two steps.
+            progress: Whether to say so when an endpoint keeps it waiting.
+        """
+        from flox.controller.queries.check import check
 
         return check(
             self._federation, timeout=real_number("timeout", timeout, above=0), progress=progress
         )
 
+    def evaluate(self, weights: WeightsSource | None = None, *, progress: bool = True) -> Row:
+        """Score a model on every endpoint's test data, and return the `eval_*` columns as a dict.
+
+        Nothing is trained or recorded, and the endpoints' state stays as it is.
+
+        Args:
+            weights: A dict of arrays, a `Run`, a run directory or a safetensors file. By default,
+                the latest model of the run in `output_dir`.
+            progress: Whether to say so when an endpoint keeps it waiting.
+        """
+        return evaluate(self._federation, self._output_dir, weights, progress=progress)
+
     def cross_evaluate(self, *, progress: bool = True) -> CrossEvaluation:
-        """The global model and every kept local one, each scored on every endpoint's test data."""
-        from flox.controller.cross_site import cross_evaluate
+        """Score the global model and every kept local one on every endpoint's test data.
+
+        Args:
+            progress: Whether to say so when an endpoint keeps it waiting.
+        """
+        from flox.controller.queries.cross_site import cross_evaluate
 
         result = cross_evaluate(self._federation, self._output_dir, progress=progress)
         refresh_report(self._folder())
         return result
 
     def local_weights(self, name: str, *, progress: bool = True) -> Weights:
-        """The model that endpoint `name` trained last, if its config set `keep_local_model`."""
-        from flox.controller.cross_site import local_weights
+        """Fetch the model that an endpoint trained last, if its config set `keep_local_model`.
+
+        Args:
+            name: The endpoint's name.
+            progress: Whether to say so when an endpoint keeps it waiting.
+        """
+        from flox.controller.queries.cross_site import local_weights
 
         return local_weights(self._federation, self._output_dir, name, progress=progress)
 

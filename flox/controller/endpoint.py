@@ -15,10 +15,14 @@ MAX_NAME_CHARACTERS = 200
 
 
 class Endpoint:
-    """One member of a federation.
+    """One member of a federation: a place that has data and can train.
 
-    `path_dir` holds its data and `state_dir` what it keeps between rounds. Both are paths on its
-    own machine. `config` overlays the controller's. With no `backend`, it runs in local processes.
+    Args:
+        name: Its name in tables and messages. No two endpoints may share one.
+        backend: How its tasks reach it. By default they run in local processes.
+        path_dir: The folder that holds its data, on its own machine.
+        state_dir: The folder for what it keeps between rounds, on its own machine.
+        config: Keys that overlay the controller's config for this endpoint.
     """
 
     def __init__(

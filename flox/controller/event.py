@@ -12,9 +12,13 @@ from flox.runs.cells import Row
 
 
 class RoundEvent:
-    """`row` is the round's row of rounds.csv, `tasks` are those of tasks.csv, and `path` the run.
+    """What a callback is told after each round.
 
-    `weights` is the new global model. It is read-only and never changes, so it can be kept.
+    Attributes:
+        row: The round's row of rounds.csv.
+        tasks: Its rows of tasks.csv.
+        weights: The new global model. It is read-only and never changes, so it can be kept.
+        path: The run directory.
     """
 
     def __init__(
@@ -41,7 +45,20 @@ class ResumableCallback(Protocol):
     """A callback that must know the rounds before a resume."""
 
     def recall(self, rounds: Sequence[Row], path: Path) -> bool:
-        """Take in the rows so far, in place of any before. True if they end the run."""
+        """Take in the rounds so far, in place of any before. Return True if they end the run.
+
+        Args:
+            rounds: Their rows of rounds.csv.
+            path: The run directory.
+        """
+
+
+@runtime_checkable
+class ProfilingCallback(Protocol):
+    """A callback that asks for profiles, which must start before their round."""
+
+    def profiles(self, round: int) -> bool:
+        """Say whether round number `round` is to be profiled."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +69,10 @@ class Plan:
     resume: bool
     rounds_per_eval: int
     callbacks: Sequence[Callback]
+
+    def is_profiled(self, round_number: int) -> bool:
+        callbacks: Sequence[object] = self.callbacks
+        return any(isinstance(c, ProfilingCallback) and c.profiles(round_number) for c in callbacks)
 
     def remind_callbacks(self, rounds: Sequence[Row], path: Path) -> bool:
         callbacks: Sequence[object] = self.callbacks

@@ -1,41 +1,35 @@
-"""The round loop: ask, fold, step, score, record."""
+"""The round loop: select, exchange, aggregate, step, score, record."""
 
 from __future__ import annotations
 
+import logging
 import time
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 
-from flox.aggregation.private_mean import PrivateMean
-from flox.controller.dispatch.attempt import Attempt
-from flox.controller.dispatch.dispatcher import Dispatcher, slot_of
 from flox.controller.dispatch.stopping import raise_if_stopped
-from flox.controller.errands import Errands
 from flox.controller.event import Plan, RoundEvent
-from flox.controller.profiler import is_profiled
 from flox.controller.records.budget import PrivacyBudget
-from flox.controller.records.failure_log import FailureLog
 from flox.controller.records.needed_states import check_names_fit, remove_state_drafts
 from flox.controller.records.recorder import Recorder
-from flox.controller.records.round_stats import RoundStats
 from flox.controller.records.task_rows import task_row
 from flox.controller.round import Round
+from flox.controller.scoring import RoundScorer
 from flox.controller.setup.federation import Federation
 from flox.controller.start import StartState
-from flox.controller.tasks import TaskMaker
 from flox.core.clock import utc_now
-from flox.core.config import Config
 from flox.core.errors import RunDirectoryError
-from flox.core.profiles import PROFILE_KEY, profiled
-from flox.core.trainer import Trainer, Update
+from flox.core.profiles import profiled
 from flox.display.watcher import Watcher
 from flox.runs.cells import Row
 from flox.runs.checkpoints import Checkpoint
 from flox.runs.directory import RunDirectory
-from flox.transfer.broadcast import Broadcast
+
+_log = logging.getLogger(__name__)
 
 
 class RoundLoop:
-    """`latest` is the last round that is done. It is replaced, never changed."""
+    """Runs the rounds of one call of `Controller.run`."""
 
     def __init__(
         self,
@@ -43,41 +37,102 @@ class RoundLoop:
         plan: Plan,
         directory: RunDirectory,
         watcher: Watcher,
-        opening: StartState,
+        start: StartState,
     ) -> None:
-        check_names_fit(federation.roster, opening.latest.config)
-        self.latest = opening.latest
-        self.finished = opening.finished
-        self.complaints = FailureLog(directory)
-        self._row = opening.row
-        self._task_rows: list[Row] = []
+        check_names_fit(federation.roster, start.latest.config)
+        #: The last round that is done. It is replaced, never changed.
+        self.latest = start.latest
+        self.finished = start.finished
+        self._row, self._task_rows = start.row or {}, list[Row]()
         self._federation = federation
         self._plan = plan
         self._directory = directory
         self._watcher = watcher
-        self._tasks = TaskMaker(federation, opening.run_id, plan.rounds, directory.path)
-        self._recorder = Recorder(directory, watcher, opening.latest)
-        self._buffers = set(federation.trainer.buffer_names())
-        schedule, mean = federation.schedule, federation.strategy.aggregator
-        self._budget = None
-        if isinstance(mean, PrivateMean):
-            self._budget = PrivacyBudget(mean, directory.path, opening.latest.round)
-        training = Dispatcher(watcher, retries=schedule.retries)
-        self._player = schedule.player(training)
-        self._errands = Errands(federation, self._tasks, watcher, beside=training)
+        self._recorder = Recorder(directory, watcher, start.latest)
+        self.failures = self._recorder.failures
+        privacy = federation.aggregation.privacy
+        self._budget = PrivacyBudget(privacy, directory.path, start.latest.round)
+        self._exchange = federation.exchange(
+            start.run_id, watcher, directory.path, is_recorded=True
+        )
+        self._schedule = federation.schedule.runner(self._exchange)
+        self._scorer = RoundScorer(federation, self._exchange, self.failures, plan.rounds)
 
     def run(self) -> None:
-        """However the run ends, its last finished round is saved. If it ends well, it is scored."""
-        budget = self._budget
-        try:
-            while not self.finished and (not budget or budget.allows(self.latest.round + 1)):
+        """Run rounds until the plan, a callback or the privacy budget ends the run."""
+        with self._saving_at_the_end():
+            while not self.finished and self._budget.allows(self.latest.round + 1):
                 raise_if_stopped()
-                profile = is_profiled(self.latest.round + 1, self._plan.callbacks)
-                self._row = self._play_profiled_round() if profile else self._play_round({})
-                self.finished = self._call_back(self._row) or self.latest.round == self._plan.rounds
+                with self._profiling(self.latest.round + 1):
+                    self._run_round()
+                self.finished = self._call_back() or self.latest.round == self._plan.rounds
             self._recorder.add_tasks(self._stop_tasks(self.latest.round))
-            if self._row and not self._is_scored(self._row):
-                self._score_last_round(self._row)
+            if self._row and not self._is_scored():
+                self._score_last_round()
+
+    def _run_round(self) -> None:
+        plan, start = self._plan, time.perf_counter()
+        self._watcher.round_started(self.latest.round + 1)
+        round = Round(self._federation, plan, self.latest, self._exchange, self._recorder)
+        is_last, tasks = round.number == plan.rounds, round.stats.tasks
+        with self._recorder.keeping_rows_on_error(tasks):
+            members = round.select(self._schedule.busy)  # select
+            with closing(self._schedule.run(round, members)) as replies:  # exchange
+                for attempt in replies:
+                    round.aggregate(attempt)  # aggregate
+            done = round.step()  # step
+            row = round.stats.round_row() | self._budget.charge()
+            if is_last:  # Now, so that they do not hold up the evaluation.
+                tasks += self._stop_tasks(round.number)
+            if is_last or round.number % plan.rounds_per_eval == 0:
+                row |= self._scorer.score(done, tasks)  # score
+        row |= {"round_seconds": time.perf_counter() - start, "finish_timestamp": utc_now()}
+        self._record(round, done, row)  # record
+
+    def _record(self, round: Round, done: Checkpoint, row: Row) -> None:
+        is_last = done.round == self._plan.rounds
+        save = is_last or done.round % self._federation.checkpoints.every == 0
+        at_once = is_last or bool(self._plan.callbacks)  # A callback may look at the directory.
+        self._recorder.commit(row, round.stats.tasks, done, save=save, at_once=at_once)
+        self.latest, self._row, self._task_rows = done, row, round.stats.tasks
+        _log.info("round %d: done in %.3g s", done.round, row["round_seconds"])
+        self.failures.warn_of(round.stats)
+
+    def _call_back(self) -> bool:
+        """Tell the callbacks of the last round. Return whether one stopped the run."""
+        if not self._plan.callbacks:
+            return False
+        weights, path = self.latest.weights, self._directory.path
+        event = RoundEvent(
+            self._row, weights, path, is_scored=self._is_scored(), tasks=self._task_rows
+        )
+        for callback in self._plan.callbacks:
+            callback(event)
+        return event.stopped
+
+    def _is_scored(self) -> bool:
+        was_scored = self._row.get("evaluation_seconds") is not None
+        return was_scored or not self._scorer.has_work(self.latest)
+
+    def _score_last_round(self) -> None:
+        """Score the last round of a run that has stopped between evaluations."""
+        directory, tasks = self._directory, list[Row]()
+        scores = self._scorer.score(self.latest, tasks)
+        directory.amend_last_round(self._row, scores, tasks)
+        self._watcher.round_scored(scores)
+        if self._plan.callbacks:  # It may be the best round.
+            directory.save(self.latest)
+            self._plan.remind_callbacks(directory.rounds_until(self.latest.round), directory.path)
+
+    def _stop_tasks(self, round_number: int) -> list[Row]:
+        """Give up the tasks that are still out, and return their rows."""
+        return [task_row(round_number, attempt) for attempt in self._schedule.stop()]
+
+    @contextmanager
+    def _saving_at_the_end(self) -> Iterator[None]:
+        """Save the last finished round, however the block ends."""
+        try:
+            yield
         except BaseException:
             unfinished = self._stop_tasks(self.latest.round + 1)
             self._recorder.close()
@@ -91,122 +146,11 @@ class RoundLoop:
         self._directory.save(self.latest)
         remove_state_drafts(self._federation.roster, self._directory.path)
 
-    def _score_last_round(self, row: Row) -> None:
-        """The run was stopped between evaluations."""
-        directory, tasks = self._directory, list[Row]()
-        scores = self._scores(self.latest, tasks)
-        directory.amend_last_round(row, scores, tasks)
-        self._watcher.round_scored(scores)
-        if self._plan.callbacks:  # It may be the best round.
-            directory.save(self.latest)
-            self._plan.remind_callbacks(directory.rounds_until(self.latest.round), directory.path)
-
-    def _play_profiled_round(self) -> Row:
+    @contextmanager
+    def _profiling(self, number: int) -> Iterator[None]:
+        if not self._plan.is_profiled(number):
+            yield
+            return
         with profiled() as text:
-            row = self._play_round({PROFILE_KEY: True})
-        self._directory.write_profile(row["round"], "controller", text.getvalue())
-        return row
-
-    def _play_round(self, orders: Config) -> Row:
-        """`orders` are reserved keys for every task's config."""
-        start, number = time.perf_counter(), self.latest.round + 1
-        self._watcher.round_started(number)
-        tally = _WatchedStats(number, self._federation.trainer, self._watcher)
-        is_last = number == self._plan.rounds
-        try:
-            after = self._train(tally, orders)
-            row = tally.round_row()
-            if self._budget:
-                row["epsilon"] = self._budget.charge()
-            if is_last:  # Now, so that they do not hold up the evaluation.
-                tally.tasks += self._stop_tasks(number)
-            if is_last or number % self._plan.rounds_per_eval == 0:
-                row |= self._scores(after, tally.tasks)
-            self._recorder.wait()
-        except BaseException:
-            with suppress(RunDirectoryError):
-                self._recorder.add_tasks(tally.tasks)
-            raise
-        row |= {"round_seconds": time.perf_counter() - start, "finish_timestamp": utc_now()}
-        save = is_last or number % self._federation.checkpoints.every == 0
-        # A callback may look at the run directory.
-        at_once = is_last or bool(self._plan.callbacks)
-        self._recorder.commit(row, tally.tasks, after, save=save, at_once=at_once)
-        self.latest, self._task_rows = after, tally.tasks
-        self.complaints.warn_of(tally)
-        return row
-
-    def _train(self, tally: RoundStats, orders: Config) -> Checkpoint:
-        round = Round(
-            self._federation,
-            self.latest,
-            tally=tally,
-            orders=orders,
-            buffers=self._buffers,
-            needed_states=self._recorder.needed_states,
-            tasks=self._tasks,
-            directory=self._directory,
-            complaints=self.complaints,
-        )
-        self._player.play(round)
-        return round.finish()
-
-    def _stop_tasks(self, round_number: int) -> list[Row]:
-        """The rows of the tasks that are given up."""
-        attempts = self._player.stop()
-        for attempt in attempts:
-            attempt.discard_update()
-            attempt.reply.result.pop(PROFILE_KEY, None)
-            if attempt.reply.status == "ok":
-                attempt.reject("the run ended before its update was used", "aborted")
-        return [task_row(round_number, attempt) for attempt in attempts]
-
-    def _scores(self, done: Checkpoint, tasks: list[Row]) -> Row:
-        """The `test_*` and `eval_*` columns. The rows of the tasks that it takes join `tasks`."""
-        if not self._has_scorers(done):
-            return {}
-        start = time.perf_counter()
-        scores = self._federation.scores(done, self._plan.rounds)
-        if members := self._federation.evaluating(done.config):
-            with closing(Broadcast(done.weights)) as model:
-                board = self._errands.evaluate(members, done, model)
-            for attempt in board.failed:
-                _tell_if_rejected(self._watcher, attempt)
-            self.complaints.of_evaluation(done.round, board)
-            tasks += board.tasks
-            scores |= board.round_columns()
-        return {**scores, "evaluation_seconds": time.perf_counter() - start}
-
-    def _has_scorers(self, done: Checkpoint) -> bool:
-        return bool(self._federation.evaluator or self._federation.evaluating(done.config))
-
-    def _is_scored(self, row: Row) -> bool:
-        return row.get("evaluation_seconds") is not None or not self._has_scorers(self.latest)
-
-    def _call_back(self, row: Row) -> bool:
-        """Whether a callback stopped the run."""
-        if not self._plan.callbacks:
-            return False
-        path, is_scored = self._directory.path, self._is_scored(row)
-        event = RoundEvent(
-            row, self.latest.weights, path, is_scored=is_scored, tasks=self._task_rows
-        )
-        for callback in self._plan.callbacks:
-            callback(event)
-        return event.stopped
-
-
-class _WatchedStats(RoundStats):
-    def __init__(self, round_number: int, trainer: Trainer, watcher: Watcher) -> None:
-        super().__init__(round_number, trainer)
-        self._watcher = watcher
-
-    def add(self, attempt: Attempt, update: Update | None = None) -> None:
-        super().add(attempt, update)
-        _tell_if_rejected(self._watcher, attempt)
-
-
-def _tell_if_rejected(watcher: Watcher, attempt: Attempt) -> None:
-    """The dispatcher has told of the attempt's end, but that was before its result was checked."""
-    if attempt.reply.status == "rejected":
-        watcher.task_changed(slot_of(attempt), "rejected", attempt.reply.error)
+            yield
+        self._directory.write_profile(number, "controller", text.getvalue())

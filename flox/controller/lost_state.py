@@ -14,7 +14,7 @@ from flox.runs.checkpoints import Checkpoint
 def without_discarded_state(
     federation: Federation, before: Checkpoint, config: Config
 ) -> Checkpoint:
-    """`before`, less the endpoint state that the config of the next round gives up."""
+    """The checkpoint `before`, less the endpoint state that the next round's config gives up."""
     versions = dict(before.endpoint_states)
     for member in federation.roster.members.values():
         until = member.endpoint.config.get(DISCARD_KEY, config.get(DISCARD_KEY))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from flox.backends.base import Backend
 from flox.backends.local import LocalBackend
 from flox.controller.endpoint import Endpoint
-from flox.core.config import DATA_SEED_KEY, SHARE_KEY, Config
+from flox.core.config import Config
 from flox.core.errors import SettingsError
 from flox.core.seeds import derive_seed
 
@@ -34,7 +34,7 @@ class Member:
 
     @property
     def label(self) -> str:
-        """The first share stands for the endpoint: it has its state and its seed."""
+        """The share's name. The first has the endpoint's, and with it its state and its seed."""
         return f"{self.name} (share {self.share})" if self.share else self.name
 
     def share_count(self, shared: Config) -> int:
@@ -53,6 +53,8 @@ class Member:
 
 
 class Roster:
+    """The members of a federation, by name."""
+
     def __init__(self, endpoints: Iterable[Endpoint]) -> None:
         listed = _checked(endpoints)
         default = LocalBackend()
@@ -65,7 +67,7 @@ class Roster:
 
     @contextmanager
     def holding_backends(self) -> Iterator[None]:
-        """At the end, release every backend that no `with` block of the user's holds."""
+        """Hold the backends. At the end, release those that no `with` block of the user's holds."""
         with ExitStack() as held:
             for backend in self._users:
                 held.enter_context(backend)
@@ -83,19 +85,27 @@ class Roster:
             )
 
     def config_for(
-        self, member: Member, shared: Config, *, round: int, total_rounds: int, seed: int
+        self,
+        member: Member,
+        shared: Config,
+        overlay: Config,
+        *,
+        round: int,
+        total_rounds: int,
+        seed: int,
     ) -> Config:
         """What the member's client and trainer see, less the weights."""
         endpoint = member.endpoint
         config = {"path_dir": None, **shared, **endpoint.config}
         if endpoint.path_dir is not None:
             config["path_dir"] = endpoint.path_dir
+        config |= overlay
         # The thread count changes the bits, so it must not depend on the number of workers.
         # Left unset, it becomes the cores that the endpoint is granted.
         if member.shares_backend and config.get("threads") is None:
             config["threads"] = 1
         if member.shares > 1:
-            config |= {SHARE_KEY: member.share, "tasks_per_endpoint": member.shares}
+            config["tasks_per_endpoint"] = member.shares
             if total := config.get("num_samples"):
                 config["num_samples"] = len(range(member.share, total, member.shares))
         return config | {
@@ -106,7 +116,6 @@ class Roster:
             "total_rounds": total_rounds,
             "split": "train",
             "seed": derive_seed(seed, round, member.label),
-            DATA_SEED_KEY: derive_seed(seed, "data", endpoint.name),
         }
 
 

@@ -24,7 +24,7 @@ from flox.runs.directory import REPORT, RunDirectory
 
 
 class Session:
-    """`board` follows the run if it is `watched`, or was asked to show its `progress`."""
+    """One call of `run` or `start`. `tracker` follows it if it is `watched` or shows `progress`."""
 
     def __init__(
         self,
@@ -35,20 +35,20 @@ class Session:
         progress: bool,
         watched: bool,
     ) -> None:
-        opening = open_run(federation, plan, directory, progress=progress, in_background=watched)
-        at_start = None if opening.finished else opening.fingerprints
+        start = open_run(federation, plan, directory, progress=progress, in_background=watched)
+        at_start = None if start.finished else start.fingerprints
         self._close = partial(close_run, federation, at_start, directory, in_background=watched)
-        done, watched = opening.latest.round, watched or progress
+        done, watched = start.latest.round, watched or progress
         self.path = directory.path
         self.in_notebook = progress and notebook_shell() is not None
         history = directory.rounds_until(done) if watched else []
-        self.board = RunTracker(federation.roster.members, done, plan.rounds, history)
+        self.tracker = RunTracker(federation.roster.members, done, plan.rounds, history)
         # A notebook is saved and passed on, and a log is read from anywhere.
         self._place = near_path(self.path) if self.in_notebook else str(self.path)
-        if done and not opening.finished:
-            self.board.start_message = f"Going on from round {done} in {self._place}."
-        watcher = self.board if watched else Watcher()
-        self._loop = RoundLoop(federation, plan, directory, watcher, opening)
+        if done and not start.finished:
+            self.tracker.start_message = f"Going on from round {done} in {self._place}."
+        watcher = self.tracker if watched else Watcher()
+        self._loop = RoundLoop(federation, plan, directory, watcher, start)
 
     @classmethod
     @contextmanager
@@ -67,10 +67,10 @@ class Session:
         ):
             yield cls(federation, plan, directory, progress=progress, watched=watched)
 
-    def play(self) -> Run:
+    def run(self) -> Run:
         with self._warnings_in_view():
             try:
-                self._play()
+                self._run()
             except BaseException as error:
                 self._end_badly(error)
                 if not isinstance(error, Stopped):
@@ -82,9 +82,9 @@ class Session:
             return nullcontext()
         from flox.display.live.notebook import warnings_on
 
-        return warnings_on(self.board)
+        return warnings_on(self.tracker)
 
-    def _play(self) -> None:
+    def _run(self) -> None:
         loop, start, was_finished = self._loop, time.monotonic(), self._loop.finished
         loop.run()
         last, elapsed = loop.latest.round, duration(time.monotonic() - start)
@@ -92,25 +92,25 @@ class Session:
         if not was_finished or not (self.path / REPORT).exists():
             refresh_report(self.path)
         if was_finished:
-            self.board.run_ended(
+            self.tracker.run_ended(
                 "finished", [f"Already finished: {self._place} holds {last} rounds."]
             )
             return
-        is_whole = last == self.board.total_rounds
+        is_whole = last == self.tracker.total_rounds
         verb = "Finished" if is_whole else "Stopped after"
         words = [f"{verb} round {last} in {elapsed}. Results: {self._place}"]
-        missed = filter(None, [loop.complaints.summary()])
-        self.board.run_ended("finished" if is_whole else "stopped", [*words, *missed])
+        missed = filter(None, [loop.failures.summary()])
+        self.tracker.run_ended("finished" if is_whole else "stopped", [*words, *missed])
 
     def _end_badly(self, error: BaseException) -> None:
         last = self._loop.latest.round
         if isinstance(error, Exception):
             kind = "" if isinstance(error, FloxError) else f"{type(error).__name__}: "
-            self.board.run_ended("failed", [kind + str(error).partition("\n")[0]])
+            self.tracker.run_ended("failed", [kind + str(error).partition("\n")[0]])
         else:
             words = [f"Stopped. {self._place} holds {counted(last, 'round')}; run again to go on."]
             is_told = isinstance(error, Stopped) or self.in_notebook
-            self.board.run_ended("stopped", words if is_told else [])
+            self.tracker.run_ended("stopped", words if is_told else [])
         with suppress(Exception):  # The first error says more.
             self._close(last)
         with suppress(Exception):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from operator import itemgetter
@@ -13,11 +14,10 @@ from flox.controller.changes import history, unopened_files
 from flox.controller.changes.data import compare_data, data_changes
 from flox.controller.changes.fingerprints import Comparison, Fingerprints
 from flox.controller.changes.settings import differences, settings_of
-from flox.controller.errands import Errands
 from flox.controller.event import Plan
-from flox.controller.rehearsal import is_in_doubt, rehearse
+from flox.controller.queries import endpoint_models
+from flox.controller.queries.rehearsal import is_in_doubt, rehearse
 from flox.controller.setup.federation import Federation
-from flox.controller.tasks import TaskMaker
 from flox.core.atomic import remove_abandoned_drafts
 from flox.core.clock import utc_now
 from flox.core.errors import RunDirectoryError, WeightsError, warn
@@ -32,12 +32,14 @@ from flox.runs.directory import RunDirectory
 
 # With another of these, going on would be neither the old run nor a new one.
 _FIXED_SETTINGS = ("seed", "strategy")
-_FREE_SETTINGS = ("strategy.aggregator.max_epsilon",)
+_FREE_SETTINGS = re.compile(r"strategy\.(aggregator\.(.+\.)?max_epsilon|learning_rate(\..+)?)")
 _NEW_FOLDER = "Choose another output_dir for a new run"
 
 
 @dataclass(frozen=True)
 class StartState:
+    """Where a call of `run` starts."""
+
     run_id: str
     #: The last round that is done, and its row.
     latest: Checkpoint
@@ -64,19 +66,20 @@ def open_run(
     model = federation.initial_model()
     settings = settings_of(federation, model)
     if record is not None and directory.has_progress():
-        return _go_on(federation, plan, directory, record, settings, fingerprints, model)
+        return _resume(federation, plan, directory, record, settings, fingerprints, model)
 
     # No round was finished here, so mended settings may simply replace the old ones.
     run_id = record["run_id"] if record else os.urandom(6).hex()
     stretch = {"from_round": 1, **fingerprints.stored(model)}
     if not model:
         with closing(exchange_watcher("initial model", progress)) as watcher:
-            tasks = TaskMaker(federation, run_id, plan.rounds)
-            model = Errands(federation, tasks, watcher).initial_weights()
+            exchange = federation.exchange(run_id, watcher)
+            model = endpoint_models.initial_model(federation, exchange, plan.rounds)
     if is_in_doubt(federation):
         with closing(exchange_watcher("trying the trainer", progress)) as watcher:
-            tasks = TaskMaker(federation, run_id, plan.rounds)
-            rehearse(federation, model, tasks, watcher)
+            rehearse(
+                federation, federation.exchange(run_id, watcher, retries=0), model, plan.rounds
+            )
     initial = Checkpoint(0, model, config=federation.config_in(1))
     record = {
         "run_id": run_id,
@@ -95,7 +98,7 @@ def open_run(
     return StartState(record["run_id"], initial, fingerprints)
 
 
-def _go_on(
+def _resume(
     federation: Federation,
     plan: Plan,
     directory: RunDirectory,
@@ -144,7 +147,7 @@ def _go_on(
 
 
 def _latest(directory: RunDirectory, trainer: Trainer, model: Weights) -> Checkpoint:
-    """It must be shaped like `model`, under any names of tensors that the trainer knows."""
+    """The last checkpoint. It must be shaped like `model`, under names that the trainer knows."""
     last = directory.latest_whole(like=None)
     stored, wanted = structure_of(last.weights), structure_of(model)
     if not model or stored == wanted:
@@ -160,7 +163,7 @@ def _refuse_fixed(found: Comparison, directory: RunDirectory) -> None:
     fixed = {
         name: values
         for name, values in found.changed.items()
-        if name.split(".")[0] in _FIXED_SETTINGS and name not in _FREE_SETTINGS
+        if name.split(".")[0] in _FIXED_SETTINGS and not _FREE_SETTINGS.fullmatch(name)
         if "what" not in values
     }
     if fixed:

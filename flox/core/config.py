@@ -34,18 +34,7 @@ RESERVED_KEYS = frozenset(
     }
 )
 
-# What a strategy or a schedule asks of an endpoint.
-PROXIMAL_KEY = "flox_proximal_mu"
-VARIATES_KEY = "flox_control_variates"
-#: Which of the endpoint's `tasks_per_endpoint` shares a task trains, from 0.
-SHARE_KEY = "flox_share"
-#: A seed that is the same in every task of an endpoint, for loading its data.
-DATA_SEED_KEY = "flox_data_seed"
-#: "trial" for an endpoint's short first task in a balanced run, and "planned" for the rest.
-BALANCE_KEY = "flox_balance"
-#: Set where a plan gave the `local_steps`, which must then not go beyond the user's `epochs`.
-WITHIN_EPOCHS_KEY = "flox_within_epochs"
-#: Set for training that will be thrown away, so that it saves no state.
+#: Tells the user's code that its training will be thrown away.
 REHEARSAL_KEY = "flox_rehearsal"
 
 TEXT_KEYS = (

@@ -12,9 +12,6 @@ from flox.core.errors import ProtocolError
 from flox.core.state_versions import Upkeep
 from flox.core.version import PROTOCOL_VERSION, __version__
 
-#: "initial" and "local" fetch weights: a trainer's first ones, and those that an endpoint kept.
-#: A probe loads and checks the data. An echo runs none of the user's code.
-Kind: TypeAlias = Literal["train", "evaluate", "initial", "local", "probe", "echo"]
 Status: TypeAlias = Literal["ok", "error", "lost", "timeout", "skipped", "aborted", "rejected"]
 
 MAX_REPLY_CHARACTERS = 2**20
@@ -29,8 +26,12 @@ class Request:
     """What the controller asks of one endpoint."""
 
     task_id: str
-    kind: Kind
+    #: The operation's name.
+    kind: str
+    #: What the user's code sees. flox's own instructions are in the other fields.
     config: Config
+    #: The operation's fields.
+    arguments: dict[str, Any] = field(default_factory=dict)
     run_id: str = ""
     #: The run directory. An endpoint that can see it keeps its state there.
     run_dir: str | None = None
@@ -40,10 +41,12 @@ class Request:
     state_upkeep: Upkeep | None = None
     #: Seconds from the task's start. A duration, because the two clocks may disagree.
     timeout: float | None = None
-
-    @property
-    def comes_with_model(self) -> bool:
-        return self.kind in ("train", "evaluate")
+    #: Which of the endpoint's `tasks_per_endpoint` shares it trains, from 0, if there are several.
+    share: int | None = None
+    #: A seed for loading the data, which is the same in every task of an endpoint.
+    data_seed: int | None = None
+    #: Whether it gets a row in tasks.csv, and so reports a fingerprint of its data.
+    is_recorded: bool = False
 
     def encode(self) -> str:
         return json.dumps({"protocol": PROTOCOL_VERSION, "flox": __version__, **vars(self)})
@@ -62,7 +65,7 @@ class Reply:
     status: Status
     error: str = ""
     traceback: str = ""
-    #: The dict that `Client.run_round` returned, less the weights.
+    #: What the operation returned, less the arrays.
     result: dict[str, Any] = field(default_factory=dict)
     #: The version of its state that the endpoint wrote, if it wrote one.
     state_version: str | None = None

@@ -6,7 +6,7 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-#: The config key that asks a task for a profile, and the result key that carries it.
+#: The result key that carries a task's profile.
 PROFILE_KEY = "flox_profile"
 _FUNCTIONS_SHOWN = 40
 

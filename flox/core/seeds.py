@@ -1,4 +1,4 @@
-"""Chance derived from the run's seed, so that no random state has to be carried or saved."""
+"""Randomness derived from the run's seed, so that no random state has to be carried or saved."""
 
 from __future__ import annotations
 

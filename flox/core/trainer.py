@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -16,6 +17,8 @@ from flox.core.weights import Weights, as_weights
 
 #: The prefix of the counts that flox keeps for its own metrics.
 OWN_COUNTS = "flox/"
+#: No endpoint has more rows, or takes more steps.
+MAX_SAMPLES_COUNT = 10**12
 
 
 @dataclass
@@ -35,6 +38,18 @@ class Update:
     extras: Weights | None = None
     counts: Mapping[str, float] | None = None
     denominators: Mapping[str, float] | None = None
+
+
+@dataclass
+class BoundedUpdate(Update):
+    """An update with the bound that `check_finite` found, which saves a second pass over it."""
+
+    bound: float = math.inf
+
+
+def is_within(update: Update, limit: float) -> bool:
+    """Whether it is known, without a look, that no value of the update is beyond `limit`."""
+    return isinstance(update, BoundedUpdate) and update.bound <= limit / 2
 
 
 @dataclass

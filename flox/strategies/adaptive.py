@@ -3,29 +3,31 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from flox.core.arguments import real_number
 from flox.core.weights import Array, Weights, in_blocks, new_tensors
-from flox.strategies.fedavg import ServerOptimizer
+from flox.strategies.server_optimizer import ServerOptimizer
 
 
 class _Adaptive(ServerOptimizer):
-    """Takes the endpoints' mean change for a gradient. As in the paper, no bias is corrected."""
+    """The step that the three share. As in the paper, no bias is corrected."""
 
-    learning_rate: float
     beta_1: float
     tau: float
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        real_number("learning_rate", self.learning_rate, above=0)
         real_number("beta_1", self.beta_1, minimum=0, below=1)
         real_number("tau", self.tau, above=0)
 
-    def steps_for(self, model: Weights, change: Weights, state: Weights) -> tuple[Weights, Weights]:
+    def _steps_for(
+        self, model: Weights, change: Weights, state: Weights
+    ) -> tuple[Weights, Weights]:
+        rate = self._current_rate()
         moments = new_tensors({f"{k}/{name}": d for name, d in change.items() for k in "mv"})
         for name, tensor in change.items():
             starts = {f"m/{name}": 0, f"v/{name}": self.tau**2}
@@ -37,17 +39,26 @@ class _Adaptive(ServerOptimizer):
                 np.sqrt(v, out=d)
                 d += self.tau
                 np.divide(m, d, out=d)
-                d *= self.learning_rate
+                d *= rate
         return change, moments
 
     @abstractmethod
     def _second_moment(self, v: Array, square: Array, out: Array) -> None:
-        """It may overwrite `square`."""
+        """Write the next second moment to `out`. It may overwrite `square`."""
 
 
 @dataclass(frozen=True)
 class FedAdagrad(_Adaptive):
-    learning_rate: float = 0.01
+    """Adagrad on the server, with the endpoints' mean change for a gradient.
+
+    Args:
+        learning_rate: The server's rate: a number, or a function of the round, from 1.
+        beta_1: The decay of the first moment.
+        tau: Added to the root of the second moment, which starts at its square.
+        aggregator: Combines a round's updates into one.
+    """
+
+    learning_rate: float | Callable[[int], float] = 0.01
     beta_1: float = 0.9
     tau: float = 1e-3
 
@@ -57,7 +68,17 @@ class FedAdagrad(_Adaptive):
 
 @dataclass(frozen=True)
 class FedAdam(_Adaptive):
-    learning_rate: float = 0.01
+    """Adam on the server, with the endpoints' mean change for a gradient.
+
+    Args:
+        learning_rate: The server's rate: a number, or a function of the round, from 1.
+        beta_1: The decay of the first moment.
+        beta_2: The decay of the second moment.
+        tau: Added to the root of the second moment, which starts at its square.
+        aggregator: Combines a round's updates into one.
+    """
+
+    learning_rate: float | Callable[[int], float] = 0.01
     beta_1: float = 0.9
     beta_2: float = 0.99
     tau: float = 1e-3
@@ -74,5 +95,15 @@ class FedAdam(_Adaptive):
 
 @dataclass(frozen=True)
 class FedYogi(FedAdam):
+    """Yogi on the server: as `FedAdam`, but its second moment changes more slowly.
+
+    Args:
+        learning_rate: The server's rate: a number, or a function of the round, from 1.
+        beta_1: The decay of the first moment.
+        beta_2: The decay of the second moment.
+        tau: Added to the root of the second moment, which starts at its square.
+        aggregator: Combines a round's updates into one.
+    """
+
     def _second_moment(self, v: Array, square: Array, out: Array) -> None:
         np.subtract(v, (1 - self.beta_2) * square * np.sign(v - square), out=out)

@@ -2,66 +2,103 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
 from flox.aggregation.base import Aggregator
+from flox.aggregation.round_fold import RoundFold, WeightFold
 from flox.aggregation.weighted_mean import WeightedMean
 from flox.core.arguments import check_kind
 from flox.core.config import Config
 from flox.core.trainer import Update
-from flox.core.weights import Weights, as_weights, change_from, moved
+from flox.core.weights import Weights
 
 
 @dataclass(frozen=True, kw_only=True)
 class FedAvg:
-    """The next model is the aggregate of the endpoints' models.
+    """Federated averaging: the next model is the mean of the endpoints' models, by sample count.
 
-    The methods see only the tensors that gradients train. `state` is empty at first, and a
-    checkpoint saves it. No method may change an array that it is given.
+    Subclass it for a strategy of your own. A round calls these methods in this order:
+
+        select:     extras, config, and endpoint_config for each endpoint
+        exchange:   the endpoints train the model on their own data
+        aggregate:  check_update, aggregator.begin(model).add(update), and observe
+        step:       model, state = step(model, the aggregator's result, state)
+
+    They see only the tensors that gradients train, and may not change an array that they are
+    given. `state` is a dict of arrays, empty at first, which every checkpoint saves.
+
+    Args:
+        aggregator: Combines a round's updates into one, such as `Median()`.
     """
 
     aggregator: Aggregator = WeightedMean()  # noqa: RUF009  (it is frozen)
 
-    #: Whether each endpoint's change is divided by its number of steps.
-    normalizes_steps: ClassVar[bool] = False
+    #: An update's arrays may take twice the bytes that were sent, and so many more.
+    max_extras_bytes: ClassVar[int] = 2**24
+    #: How the updates reach the aggregator.
+    fold_type: ClassVar[type[RoundFold]] = WeightFold
 
     def __post_init__(self) -> None:
         wanted = "one such as WeightedMean()"
         check_kind("aggregator", self.aggregator, Aggregator, wanted, optional=False)
 
     def config(self) -> Config:
-        """Keys for the config of every training task."""
+        """Return keys for the config of every training task."""
+        return {}
+
+    def endpoint_config(self, endpoint: str, round: int, state: Weights) -> Config:
+        """Return keys for the config of one endpoint's training. They overlay all others.
+
+        Args:
+            endpoint: The endpoint's name.
+            round: The round that it is about to train, from 1.
+            state: The strategy's state after the round before.
+        """
         return {}
 
     def extras(self, model: Weights, state: Weights, endpoint_count: int) -> Weights:
-        """Arrays that travel with the model, and become `current_task().extras`."""
+        """Return arrays that travel with the model, and become `current_task().extras`.
+
+        Args:
+            model: The model that is sent.
+            state: The strategy's state.
+            endpoint_count: The tasks of a round in which every endpoint trains.
+        """
         return {}
 
     def check_update(self, update: Update, start: Weights) -> None:
-        """Raise `WeightsError` to reject an update, before it touches the model or the state."""
+        """Raise `ValueError` to reject an update, before it touches the model or the state.
+
+        Args:
+            update: Its weights fit the model. Its extras are finite, but may have any shape.
+            start: The model that it was trained from.
+        """
 
     def observe(self, endpoint: str, update: Update, start: Weights, state: Weights) -> None:
-        """See an accepted update that was trained from `start`. It may set entries of `state`."""
+        """See an update that was accepted.
+
+        Args:
+            endpoint: The name of the endpoint that sent it.
+            update: Its weights, sample count, metrics and extras.
+            start: The model that it was trained from.
+            state: The strategy's state, of which this method may set entries.
+        """
 
     def step(self, model: Weights, aggregate: Weights, state: Weights) -> tuple[Weights, Weights]:
-        """The next model and state."""
+        """Return the next model and the next state.
+
+        Args:
+            model: The model that the round began with.
+            aggregate: The aggregate of the endpoints' weights, in float32 or wider.
+            state: The strategy's state, as `observe` left it.
+        """
         return aggregate, state
 
     def restart_endpoints(self, state: Weights) -> Weights:
-        """The state to go on with when what the strategy kept at the endpoints is given up."""
+        """Return the state to go on with when what was kept at the endpoints is given up.
+
+        Args:
+            state: The strategy's state until now.
+        """
         return state
-
-
-class ServerOptimizer(FedAvg, ABC):
-    """A strategy that works on changes alone, which keep digits that a weight has no room for."""
-
-    @abstractmethod
-    def steps_for(self, model: Weights, change: Weights, state: Weights) -> tuple[Weights, Weights]:
-        """What to add to the model, and the next state. It may write the steps over `change`."""
-
-    def step(self, model: Weights, aggregate: Weights, state: Weights) -> tuple[Weights, Weights]:
-        change = {name: change_from(x, aggregate[name]) for name, x in model.items()}
-        steps, state = self.steps_for(model, change, state)
-        return {name: moved(model[name], step) for name, step in as_weights(steps).items()}, state

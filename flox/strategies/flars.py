@@ -14,7 +14,17 @@ from flox.strategies.fedavgm import FedAvgM
 
 @dataclass(frozen=True)
 class Flars(FedAvgM):
-    """A tensor's rate falls as the endpoints' changes to it grow against its own size."""
+    """As `FedAvgM`, but a tensor's rate falls as the endpoints' changes grow against its size.
+
+    Args:
+        learning_rate: The server's rate: a number, or a function of the round, from 1.
+        momentum: The share of the velocity that lasts from round to round.
+        eta: A tensor's rate is multiplied by eta * its norm / the mean norm of its changes.
+        max_ratio: The most that this factor may be.
+        epsilon: Added to the mean norm of the changes.
+        nesterov: Whether to use Nesterov's momentum.
+        aggregator: Combines a round's updates into one.
+    """
 
     eta: float = 0.01
     max_ratio: float = 1.0
@@ -34,7 +44,7 @@ class Flars(FedAvgM):
             norm = norm_of(change_from(x, update.weights[name]))
             state[f"norms/{name}"] = state.get(f"norms/{name}", 0) + count * norm
 
-    def _rate(self, name: str, x: Array, state: Weights) -> float:
+    def _rate_factor(self, name: str, x: Array, state: Weights) -> float:
         size, change = norm_of(x), float(state[f"norms/{name}"] / state["samples"])
         ratio = self.eta * size / (change + self.epsilon) if size and change else 1.0
-        return self.learning_rate * min(ratio, self.max_ratio)
+        return min(ratio, self.max_ratio)

@@ -10,13 +10,13 @@ from __future__ import annotations
 import copy
 import math
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from flox.core.errors import WeightsError
-from flox.core.trainer import Update, overrides
+from flox.core.trainer import Update, is_within, overrides
 from flox.core.weights import (
     Array,
     Weights,
@@ -38,20 +38,8 @@ _MOST_MOMENTUM = 0.999
 _SMALL_CHANGE = 1e-3
 
 
-@dataclass
-class BoundedUpdate(Update):
-    """With what `check_finite` returned for its weights and extras, which saves a second pass."""
-
-    bound: float = math.inf
-
-
-def is_within(update: Update, limit: float) -> bool:
-    """Whether it is known, without a look, that no value of the update is beyond `limit`."""
-    return isinstance(update, BoundedUpdate) and update.bound <= limit / 2
-
-
 class OverflowCheck:
-    """For one round. `model` has the trained tensors.
+    """One round's check of updates with huge values. `model` has the trained tensors.
 
     With `most_steps`, a change may be stretched from its own steps to so many, as FedNova does.
     """
@@ -134,7 +122,7 @@ class OverflowCheck:
 
 
 class _Trial:
-    """Raises `OverflowError` if the state leaves half of its range."""
+    """Rounds on a copy of the strategy. They raise `OverflowError` if the state grows too large."""
 
     def __init__(self, strategy: FedAvg, endpoint: str, state: Weights) -> None:
         self._strategy = strategy

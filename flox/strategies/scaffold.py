@@ -1,7 +1,4 @@
-"""Control variates against client drift (Karimireddy et al., 2020).
-
-`client/correction.py` is the endpoint's half.
-"""
+"""Control variates against client drift (Karimireddy et al., 2020)."""
 
 from __future__ import annotations
 
@@ -10,13 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from flox.core.config import VARIATES_KEY, Config
+from flox.core.config import Config
+from flox.core.correction import Correction, GradientRule
 from flox.core.errors import WeightsError
-from flox.core.trainer import Update
+from flox.core.trainer import Update, is_within
 from flox.core.weights import (
     BLOCK_ELEMENTS,
     Weights,
     as_section,
+    check_structure,
     exceeds,
     in_blocks,
     largest_finite,
@@ -25,22 +24,24 @@ from flox.core.weights import (
     working_dtype,
 )
 from flox.strategies.fedavg import FedAvg
-from flox.strategies.overflow import is_within
 
 
 @dataclass(frozen=True)
 class Scaffold(FedAvg):
-    """Endpoint i steps along its gradient + c - c_i, where c is the mean of all the c_i.
+    """FedAvg in which endpoint i steps along its gradient + c - c_i, and c is the mean c_i.
 
     The mean is weighted by each endpoint's first sample count, so that the run heads for the
     same optimum as FedAvg. With equal counts it is the paper's.
+
+    Args:
+        aggregator: Combines a round's updates into one.
     """
 
     def config(self) -> Config:
-        return {VARIATES_KEY: True}
+        return {"flox_control_variates": ControlVariates()}
 
     def extras(self, model: Weights, state: Weights, endpoint_count: int) -> Weights:
-        """c. An endpoint not yet heard from has c_i = 0, and is taken to be of average size."""
+        # An endpoint not yet heard from has c_i = 0, and is taken to be of average size.
         if not (sums := section(state, "sum")):
             return {name: np.zeros(x.shape, working_dtype(x)) for name, x in model.items()}
         counts = [float(count) for count in section(state, "samples").values()]
@@ -52,9 +53,17 @@ class Scaffold(FedAvg):
         return variates
 
     def check_update(self, update: Update, start: Weights) -> None:
+        if update.extras:
+            try:
+                variates = {
+                    n: np.broadcast_to(working_dtype(x).type(), x.shape) for n, x in start.items()
+                }
+                check_structure(update.extras, variates, model_name="strategy")
+            except WeightsError as error:
+                raise WeightsError(f"extras: {error}") from None
         # c goes into every endpoint's gradients, which have the model's dtype and may be squared.
         for name, change in (update.extras or {}).items():
-            like = start.get(name, change)
+            like = start[name]
             most = min(largest_finite(like.dtype), math.sqrt(largest_finite(working_dtype(like))))
             if not is_within(update, most) and exceeds(change, most):
                 raise WeightsError(
@@ -81,3 +90,34 @@ class Scaffold(FedAvg):
 
     def restart_endpoints(self, state: Weights) -> Weights:
         return {n: a for n, a in state.items() if not n.startswith(("sum/", "samples/"))}
+
+
+@dataclass(frozen=True)
+class ControlVariates(GradientRule):
+    """The endpoint's half of Scaffold. It keeps c_i, and sends back the change in it."""
+
+    has_state = True
+
+    def prepare(self, correction: Correction, extras: Weights, kept: Weights) -> None:
+        correction.offsets = {name: np.asarray(c - kept.get(name, 0)) for name, c in extras.items()}
+
+    def finish(
+        self, correction: Correction, steps: object, kept: Weights
+    ) -> tuple[Weights, Weights]:
+        """Make the round's mean gradient c_i. Under plain SGD, that is the paper's option II."""
+        if not correction.offsets:  # No tensor is trained.
+            return {}, kept
+        if not correction.gradient_sums or not isinstance(steps, int | np.integer) or steps < 1:
+            raise WeightsError(
+                "Scaffold needs the trainer to fill current_task().correction.gradient_sums, and "
+                "to return flox.Update(..., steps=...)"
+            )
+        sums = correction.gradient_sums
+        new = {
+            name: np.asarray(np.asarray(sums.get(name, 0 * like), like.dtype) / steps, like.dtype)
+            for name, like in correction.offsets.items()
+        }
+        check_structure(new, correction.offsets)
+        change = {name: np.asarray(c - kept.get(name, 0)) for name, c in new.items()}
+        # What the controller makes of the rounded change, or the two would drift apart for good.
+        return change, {name: np.asarray(kept.get(name, 0) + c) for name, c in change.items()}

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from flox.client.context import task_or_idle
-from flox.client.correction import Correction
 from flox.core.arguments import whole_number
 from flox.core.config import Config, watched
+from flox.core.correction import Correction
 from flox.core.errors import SettingsError, WeightsError, suggest
 from flox.core.trainer import Evaluation, Trainer, Update
 from flox.core.weights import Array, Weights, check_structure, copy_of

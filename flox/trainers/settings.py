@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from flox.client.context import task_or_idle
 from flox.core.arguments import real_number, whole_number
-from flox.core.config import DEFAULT_BATCH_SIZE, WITHIN_EPOCHS_KEY, Config
+from flox.core.config import DEFAULT_BATCH_SIZE, Config
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +31,7 @@ class TrainingSettings:
         return cls(
             epochs=whole_number("epochs", setting(config, "epochs", 1)),
             local_steps=None if steps is None else whole_number("local_steps", steps),
-            within_epochs=bool(config.get(WITHIN_EPOCHS_KEY)),
+            within_epochs=task_or_idle().within_epochs,
             batch_size=whole_number(
                 "batch_size", setting(config, "batch_size", DEFAULT_BATCH_SIZE)
             ),

@@ -20,7 +20,9 @@ T = TypeVar("T")
 class Broadcast:
     """An encoded model that a backend writes or uploads once, however many tasks carry it."""
 
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: Weights, made_in: int = 0) -> None:
+        #: The round that made the model.
+        self.made_in = made_in
         self._chunks = encode(weights)
         self.size = length_of(self._chunks)
         self._staged: dict[Hashable, Any] = {}

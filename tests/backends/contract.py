@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import flox
-from tests.backends.contract_trainers import Awkward, Corrected, ResumableCallback, Scoring, Shift
+from tests.backends.contract_trainers import Awkward, Corrected, Remembering, Scoring, Shift
 
 
 def by_endpoint(run, round=1):
@@ -113,7 +113,7 @@ class BackendContract:
     def test_state_stays_at_the_endpoint_and_ignores_failed_tasks(self, federate):
         configs = {"a": {}, "b": {"act": "poison", "act_in": [2]}}
         with pytest.warns(flox.FloxWarning, match="NaN"):
-            run = federate(ResumableCallback(), configs).run(3)
+            run = federate(Remembering(), configs).run(3)
         assert run.weights["w"][0] == 1 + 2 + (3 + 2) / 2
 
     @pytest.mark.parametrize("size", [4, 2_200_000])

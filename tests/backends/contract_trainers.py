@@ -88,7 +88,7 @@ class Scoring(Shift):
         return flox.Evaluation(config.get("count", 1), {"score": score})
 
 
-class ResumableCallback(Shift):
+class Remembering(Shift):
     """Adds the number of rounds that this endpoint has trained in, which it keeps as state."""
 
     def fit(self, weights, data, config):
@@ -104,5 +104,5 @@ class Corrected(Shift):
 
     def fit(self, weights, data, config):
         correction = flox.current_task().correction
-        correction.gradient_sums["w"] = np.full(self.size, 1 + 2 * config["flox_share"])
+        correction.gradient_sums["w"] = np.full(self.size, 1 + 2 * flox.current_task().share)
         return flox.Update(weights, 1, {"offset": correction.offsets["w"][0]}, steps=1)

@@ -47,8 +47,9 @@ FAULTS = {
 
 def probe(folder, client=None, *, through_globus, **config):
     trainer = MLPTrainer([2, 2])
-    config |= {"path_dir": str(folder), "flox_structure": structure_of(trainer.initial_weights(0))}
-    request = Request("t", "probe", config).encode()
+    config |= {"path_dir": str(folder)}
+    arguments = {"structure": structure_of(trainer.initial_weights(0))}
+    request = Request("t", "probe", config, arguments).encode()
     package = Program({"client": client or flox.Client(), "trainer": trainer}).package()
     if not through_globus:
         return execute(request, package, dict)[0]

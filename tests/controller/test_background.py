@@ -99,7 +99,7 @@ def test_start_itself_refuses_wrong_settings_and_a_folder_in_use(federate, gate)
 def test_watch_shows_the_rounds_that_are_left(federate, gate, capsys):
     started = held(federate(Held(gate)), gate)
     threading.Thread(
-        target=lambda: wait_until(lambda: started._board.listeners) and gate.touch()
+        target=lambda: wait_until(lambda: started._tracker.listeners) and gate.touch()
     ).start()
     started.watch()
     printed = [line[:9] for line in capsys.readouterr().out.splitlines()]

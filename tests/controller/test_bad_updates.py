@@ -20,7 +20,7 @@ def spoiled(how, weights):
     if how == "missing":
         del good.weights["bias"]
     if how == "bulky":
-        good.extras = {"ballast": np.zeros(2**20 + 65, np.uint8)}
+        good.extras = {"ballast": np.zeros(2**24 + 65, np.uint8)}
     if how == "metrics":
         good.metrics = {f"m{index}": index for index in range(1001)}
     return {"nothing": None, "pair": (weights, 3), "short list": [weights["bias"]]}.get(how, good)
@@ -54,7 +54,7 @@ class Spoiling(flox.Trainer):
         ("text", "samples_count is '5'"),
         ("true", "samples_count is True"),
         ("vast", "samples_count is 1000000000000"),
-        ("bulky", "the update has 1,048,673 bytes, and this model allows 1,048,640"),
+        ("bulky", "the update has 16,777,313 bytes, and this model allows 16,777,280"),
         ("metrics", "the limit is 1,000"),
         ("nothing", "or just the weights, not NoneType"),
         ("pair", "fit must return flox.Update(weights, samples_count, metrics)"),

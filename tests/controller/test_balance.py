@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import flox
+from flox.aggregation.round_fold import FoldInputs
 from flox.controller.dispatch.attempt import Attempt
-from flox.controller.schedules import balance
 from flox.strategies import FedAvgM, FedNova, WeightedMean
-from flox.strategies.balanced import GradualNova
+from flox.strategies.balanced import GradualFold
 from flox.trainers.settings import TrainingSettings
 
 
@@ -96,7 +96,7 @@ def test_a_queue_counts_as_overhead_and_is_shared_out_within_a_backend(
     shared_workers, tmp_path, monkeypatch
 ):
     waits = {"near": 0, "early": 10, "late": 50}
-    monkeypatch.setattr(balance, "overheads", lambda attempt: (waits[attempt.member.name], 0))
+    monkeypatch.setattr(Attempt, "overheads", lambda attempt: (waits[attempt.member.name], 0))
     endpoints = [flox.Endpoint("near", backend=flox.LocalBackend(1))]
     endpoints += [flox.Endpoint(name, backend=shared_workers) for name in ("early", "late")]
     options = {"client": Boasting(), "config": {"step": 1}, "output_dir": tmp_path}
@@ -209,6 +209,7 @@ def test_very_unequal_steps_converge_where_fednova_diverges(federate):
 
 def test_a_round_without_the_slowest_pays_only_part_of_what_is_owed():
     model = {"x": np.zeros(1)}
-    fold = GradualNova(WeightedMean(), model, {"x"}, {"rate": np.array(0.2), "owed/x": np.ones(1)})
-    fold.add(flox.Update(model, 1, steps=100), model, 0)
-    assert [fold.result()["x"], fold.state["owed/x"]] == pytest.approx([0.25, 0.75])
+    state = {"rate": np.array(0.2), "owed/x": np.ones(1)}
+    fold = GradualFold(FoldInputs(WeightedMean(), model, {"x"}, state=state))
+    fold.add("a", flox.Update(model, 1, steps=100), model, 0)
+    assert [fold.unrounded().offsets["x"], fold.state["owed/x"]] == pytest.approx([0.25, 0.75])

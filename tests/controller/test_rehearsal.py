@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import flox
-from flox.controller import rehearsal
+from flox.controller.queries import rehearsal
 from flox.strategies import FedNova, FedProx, Scaffold
 from flox.trainers import DeltaTrainer
 

@@ -10,7 +10,7 @@ import flox
 from flox.core.atomic import write_file
 from flox.strategies import FedAdam
 from flox.trainers import DeltaTrainer
-from tests.backends.contract_trainers import ResumableCallback, Shift
+from tests.backends.contract_trainers import Remembering, Shift
 from tests.rigs.processes import run_script
 
 
@@ -182,7 +182,7 @@ def flip_a_byte(path):
 @pytest.mark.parametrize("file", ["model.safetensors", "strategy.safetensors", "checkpoint.json"])
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(federate, damage, file):
     def controller(folder):
-        return federate(ResumableCallback(), "ab", strategy=FedAdam(), folder=folder)
+        return federate(Remembering(), "ab", strategy=FedAdam(), folder=folder)
 
     expected = controller("undisturbed").run(5)
     damage(controller("run").run(4).path / "checkpoints" / "round-000004" / file)
@@ -212,15 +212,13 @@ def test_a_newer_format_is_refused_by_name(federate, file):
 def test_endpoint_state_is_pruned_with_the_checkpoints(federate, tmp_path, monkeypatch):
     monkeypatch.delenv("FLOX_STATE_DIR")
     checkpoints = flox.Checkpoints(every=4, keep_total=3)
-    run = federate(ResumableCallback(), backend=None, checkpoints=checkpoints).run(15)
+    run = federate(Remembering(), backend=None, checkpoints=checkpoints).run(15)
     kept = sorted(int(path.name.split("-")[0]) for path in run.path.glob("state/*/*/*/*"))
     assert kept == [8, 12, 13, 14, 15]  # 13 was the one to save, had 14 failed to be written.
 
     # Kept in the run directory, it moves with it.
     run.path.rename(tmp_path / "moved")
-    moved = federate(
-        ResumableCallback(), backend=None, folder="moved", checkpoints=checkpoints
-    ).run(16)
+    moved = federate(Remembering(), backend=None, folder="moved", checkpoints=checkpoints).run(16)
     assert moved.weights["w"][0] == sum(range(17))
 
 
@@ -229,7 +227,7 @@ def test_endpoint_state_is_pruned_with_the_checkpoints(federate, tmp_path, monke
 )
 def test_lost_endpoint_state_is_an_error_and_not_a_reset(shared_workers, tmp_path, damage, cause):
     endpoint = flox.Endpoint("a", backend=shared_workers, state_dir=tmp_path / "mine")
-    controller = flox.Controller([endpoint], ResumableCallback(), output_dir=tmp_path / "run")
+    controller = flox.Controller([endpoint], Remembering(), output_dir=tmp_path / "run")
     controller.run(1)
     (state,) = (tmp_path / "mine").rglob("*.safetensors")
     damage(state)
@@ -239,9 +237,9 @@ def test_lost_endpoint_state_is_an_error_and_not_a_reset(shared_workers, tmp_pat
 
 def test_a_copy_of_a_run_leaves_the_originals_state_alone(federate, tmp_path):
     only_the_last = flox.Checkpoints(keep_total=1)
-    shutil.copytree(federate(ResumableCallback()).run(2).path, tmp_path / "copy")
-    federate(ResumableCallback(), folder="copy", checkpoints=only_the_last).run(6)
-    assert federate(ResumableCallback()).run(3).weights["w"][0] == 1 + 2 + 3
+    shutil.copytree(federate(Remembering()).run(2).path, tmp_path / "copy")
+    federate(Remembering(), folder="copy", checkpoints=only_the_last).run(6)
+    assert federate(Remembering()).run(3).weights["w"][0] == 1 + 2 + 3
 
 
 def test_copying_the_directory_does_not_release_it(federate, tmp_path):

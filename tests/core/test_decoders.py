@@ -8,15 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flox.backends.base import Outcome
 from flox.backends.globus.calls import CallError
 from flox.backends.globus.service.function import read_report
-from flox.controller.acceptance import accepted_evaluation, accepted_update
-from flox.core.encoding import decode, encode
+from flox.client.operations.evaluate import Evaluate
+from flox.client.operations.train import Train
+from flox.core.encoding import decode
 from flox.core.errors import WeightsError
 from flox.core.messages import Reply
 from flox.core.version import PROTOCOL_VERSION
-from flox.transfer.encoded import EncodedWeights
 from flox.workers.scratch import Scratch
 
 NUMBERS = st.integers(-2, 40) | st.sampled_from([2**31, 2**63, 10**400]) | st.floats()
@@ -55,16 +54,17 @@ def test_any_reply_has_fields_of_the_right_types(changes):
 
 @given(some_of("samples_count", "metrics", "steps", "counts"))
 def test_any_result_is_sound_or_is_refused(changes):
-    reply = Reply("ok", result={"samples_count": 1} | changes)
-    outcome = Outcome(reply, EncodedWeights(b"".join(encode(MODEL))))
+    result = {"samples_count": 1} | changes
     with suppress(WeightsError):
-        update = accepted_update(outcome, MODEL, {})
+        update = Train().accept(result, MODEL, MODEL)
         assert all(
             type(n) is int and 0 < n <= 10**12 for n in (update.samples_count, update.steps or 1)
         )
         assert type(update.metrics) is dict
     with suppress(WeightsError):
-        assert np.isfinite(list(map(float, accepted_evaluation(outcome).counts.values()))).all()
+        assert np.isfinite(
+            list(map(float, Evaluate().accept(result, {}, MODEL).counts.values()))
+        ).all()
 
 
 @pytest.fixture(scope="module")

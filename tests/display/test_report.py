@@ -74,7 +74,7 @@ def test_what_a_notebook_shows_keeps_names_and_errors_as_text(troubled, browser,
         (check._repr_html_(), [NAME, ERROR, "policy", "<u>rule</u>: ['<i>']", "1 of 4"]),
         (scores._repr_html_(), [FORMULA, "0.2000", "endpoint 'broken': it has no saved model"]),
         (run._repr_html_(), ["Run of 3 rounds", "<run>", "0.3333"]),
-        (live_view(started._board), [NAME, ERROR, "Round 1 of 1"]),
+        (live_view(started._tracker), [NAME, ERROR, "Round 1 of 1"]),
     ]:
         page.set_content(html)
         assert page.locator("script, img:not([src^=data]), u, i").count() == 0

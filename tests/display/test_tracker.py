@@ -71,7 +71,7 @@ def test_an_update_that_is_rejected_shows_as_failed(federate):
 
     started = federate(Diverging(), {"good": {"value": 1}, "bad": {"value": 0}}).start(1)
     started.wait()
-    state, note = told(started._board)["bad"]
+    state, note = told(started._tracker)["bad"]
     assert state == "failed" and note.startswith("rejected: tensor 'values' is not finite")
 
 

@@ -6,9 +6,9 @@ import ml_dtypes
 import numpy as np
 
 import flox
-from flox.controller.stepping import ServerStep
 from flox.core.errors import WeightsError
 from flox.runs.checkpoints import Checkpoint
+from flox.strategies.server_step import ServerStep
 
 FLOATS = [np.float64, np.float32, np.float16, ml_dtypes.bfloat16]
 BALANCED = flox.Synchronous(balance=True)
@@ -18,7 +18,8 @@ ASYNCHRONOUS = flox.Asynchronous(buffer_size=5)
 class Server:
     def __init__(self, strategy, model, schedule=None, buffers=()):
         self.latest = Checkpoint(0, model)
-        self._parts = strategy, schedule or flox.Synchronous()
+        self._strategy = strategy
+        self._fold_type = (schedule or flox.Synchronous()).fold_type(strategy)
         self._buffers = set(buffers)
 
     @property
@@ -26,12 +27,13 @@ class Server:
         return self.latest.weights
 
     def open(self):
-        return ServerStep(*self._parts, self.latest, self._buffers)
+        number, state = self.latest.round + 1, self.latest.strategy_state
+        return ServerStep(self._strategy, number, self.model, state, self._buffers)
 
     def play(self, updates, stale=None):
         """Return why each rejected update was, by place. `stale` gives some a start and an age."""
         step, rejected = self.open(), {}
-        step.begin(selected=len(updates))
+        step.begin(self._fold_type, selected=len(updates))
         for place, update in enumerate(updates):
             try:
                 step.add(str(place), update, *(stale or {}).get(place, (self.model, 0)))

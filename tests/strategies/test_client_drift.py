@@ -1,13 +1,12 @@
 """FedProx, Scaffold and FedNova, on objectives whose optima are known."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
 import flox
-from flox.client.correction import Correction, renew_variates
+from flox.core.correction import Correction
 from flox.strategies import FedAvg, FedNova, FedProx, RandomSelector, Scaffold
+from flox.strategies.scaffold import ControlVariates
 from flox.trainers import DeltaTrainer, MLPTrainer
 
 
@@ -77,11 +76,12 @@ def test_scaffold_follows_the_papers_equations_across_resumes(federate):
 
 
 def test_an_endpoints_variate_is_the_sum_of_the_changes_that_it_sent():
-    state, sent = SimpleNamespace(parts={"strategy": {}}), 0.0
+    kept, sent = {}, 0.0
     for gradient in (1e10, 1.0, 1.5):
         correction = Correction(0, {"x": np.zeros(1, "f4")}, {"x": np.full(1, gradient)})
-        sent += renew_variates(correction, 1, state)["x"].item()
-    assert sent == state.parts["strategy"]["x"].item() == 1.5
+        change, kept = ControlVariates().finish(correction, 1, kept)
+        sent += change["x"].item()
+    assert sent == kept["x"].item() == 1.5
 
 
 def test_fedprox_holds_an_endpoint_near_the_model(federate):

@@ -123,8 +123,8 @@ def test_trying_an_update_does_not_show_in_the_strategy():
     assert (strategy.seen, server.latest.strategy_state["count"]) == (["0"], 1)
 
 
-class NovaAdam(FedAdam):
-    normalizes_steps = True
+class NovaAdam(FedAdam, FedNova):
+    pass
 
 
 @pytest.mark.parametrize("place", [0, 1, 2])

@@ -130,6 +130,10 @@ class Counting(FedAvg):
     def extras(self, model, state, endpoint_count):
         return {"count": state.get("count", np.zeros(()))}
 
+    def check_update(self, update, start):
+        if shape := update.extras["count"].shape:
+            raise ValueError(f"extras: tensor 'count' has shape {shape}")
+
     def observe(self, endpoint, update, start, state):
         state["count"] = update.extras["count"]
 
@@ -137,7 +141,7 @@ class Counting(FedAvg):
 @pytest.mark.parametrize(
     ("spoil", "cause"), [([1, 2], "has shape"), (float("inf"), "is not finite")]
 )
-def test_extras_go_both_ways_and_are_checked_like_the_model(federate, spoil, cause):
+def test_extras_go_both_ways_and_are_checked(federate, spoil, cause):
     controller = federate(Echoing(), {"good": {}, "bad": {"spoil": spoil}}, strategy=Counting())
     with pytest.warns(flox.FloxWarning, match=f"'bad' .*rejected.*extras: tensor 'count' {cause}"):
         run = controller.run(3)

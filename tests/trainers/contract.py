@@ -12,7 +12,7 @@ import pytest
 
 import flox
 from flox.client.context import TaskContext, running
-from flox.client.correction import Correction
+from flox.core.correction import Correction
 from flox.core.weights import as_weights, copy_of, read_only, structure_of, zeros_of
 
 FEATURES, CLASSES, ROWS = 8, 3, 50
@@ -105,12 +105,16 @@ class TrainerContract:
             ({"batch_size": 1000, "epochs": 2}, 2),
             ({"local_steps": 2}, 2),
             ({"local_steps": 11, "epochs": 50}, 11),
-            ({"local_steps": 11, "epochs": 2, "flox_within_epochs": True}, 8),
         ],
     )
     def test_steps_follow_the_config_and_rows_are_the_sample_count(self, trainer, config, steps):
         update = self.fit(trainer, **config)
         assert (update.steps, update.samples_count) == (steps, ROWS)
+
+    def test_planned_steps_stay_within_the_epochs(self, trainer):
+        with running(TaskContext()) as task:
+            task.within_epochs = True
+            assert self.fit(trainer, local_steps=11, epochs=2).steps == 8
 
     def test_an_update_has_the_structure_of_the_model(self, stateful_trainer):
         before, after = self.initial(stateful_trainer), self.fit(stateful_trainer).weights

@@ -78,7 +78,7 @@ def loads_with_own_code(client: object, trainer: Trainer) -> bool:
 def watching_data(request: Request, *, own_code: bool, in_worker: bool) -> Iterator[dict[str, str]]:
     """Record the files that the block reads. After a success, the dict has their fingerprint."""
     facts: dict[str, str] = {}
-    if not request.comes_with_model or request.config.get("data_source") == "framework":
+    if not request.is_recorded or request.config.get("data_source") == "framework":
         yield facts
         return
     _add_audit_hook()

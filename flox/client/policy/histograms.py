@@ -5,30 +5,31 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from flox.core.config import Config
 from flox.core.errors import PolicyError
-from flox.core.messages import Kind
 from flox.core.metrics.auc import HISTOGRAM_PREFIX
 
 
-def check_request(kind: Kind, config: Config) -> None:
-    """Without `evaluate`, `auc` is meant for the controller's own test data."""
-    if config.get("auc") and (kind == "evaluate" or (kind == "probe" and config.get("evaluate"))):
-        raise _refusal("`auc: true`")
+def are_in(result: dict[str, Any]) -> bool:
+    return any(map(_is_bin, (name for counts in _counts_in(result).values() for name in counts)))
 
 
-def released(kind: Kind, result: dict[str, Any]) -> dict[str, Any]:
-    """An evaluation with a histogram is refused. An update leaves without it."""
-    kept = dict(result)
-    for key in ("counts", "update_counts"):
-        if isinstance(counts := result.get(key), Mapping):
-            kept[key] = {k: n for k, n in counts.items() if not str(k).startswith(HISTOGRAM_PREFIX)}
-            if kind == "evaluate" and len(kept[key]) < len(counts):
-                raise _refusal("a metric of this trainer, such as an AUC,")
-    return kept
+def without(result: dict[str, Any]) -> dict[str, Any]:
+    """The result with no histogram among its counts."""
+    return result | {
+        key: {name: n for name, n in counts.items() if not _is_bin(name)}
+        for key, counts in _counts_in(result).items()
+    }
 
 
-def _refusal(culprit: str) -> PolicyError:
+def _counts_in(result: dict[str, Any]) -> dict[str, Mapping[Any, Any]]:
+    return {k: result[k] for k in ("counts", "update_counts") if isinstance(result.get(k), Mapping)}
+
+
+def _is_bin(name: object) -> bool:
+    return str(name).startswith(HISTOGRAM_PREFIX)
+
+
+def refusal(culprit: str) -> PolicyError:
     return PolicyError(
         "allow_auc",
         f"{culprit} needs a histogram of the scores, which comes close to those of single rows. "

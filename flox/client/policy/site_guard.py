@@ -4,30 +4,29 @@ from __future__ import annotations
 
 import json
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from flox.client.context import current_task
 from flox.client.data_files import DATA_FINGERPRINT
 from flox.client.guard import Guard, log_in_worker, pointing_to_log
-from flox.client.jobs import Done, Job
-from flox.client.policy import histograms, release
+from flox.client.operations import OPERATIONS
+from flox.client.operations.base import Operation, Output, TaskInputs
 from flox.client.policy.code import allowed, build_allowed, refuse_shipped_code
 from flox.client.policy.files import FileWatch
 from flox.client.policy.modules import StudyModules
+from flox.client.policy.releases import release_for
 from flox.client.policy.rules import Policy
 from flox.core.atomic import Bytes
 from flox.core.clock import utc_now
-from flox.core.config import VARIATES_KEY, checked_built_in_keys
+from flox.core.config import checked_built_in_keys
 from flox.core.disclosure import withheld
 from flox.core.encoding import checksum, length_of
 from flox.core.errors import PolicyError, ProtocolError
-from flox.core.messages import Kind, Reply, Request
+from flox.core.messages import Reply, Request
 from flox.core.profiles import PROFILE_KEY
 from flox.core.references import resolving_with
-from flox.core.weights import copy_of
 from flox.transfer.code.package import Package
 from flox.transfer.store import public_url
 
@@ -36,6 +35,8 @@ if TYPE_CHECKING:
 
 
 class SiteGuard(Guard):
+    """The checks around one task at a site that has a policy."""
+
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._files = FileWatch(policy.data_roots)
@@ -50,7 +51,7 @@ class SiteGuard(Guard):
         if url.rstrip("/") not in self._policy.stores:
             raise PolicyError("stores", f"the store {public_url(url)[:200]} is not listed")
 
-    def admit(self, request: Request) -> None:
+    def admit(self, request: Request) -> Operation[Any]:
         policy, config = self._policy, request.config
         said: dict[str, Any] = {
             "task": request.task_id,
@@ -60,27 +61,21 @@ class SiteGuard(Guard):
         said |= {key: config.get(key) for key in ("endpoint", "round")}
         self._line |= {key: v if type(v) is int else str(v)[:200] for key, v in said.items()}
         self._write_line("")  # No work is done that could not be logged.
-        if request.kind == "echo":
-            return
-        checked_built_in_keys(config, "the task's config")
-        if config.get("data_source") == "framework":
-            raise PolicyError("data_roots", "built-in data sets are not loaded under a policy")
-        self._files.admit(config)
-        self._files.distrust(config)
-        if request.kind in ("train", "probe"):
-            release.check_request(policy.min_samples, config)
-        if not policy.allow_auc:
-            histograms.check_request(request.kind, config)
-        if policy.privacy and config.get(VARIATES_KEY):
-            raise PolicyError("privacy", "Scaffold's extras would leave without noise")
-        if policy.privacy and request.kind == "local":
-            raise PolicyError("privacy", "the local model would leave without noise")
-        if policy.privacy and (request.kind == "initial" or config.get("flox_structure") == {}):
-            raise PolicyError(
-                "privacy",
-                "a first model made here would leave without noise. Give the controller "
-                "initial_weights, or list an endpoint without this rule first",
-            )
+        if request.kind not in OPERATIONS:
+            raise PolicyError("release", f"this site knows no operation {request.kind!r:.80}")
+        operation = super().admit(request)
+        self._release = release_for(operation, policy)
+        self._line["release"] = operation.release
+        if operation.runs_user_code:
+            checked_built_in_keys(config, "the task's config")
+            if config.get("data_source") == "framework":
+                raise PolicyError("data_roots", "built-in data sets are not loaded under a policy")
+            self._files.admit(config)
+            self._files.distrust(config)
+        self._release.admit(config)
+        for previewed in operation.previews(config):
+            release_for(previewed, policy).admit(config)
+        return operation
 
     def build(self, code: Package | Program, state_dir: str | None) -> dict[str, Any]:
         package = code if isinstance(code, Package) else code.package()
@@ -100,27 +95,16 @@ class SiteGuard(Guard):
         with self._resolving(), self._files.watching():
             return build_allowed(package, allowed_code, StudyModules.generation)
 
-    def run(self, kind: Kind, job: Job) -> Done:
-        policy, config = self._policy, job.config
-        task = current_task()
-        if policy.min_samples:
-            shares = (kind in ("train", "probe") and config.get("tasks_per_endpoint")) or 1
-            task.check_loaded = partial(release.check_loaded, policy.min_samples, shares)
-            release.hold_steps(policy.min_samples, config)
-        # Training may change the model in place.
-        start = copy_of(config["weights"]) if policy.privacy and kind == "train" else None
-        with self._resolving(), self._files.watching():
-            result, weights = super().run(kind, job)
-        if not policy.allow_auc:
-            result = histograms.released(kind, result)
-        # A probe, and the first model of a trainer that brings its own data, may know no rows.
-        if policy.min_samples and (kind in ("train", "evaluate") or result.get("samples_count")):
-            release.check_result(policy.min_samples, result)
-        if policy.privacy and start is not None and weights is not None:
-            buffers, seed = job.trainer.buffer_names(), config.get("seed")
-            weights = release.privatized(weights, start, buffers, policy.privacy, seed)
-            result = release.private_result(result, policy.privacy)
-        return result, weights
+    def run(self, operation: Operation[Any], inputs: TaskInputs) -> Output:
+        self._release.prepare(inputs)
+        with (
+            self._resolving(),
+            self._files.watching() if operation.runs_user_code else nullcontext(),
+        ):
+            output = super().run(operation, inputs)
+        if output.arrays is not None and not self._release.has_arrays:
+            raise PolicyError("release", f"a release of {operation.release!r} may hold no arrays")
+        return self._release.released(output, inputs)
 
     def finish(
         self, reply: Reply, update: list[Bytes], error: BaseException | None = None

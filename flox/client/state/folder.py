@@ -9,7 +9,6 @@ from pathlib import Path
 
 from flox.client.folders import plain_name, state_root
 from flox.core.atomic import DRAFTS, Bytes, remove_abandoned_drafts, write_atomically
-from flox.core.config import SHARE_KEY
 from flox.core.messages import Request
 from flox.core.state_versions import (
     STATE_FOLDER,
@@ -29,7 +28,7 @@ _ROUNDS_PER_FOLDER = 256
 
 class StateFolder:
     def __init__(self, request: Request) -> None:
-        endpoint = endpoint_folder(request.config["endpoint"], request.config.get(SHARE_KEY))
+        endpoint = endpoint_folder(request.config["endpoint"], request.share)
         run = plain_name(first_run_id(request.run_id))
         self._request, self._subfolder = request, Path(STATE_FOLDER, FORMAT_FOLDER, run, endpoint)
         root = state_root(request.state_dir, request.run_dir)

@@ -30,6 +30,8 @@ def compare(past: dict[str, Any], federation: Federation, settings: dict[str, An
         for name, value in settings_with_code(federation).items()
     }
     old, new = past["settings"], dict(flattened(settings | without_secrets(described)))
+    if "strategy.nesterov" in new:  # That release had only plain momentum.
+        old = {"strategy.nesterov": False} | old
     in_both = _with_parents(old) & _with_parents(new)
     is_same_python = past["versions"]["python"] == platform.python_version()
     for name, values in differences(old, new).items():

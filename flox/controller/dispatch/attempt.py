@@ -5,9 +5,13 @@ from __future__ import annotations
 import math
 import time
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from flox.backends.base import Outcome, Progress, Task
+from flox.client.operations.base import Operation
+from flox.controller.dispatch.round_model import RoundModel
 from flox.controller.roster import Member
+from flox.core.arguments import is_finite_number
 from flox.core.clock import Moment, utc_now
 from flox.core.messages import Reply, Status
 from flox.runs.cells import Row
@@ -18,10 +22,13 @@ _NO_OUTCOME = Outcome(Reply("aborted"))
 
 @dataclass(eq=False)
 class Attempt:
-    """Times are of the controller's monotonic clock, and `deadline` of the `awake` one."""
+    """One try at a task. Times are of the monotonic clock, and `deadline` of the `awake` one."""
 
     member: Member
     task: Task
+    operation: Operation[Any]
+    model: RoundModel
+    max_array_bytes: int
     number: int = 1
     #: How many of the attempts before this one were pre-empted.
     preemptions: int = 0
@@ -35,6 +42,9 @@ class Attempt:
     ended: float = 0.0
     receive_timestamp: str | None = None
     outcome: Outcome = _NO_OUTCOME
+    #: What the operation made of an `ok` reply, and the time that its checks took.
+    value: Any = None
+    check_seconds: float = 0.0
     #: Whether another attempt follows this one in the same round.
     retried: bool = False
     #: The schedule's columns in tasks.csv.
@@ -46,8 +56,31 @@ class Attempt:
 
     @property
     def seconds(self) -> float:
-        """From submission to the end."""
+        """The time from submission to the end."""
         return self.ended - self.submitted
+
+    @property
+    def first_id(self) -> str:
+        """The id of the task's first attempt."""
+        return self.task.request.task_id.removesuffix(f"-try{self.number}")
+
+    def __str__(self) -> str:
+        request = self.task.request
+        return f"endpoint {self.member.label!r}, {request.kind} task {request.task_id}"
+
+    def overheads(self) -> tuple[float | None, float | None]:
+        """The time before the task ran, and the rest of the time in which it did not run.
+
+        Both are differences of durations, so the endpoint's clock need not agree with ours.
+        """
+        runtime: Any = self.reply.result.get("task_runtime")
+        if not is_finite_number(runtime):
+            return self.seen_running and self.seen_running - self.submitted, None
+        overhead = max(self.seconds - runtime, 0.0)
+        if self.seen_running is None:
+            return None, overhead
+        queued = min(self.seen_running - self.submitted, overhead)
+        return queued, overhead - queued
 
     def note(self, progress: Progress, at: Moment) -> None:
         self.progress = progress
@@ -66,13 +99,22 @@ class Attempt:
         reply = replace(self.reply, status=status, error=reason)
         self.outcome = replace(self.outcome, reply=reply)
 
-    def discard_update(self) -> None:
+    def release(self) -> None:
+        """Free the arrays that came back."""
+        self.value = None
         if self.outcome.update:
             self.outcome.update.discard()
 
     def successor(self) -> Attempt:
-        first_id = self.task.request.task_id.removesuffix(f"-try{self.number}")
-        request = replace(self.task.request, task_id=f"{first_id}-try{self.number + 1}")
-        preemptions = self.preemptions + self.outcome.preempted
-        task = replace(self.task, request=request)
-        return Attempt(self.member, task, self.number + 1, preemptions, notes=dict(self.notes))
+        """The next attempt at the same task."""
+        request = replace(self.task.request, task_id=f"{self.first_id}-try{self.number + 1}")
+        return Attempt(
+            self.member,
+            replace(self.task, request=request),
+            self.operation,
+            self.model,
+            self.max_array_bytes,
+            number=self.number + 1,
+            preemptions=self.preemptions + self.outcome.preempted,
+            notes=dict(self.notes),
+        )

@@ -16,8 +16,9 @@ _PAUSE = 0.05
 
 
 class Deadlines:
-    """A task is late only once its backend has seen it unfinished after its deadline.
+    """The deadlines of the open tasks.
 
+    A task is late only once its backend has seen it unfinished after its deadline.
     So a result that was ready in time counts, however late the controller learns of it.
     """
 
@@ -29,7 +30,7 @@ class Deadlines:
         self._next_look = -math.inf
 
     def add(self, attempt: Attempt) -> None:
-        """Its `deadline` was set or moved."""
+        """Note that the attempt's `deadline` was set or moved."""
         self._unconfirmed.pop(attempt, None)
         if attempt.deadline == math.inf:
             return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import queue
 import threading
@@ -20,19 +21,25 @@ from flox.core.clock import Moment, awake, utc_now
 from flox.core.errors import BackendError
 from flox.core.messages import Reply, Status
 from flox.display.watcher import TaskKey, Watcher
-from flox.display.wording import duration
+from flox.display.wording import counted, duration, some_of
+from flox.runs.cells import one_line
 
 # A notebook's interrupt, Ctrl-C on Windows and a request to stop are noticed only between waits.
 _LONGEST_WAIT = 0.25
+#: Seconds without news after which the log says what is being waited for.
+_REMINDER_SECONDS = 30.0
+
+_log = logging.getLogger(__name__)
 
 
-def slot_of(attempt: Attempt) -> TaskKey:
+def _key_of(attempt: Attempt) -> TaskKey:
     return TaskKey(attempt.member.name, attempt.task.request.kind, attempt.member.share)
 
 
 class Dispatcher:
-    """Backends report from their own threads into one queue. All else runs in the caller's.
+    """Follows each task from its submission to its end.
 
+    Backends report from their own threads into one queue. All else runs in the caller's.
     While it waits, it keeps the deadlines of the dispatcher `beside` it, whose overdue tasks may
     hold the workers that its own need.
     """
@@ -56,6 +63,7 @@ class Dispatcher:
         self._ended: deque[Attempt] = deque()
         self._deadlines = Deadlines(self._open)
         self._backlog = Backlog()
+        self._last_reminder = 0.0
         #: The endpoints whose last task that started was overdue.
         self.overdue: set[str] = set()
 
@@ -65,10 +73,11 @@ class Dispatcher:
         self._open[attempt] = None
         if attempt.task.request.timeout:
             awake.start_for(attempt)
-        self._watcher.task_changed(slot_of(attempt), "waiting")
+        self._watcher.task_changed(_key_of(attempt), "waiting")
         if reason := self._backlog.reason_to_skip(name):
             self._end(attempt, Outcome(Reply("skipped", reason)), time.monotonic())
             return
+        _log.info("%s: submitted to %s", attempt, type(attempt.member.backend).__name__)
         try:
             attempt.member.backend.submit(attempt.task, partial(self._report, attempt))
         except BackendError as error:  # One backend that cannot start does not stop the others.
@@ -91,6 +100,7 @@ class Dispatcher:
                 at, attempt, news = self._news.get(timeout=wait)
             except queue.Empty:
                 self._expire(awake.now(), cutoff)
+                self._remind()
             else:
                 # By when the news came, not by now: a busy controller makes nobody late.
                 self._expire(at.awake, cutoff)
@@ -98,15 +108,13 @@ class Dispatcher:
         self._deadlines.clear()
         awake.stop_for(self)
 
-    def see_through(self, attempts: Iterable[Attempt], within: float | None) -> list[Attempt]:
-        """Submit `attempts`, and return them and their retries once all have ended."""
-        try:
-            for attempt in attempts:
-                self.submit(attempt)
-            return list(self.ended(within))
-        finally:
-            for attempt in self.abort_all():
-                attempt.discard_update()
+    def announce(self, attempt: Attempt) -> None:
+        """Tell the display and the log how an attempt has ended."""
+        status, error = attempt.reply.status, attempt.reply.error
+        self._watcher.task_changed(_key_of(attempt), status, error)
+        if _log.isEnabledFor(logging.INFO):
+            cause = f": {one_line(error)}" if error else ""
+            _log.info("%s: %s after %s%s", attempt, status, duration(attempt.seconds), cause)
 
     def hand_back(self, attempts: Iterable[Attempt]) -> None:
         """Return attempts that were given out but not used, for `abort_all` to account for."""
@@ -124,6 +132,16 @@ class Dispatcher:
         awake.stop_for(self)
         remaining, self._ended = list(self._ended), deque()
         return remaining
+
+    def _remind(self) -> None:
+        now, oldest = time.monotonic(), next(iter(self._open), None)
+        if oldest and now - max(oldest.submitted, self._last_reminder) >= _REMINDER_SECONDS:
+            self._last_reminder = now
+            told = [
+                f"{a.member.label!r} for {duration(now - a.submitted)} ({a.progress})"
+                for a in self._open
+            ]
+            _log.info("waiting for %s: %s", counted(len(told), "task"), some_of(told, 10, "; "))
 
     def _catch_up(self) -> None:
         while not self._news.empty():
@@ -143,8 +161,10 @@ class Dispatcher:
         if attempt not in self._open:
             self._drop(attempt, news)
         elif isinstance(news, Progress):
+            if (news.state, news.detail) != (attempt.progress.state, attempt.progress.detail):
+                _log.info("%s: %s", attempt, news)
             attempt.note(news, at)
-            self._watcher.task_changed(slot_of(attempt), news.state, news.detail)
+            self._watcher.task_changed(_key_of(attempt), news.state, news.detail)
             if news.starts_clock:
                 self._deadlines.add(attempt)
         else:
@@ -155,8 +175,9 @@ class Dispatcher:
                 self.submit(attempt.successor())
 
     def _drop(self, attempt: Attempt, news: Progress | Outcome) -> None:
-        """A late result never counts. It only shows that its endpoint is free."""
+        """Drop late news. A late result never counts, and only shows that its endpoint is free."""
         if isinstance(news, Outcome):
+            _log.info("%s: ended after it was written off", attempt)
             self._backlog.answered_late(attempt.member.label, attempt.task.request.task_id)
             if news.update:
                 news.update.discard()
@@ -196,4 +217,4 @@ class Dispatcher:
         elif outcome.reply.status != "skipped":
             self.overdue.discard(attempt.member.label)
         self._ended.append(attempt)
-        self._watcher.task_changed(slot_of(attempt), outcome.reply.status, outcome.reply.error)
+        self.announce(attempt)

@@ -6,16 +6,17 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
-from flox.controller.acceptance import accepted_evaluation
 from flox.controller.dispatch.attempt import Attempt
 from flox.controller.records.pooled_scores import PooledScores
 from flox.controller.records.task_rows import task_row
 from flox.controller.setup.federation import Federation
-from flox.core.errors import WeightsError
-from flox.runs.cells import Row, column_name
+from flox.display.wording import some_of
+from flox.runs.cells import Row, column_name, one_line
 
 
 class EndpointScores:
+    """The scores of each endpoint, their pooled values, and the rows of the tasks."""
+
     def __init__(self, round_number: int, federation: Federation) -> None:
         self.tasks: list[Row] = []
         self.failed: list[Attempt] = []
@@ -26,15 +27,20 @@ class EndpointScores:
         self._scores = PooledScores(federation.trainer)
 
     def add(self, attempt: Attempt) -> None:
-        summary = {}
-        try:
-            if attempt.reply.status == "ok":
-                summary = self._take(attempt)
-        except WeightsError as error:
-            attempt.reject(str(error))
+        """Take an attempt in. If its counts are unusable, raise `WeightsError` instead."""
+        summary = self._take(attempt) if attempt.reply.status == "ok" else {}
         if attempt.reply.status != "ok":
             self.failed.append(attempt)
         self.tasks.append(task_row(self._round, attempt) | _as_columns(summary))
+
+    def faults(self) -> str:
+        """Why each endpoint that gave no scores did not, in one line."""
+        told = [
+            f"endpoint {a.member.name!r} gave no scores ({a.reply.status}): {a.reply.error}"
+            for a in self.failed
+            if not a.retried
+        ]
+        return one_line(some_of(told, 5, "; "))
 
     def round_columns(self) -> Row:
         totals = {
@@ -44,7 +50,7 @@ class EndpointScores:
         return _as_columns(self._scores.result() | totals)
 
     def _take(self, attempt: Attempt) -> dict[str, Any]:
-        evaluation = accepted_evaluation(attempt.outcome)
+        evaluation = attempt.value
         summary, count = self._scores.summary(evaluation), evaluation.samples_count
         self.by_endpoint[attempt.member.name] = {
             **evaluation.metrics,

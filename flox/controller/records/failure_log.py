@@ -17,6 +17,8 @@ _MOST_CAUSES_SHOWN = 20
 
 
 class FailureLog:
+    """Writes errors.log, and words the warnings and errors about failed tasks."""
+
     def __init__(self, directory: RunDirectory) -> None:
         self._directory = directory
         # For each endpoint: how many rounds it missed, and the last of them with its status.
@@ -30,31 +32,26 @@ class FailureLog:
         )
         self._directory.log_error(_printable(f"{heading}\n{reply.traceback}"))
 
-    def warn_of(self, tally: RoundStats) -> None:
-        """One warning for a round that went on without some endpoints, or needed retries."""
-        for name, reply in tally.failures.items():
+    def warn_of(self, stats: RoundStats) -> None:
+        """Give one warning for a round that went on without some endpoints, or needed retries."""
+        for name, reply in stats.failures.items():
             count, _ = self._missed.get(name, (0, ""))
-            self._missed[name] = count + 1, f"round {tally.round}, {reply.status}"
+            self._missed[name] = count + 1, f"round {stats.round}, {reply.status}"
         faults = {
-            task["endpoint"]: f"endpoint {task['endpoint']!r} {_fate(task['endpoint'], tally)} "
+            task["endpoint"]: f"endpoint {task['endpoint']!r} {_fate(task['endpoint'], stats)} "
             f"({task['status']}): {task['error']}"
-            for task in tally.tasks
+            for task in stats.tasks
             if task["status"] not in ("ok", "aborted") and task["kind"] == "train"
         }
         if faults:
-            message = f"round {tally.round}: {some_of(list(faults.values()), 5, '; ')}"
+            message = f"round {stats.round}: {some_of(list(faults.values()), 5, '; ')}"
             warn(one_line(message))
 
-    def of_evaluation(self, round_number: int, board: EndpointScores) -> None:
-        for attempt in board.failed:
+    def of_evaluation(self, round_number: int, scores: EndpointScores) -> None:
+        for attempt in scores.failed:
             self.log(round_number, attempt)
-        faults = [
-            f"endpoint {a.member.name!r} gave no scores ({a.reply.status}): {a.reply.error}"
-            for a in board.failed
-            if not a.retried
-        ]
-        if faults:
-            warn(one_line(f"round {round_number}: {some_of(faults, 5, '; ')}"))
+        if faults := scores.faults():
+            warn(one_line(f"round {round_number}: {faults}"))
 
     def summary(self) -> str:
         told = [
@@ -63,9 +60,9 @@ class FailureLog:
         ]
         return one_line(f"{some_of(told, 10, '; ')}. See {TASKS} and {ERRORS}.") if told else ""
 
-    def too_few(self, tally: RoundStats, needed: str) -> RoundError:
+    def too_few(self, stats: RoundStats, needed: str) -> RoundError:
         alike = defaultdict(list)
-        for name, reply in sorted(tally.losses.items()):
+        for name, reply in sorted(stats.losses.items()):
             alike[reply.status, reply.error, reply.traceback, reply.foreseen].append(repr(name))
         causes, details = [], []
         for (status, error, traceback, foreseen), names in list(alike.items())[:_MOST_CAUSES_SHOWN]:
@@ -76,13 +73,13 @@ class FailureLog:
                 details.append((_printable(f"At {whom}:\n{indented}"), foreseen))
         if len(alike) > _MOST_CAUSES_SHOWN:
             causes.append(f"  and {len(alike) - _MOST_CAUSES_SHOWN:,} more, which {TASKS} lists")
-        if any(reply.status == "skipped" for reply in tally.failures.values()):
+        if any(reply.status == "skipped" for reply in stats.failures.values()):
             causes.append("A timeout for each task keeps a hung one from holding its worker.")
-        good = len(tally.participants)
-        asked = good + len(tally.failures)
-        kept = f"model of round {tally.round - 1}" if tally.round > 1 else "initial model"
+        good = len(stats.participants)
+        asked = good + len(stats.failures)
+        kept = f"model of round {stats.round - 1}" if stats.round > 1 else "initial model"
         summary = [
-            f"round {tally.round} failed: {good} of {counted(asked, 'endpoint')} "
+            f"round {stats.round} failed: {good} of {counted(asked, 'endpoint')} "
             f"succeeded, and it needs {needed}.",
             *causes,
             f"The {kept} is kept in {self._directory.path}; its {ERRORS} has the tracebacks.",
@@ -90,10 +87,10 @@ class FailureLog:
         return RoundError(_printable("\n".join(summary)), details)
 
 
-def _fate(endpoint: str, tally: RoundStats) -> str:
-    if endpoint not in tally.losses:
+def _fate(endpoint: str, stats: RoundStats) -> str:
+    if endpoint not in stats.losses:
         return "needed a retry"
-    return "lost an update" if endpoint in tally.participants else "gave no update"
+    return "lost an update" if endpoint in stats.participants else "gave no update"
 
 
 def _printable(text: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from fractions import Fraction
 from typing import Any
 
-from flox.controller.acceptance import MAX_RESULT_ENTRIES
+from flox.client.operations.results import MAX_RESULT_ENTRIES
 from flox.core.arguments import is_finite_number
 from flox.core.errors import WeightsError
 from flox.core.messages import plain_json
@@ -16,7 +16,7 @@ from flox.core.trainer import Evaluation, Trainer, Update, summary_of
 
 
 class PooledScores:
-    """Means are weighted by their denominators, or else by rows. Ratios come from summed counts."""
+    """A sum of scores. Means are weighted by their denominators or rows, and counts are added."""
 
     def __init__(self, trainer: Trainer, *, finite_only: bool = False) -> None:
         self._trainer = trainer
@@ -37,7 +37,7 @@ class PooledScores:
         return summary
 
     def add(self, scored: Update | Evaluation, share: Fraction = Fraction(1)) -> None:
-        """Only `share` of the endpoint's rows count."""
+        """Add an endpoint's scores, of whose rows only `share` count."""
         denominators = scored.denominators or {}
         for name, value in (scored.metrics or {}).items():
             is_taken = is_finite_number(value) or (type(value) is float and not self._finite_only)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 
+from flox.controller.records.failure_log import FailureLog
 from flox.controller.records.needed_states import NeededStates
+from flox.core.errors import RunDirectoryError
 from flox.display.watcher import Watcher
 from flox.runs.cells import Row
 from flox.runs.checkpoints import Checkpoint
@@ -13,14 +16,15 @@ from flox.runs.directory import RunDirectory
 
 
 class Recorder:
-    """One round is written at a time. A failure to write it is raised by every later call."""
+    """Writes one round at a time. A failure to write it is raised by every later call."""
 
     def __init__(self, directory: RunDirectory, watcher: Watcher, latest: Checkpoint) -> None:
         #: The last round that is recorded whole.
         self.recorded = latest
         #: It learns of a round only in `wait`, so that no other thread changes it.
         self.needed_states = NeededStates(directory, latest)
-        self._directory = directory
+        self.directory = directory
+        self.failures = FailureLog(directory)
         self._watcher = watcher
         self._thread = ThreadPoolExecutor(1, "flox-recorder")
         self._writing: Future[None] | None = None
@@ -31,20 +35,31 @@ class Recorder:
     ) -> None:
         self.wait()
         # A journal is cleared once its round is saved, and must not hold the next one's entries.
-        if at_once or self._directory.journal.exists():
+        if at_once or self.directory.journal.exists():
             self._write(row, tasks, done, save=save, in_round=True)
             self.needed_states.round_recorded(done, saved=save)
-            self._directory.clear_journal()
+            self.directory.clear_journal()
             return
         self._is_saving = save
         self._writing = self._thread.submit(
             self._write, row, tasks, done, save=save, in_round=False
         )
 
+    @contextmanager
+    def keeping_rows_on_error(self, tasks: Sequence[Row]) -> Iterator[None]:
+        """Record a round's `tasks` if the block fails, or if the round before was not written."""
+        try:
+            yield
+            self.wait()
+        except BaseException:
+            with suppress(RunDirectoryError):  # The first error says more.
+                self.add_tasks(tasks)
+            raise
+
     def add_tasks(self, tasks: Sequence[Row]) -> None:
         self.wait()
         if tasks:
-            self._directory.add_tasks(tasks)
+            self.directory.add_tasks(tasks)
 
     def wait(self) -> None:
         if self._writing is not None:
@@ -59,6 +74,6 @@ class Recorder:
     def _write(
         self, row: Row, tasks: Sequence[Row], done: Checkpoint, *, save: bool, in_round: bool
     ) -> None:
-        self._directory.commit(row, tasks, done if save else None, in_round=in_round)
+        self.directory.commit(row, tasks, done if save else None, in_round=in_round)
         self.recorded = done
         self._watcher.round_finished(row)

@@ -10,12 +10,12 @@ from flox.controller.records.task_rows import task_row
 from flox.core.arguments import is_finite_number
 from flox.core.errors import WeightsError
 from flox.core.messages import Reply
-from flox.core.trainer import Trainer, Update
+from flox.core.trainer import Trainer
 from flox.runs.cells import Row, column_name
 
 
 class RoundStats:
-    """Keeps of each attempt only its row, so an update's memory is free once it is folded."""
+    """A round's counts, scores and rows. It keeps no update, so their memory can be freed."""
 
     def __init__(self, round_number: int, trainer: Trainer) -> None:
         self.round = round_number
@@ -36,10 +36,10 @@ class RoundStats:
         """The losses of the endpoints that gave no update at all."""
         return {name: r for name, r in self.losses.items() if name not in self.participants}
 
-    def add(self, attempt: Attempt, update: Update | None = None) -> None:
-        name = attempt.member.name
+    def add(self, attempt: Attempt) -> None:
+        name, update = attempt.member.name, attempt.value
         self.tasks.append(task_row(self.round, attempt))
-        if update is None:
+        if attempt.reply.status != "ok":
             if not attempt.retried:
                 self.losses[name] = attempt.reply
             return

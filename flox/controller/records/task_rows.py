@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from flox.controller.acceptance import MAX_RESULT_ENTRIES
+from flox.client.operations.results import MAX_RESULT_ENTRIES
 from flox.controller.dispatch.attempt import Attempt
-from flox.core.arguments import is_finite_number
+from flox.core.profiles import PROFILE_KEY
 from flox.runs.cells import Row, column_name
+
+#: For each kind of task: the prefix of its metrics' columns, and the key that holds its counts.
+_METRICS = {"train": ("train_", "update_counts"), "evaluate": ("eval_", "counts")}
 
 
 def task_row(round_number: int, attempt: Attempt) -> Row:
     reply, outcome, kind = attempt.reply, attempt.outcome, attempt.task.request.kind
-    queue_seconds, transfer_seconds = overheads(attempt)
+    queue_seconds, transfer_seconds = attempt.overheads()
     row: Row = {
         "round": round_number,
         "endpoint": attempt.member.name,
@@ -31,29 +32,15 @@ def task_row(round_number: int, attempt: Attempt) -> Row:
     }
     if attempt.member.shares > 1:
         row["share"] = attempt.member.share
+    prefix, counts = _METRICS.get(kind, (f"{kind}_", "counts"))
     result = dict(reply.result)
-    result.pop("denominators", None)
-    result.pop("counts" if kind == "evaluate" else "update_counts", None)
+    for key in ("denominators", counts, PROFILE_KEY):
+        result.pop(key, None)
     metrics = result.pop("metrics", None)
     metrics = metrics if isinstance(metrics, dict) else {}
     if len(result) + len(metrics) <= MAX_RESULT_ENTRIES:
         # An endpoint's keys never replace the controller's.
-        for prefix, entries in (("train_" if kind == "train" else "eval_", metrics), ("", result)):
+        for start, entries in ((prefix, metrics), ("", result)):
             for key, value in entries.items():
-                row.setdefault(column_name(prefix, key), value)
+                row.setdefault(column_name(start, key), value)
     return row
-
-
-def overheads(attempt: Attempt) -> tuple[float | None, float | None]:
-    """The time before the task ran, and the rest of the time in which it did not run.
-
-    Both are differences of durations, so the endpoint's clock need not agree with ours.
-    """
-    runtime: Any = attempt.reply.result.get("task_runtime")
-    if not is_finite_number(runtime):
-        return attempt.seen_running and attempt.seen_running - attempt.submitted, None
-    overhead = max(attempt.seconds - runtime, 0.0)
-    if attempt.seen_running is None:
-        return None, overhead
-    queued = min(attempt.seen_running - attempt.submitted, overhead)
-    return queued, overhead - queued

@@ -7,20 +7,15 @@ import time
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field, replace
 from statistics import fmean, median_low
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flox.controller.dispatch.attempt import Attempt
-from flox.controller.records.task_rows import overheads
 from flox.controller.roster import Member
-from flox.controller.schedules.base import Schedule
+from flox.controller.schedules.base import OpenRound, Schedule
 from flox.core.arguments import is_finite_number
-from flox.core.config import BALANCE_KEY, WITHIN_EPOCHS_KEY, Config
 from flox.core.errors import warn
 from flox.display.wording import duration
 from flox.trainers.settings import TrainingSettings
-
-if TYPE_CHECKING:
-    from flox.controller.round import Round
 
 #: A plan rests on the median of this many tasks, so one that had to warm up does not sway it.
 _TASKS_REMEMBERED = 3
@@ -53,7 +48,7 @@ class Pace:
 class Balancer:
     """Plans one round, and keeps what it then measures in the round's `schedule_state`."""
 
-    def __init__(self, schedule: Schedule, round: Round, members: list[Member]) -> None:
+    def __init__(self, schedule: Schedule, round: OpenRound, members: list[Member]) -> None:
         self._schedule = schedule
         self._round = round
         state = round.schedule_state
@@ -68,11 +63,11 @@ class Balancer:
         self._target = min(self._needs.values(), default=0.0)
 
     def attempt(self, member: Member) -> Attempt:
-        plan: Config = {WITHIN_EPOCHS_KEY: not self._round.config_for(member).get("local_steps")}
+        within_epochs = self._is_within_epochs(member)
         if member not in self._paces:
-            return self._round.attempt(member, plan | {BALANCE_KEY: "trial"})
+            return self._round.attempt(member, balance="trial", within_epochs=within_epochs)
         steps = self._steps_for(member)
-        attempt = self._round.attempt(member, plan | {BALANCE_KEY: "planned", "local_steps": steps})
+        attempt = self._round.attempt(member, steps, balance="planned", within_epochs=within_epochs)
         attempt.notes |= {
             "planned_steps": steps,
             "planned_seconds": self._seconds_for(member, steps),
@@ -80,7 +75,7 @@ class Balancer:
         return attempt
 
     def warn_if_starved(self) -> bool:
-        """Return whether it did: a site with a handful of rows would set everyone's pace."""
+        """Warn if a site with a handful of rows sets everyone's pace. Return whether it does."""
         planned = sum(map(self._steps_for, self._paces))
         configured = sum(self._configured.values())
         if planned >= _STARVED_SHARE * configured:
@@ -96,11 +91,14 @@ class Balancer:
     def measure(self, attempt: Attempt) -> None:
         pace, status = self._paces.get(attempt.member), attempt.reply.status
         if status == "ok":
-            pace = _measured(attempt, pace)
+            pace = _measured(attempt, pace, self._is_within_epochs(attempt.member))
         elif pace and status in ("timeout", "lost") and not attempt.outcome.preempted:
             pace = replace(pace, most_steps=max(1, attempt.notes["planned_steps"] // 2))
         if pace:
             self._round.schedule_state[attempt.member.label] = asdict(pace)
+
+    def _is_within_epochs(self, member: Member) -> bool:
+        return not self._round.config_for(member).get("local_steps")
 
     def _configured_steps(self, member: Member) -> int:
         settings = TrainingSettings.from_config(self._round.config_for(member))
@@ -132,9 +130,9 @@ class Balancer:
         return max(1, round(min(steps, self._configured[member])))
 
 
-def _measured(attempt: Attempt, before: Pace | None) -> Pace:
-    """The task's update was accepted, so it has steps and rows. Its other figures are unchecked."""
-    result, queue = attempt.reply.result, overheads(attempt)[0] or 0.0
+def _measured(attempt: Attempt, before: Pace | None, within_epochs: bool) -> Pace:
+    """The pace after an accepted update. Of its figures, only steps and rows have been checked."""
+    result, queue = attempt.reply.result, attempt.overheads()[0] or 0.0
     steps, rows = int(result["steps"]), int(result["samples_count"])
     training = min(max(_number(result, "training_runtime", math.inf), 1e-6), attempt.seconds)
     pace = before or Pace(rows)
@@ -147,7 +145,7 @@ def _measured(attempt: Attempt, before: Pace | None) -> Pace:
     settings, planned = TrainingSettings.from_config(config), _number(result, "planned_steps", 0)
     is_same_work = (pace.rows, pace.batch_size) == (rows, settings.batch_size)
     steps_per_pass = pace.steps_per_pass if is_same_work else None
-    if settings.within_epochs and steps < (settings.local_steps or planned):
+    if within_epochs and steps < (settings.local_steps or planned):
         steps_per_pass = steps / settings.epochs
     left = _number(result, "endpoint_walltime_left", 0)
     return Pace(

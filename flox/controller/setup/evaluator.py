@@ -27,6 +27,8 @@ class SourcedData(NamedTuple):
 
 @dataclass(frozen=True)
 class Evaluator:
+    """The controller's own scorers. It is false if there are none."""
+
     trainer: Trainer
     test_data: Any = None
     evaluate_fn: EvaluateFn | None = None

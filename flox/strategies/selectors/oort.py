@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from flox.aggregation.base import SelectorState
 from flox.core.arguments import is_finite_number, real_number, whole_number
 from flox.core.errors import SettingsError
 from flox.core.seeds import shuffled
+from flox.strategies.selectors.base import LearningSelector, SelectorState
 
 #: Utilities are capped at this quantile, so that one corrupt data set cannot claim every round.
 _CLIP = 0.95
@@ -21,11 +21,15 @@ _CLIP = 0.95
 _CONFIDENCE = 0.95
 
 
-class OortSelector:
-    """Picks `count` endpoints: most by their score, and the share `exploration` by absence.
+class OortSelector(LearningSelector):
+    """Picks the endpoints whose data teaches the most in the least time.
 
-    An endpoint that takes t seconds, more than `target_seconds` (by default the median), has
-    its score multiplied by (target_seconds / t) ** penalty.
+    Args:
+        count: How many it picks in each round.
+        exploration: The share of the places that goes to those that were absent longest.
+        penalty: An endpoint that takes t seconds, more than `target_seconds`, has its score
+            multiplied by (target_seconds / t) ** penalty.
+        target_seconds: By default, the median of the endpoints' times.
     """
 
     def __init__(
@@ -45,10 +49,15 @@ class OortSelector:
         if target_seconds is not None:
             self.target_seconds = real_number("target_seconds", target_seconds, above=0)
 
+    @property
+    def max_endpoints(self) -> int:
+        """The most endpoints that a round has."""
+        return self.count
+
     def select(self, endpoints: Sequence[str], seed: int, state: SelectorState) -> Sequence[str]:
         rng, names = np.random.default_rng(seed), shuffled(endpoints, seed)
         known = {name: state[name] for name in names if name in state}
-        # Rounded by chance, so that even a count of 1 explores now and then.
+        # Rounded at random, so that even a count of 1 explores now and then.
         explorers = math.floor(self.exploration * self.count + rng.random())
         # As in the paper, exploring comes first while little is known.
         if len(known) < len(names):
@@ -109,6 +118,6 @@ def _utility(task: Mapping[str, Any]) -> float:
 
 
 def _seconds(task: Mapping[str, Any]) -> float:
-    """Less the queue, which says more of the others' tasks than of this endpoint."""
+    """The task's time without the queue, which says more of others' tasks than of this one."""
     parts = (task.get("task_runtime"), task.get("transfer_seconds"))
     return max(sum(float(part) for part in parts if is_finite_number(part)), 0.0)

@@ -4,16 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from flox.aggregation.base import SelectorState
 from flox.core.arguments import whole_number
 from flox.core.seeds import shuffled
+from flox.strategies.selectors.base import Selector, SelectorState
 
 
-class RandomSelector:
-    """Picks `count` endpoints without replacement, or all of them if there are no more."""
+class RandomSelector(Selector):
+    """Picks a uniform sample of the endpoints in each round.
+
+    Args:
+        count: How many it picks, without replacement. If there are no more, it picks all.
+    """
 
     def __init__(self, count: int) -> None:
         self.count = whole_number("count", count)
+
+    @property
+    def max_endpoints(self) -> int:
+        """The most endpoints that a round has."""
+        return self.count
 
     def select(self, endpoints: Sequence[str], seed: int, state: SelectorState) -> Sequence[str]:
         return shuffled(endpoints, seed)[: self.count]

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from flox.core.config import RESERVED_PREFIX, Config
+from flox.core.config import Config
 
 # Flower fixes none of these. They are what its templates, tutorials and examples use.
 _FLOWER_NAMES = {
@@ -23,11 +23,7 @@ _FLOWER_NAMES = {
 
 def with_flower_names(config: Config) -> Config:
     """A copy of `config` without the weights, with each setting under all of its names."""
-    own = {
-        key: copy.deepcopy(value)
-        for key, value in config.items()
-        if key != "weights" and not key.startswith(RESERVED_PREFIX)
-    }
+    own = {key: copy.deepcopy(value) for key, value in config.items() if key != "weights"}
     for key, others in _FLOWER_NAMES.items():
         names = (key, *others)
         # Whichever name the user chose, a client that reads another must not fall to its default.

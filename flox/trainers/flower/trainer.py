@@ -8,7 +8,7 @@ from typing import Any
 
 from flox.client.context import task_or_idle
 from flox.core.arguments import check_kind, whole_number
-from flox.core.config import SHARE_KEY, Config
+from flox.core.config import Config
 from flox.core.errors import SettingsError, WeightsError
 from flox.core.references import CallableOrName, resolved
 from flox.core.sources import WeightsSource, weights_in
@@ -79,7 +79,7 @@ class FlowerTrainer(Trainer):
         return weights
 
     def fit(self, weights: Weights, data: Any, config: Config) -> Update:
-        if SHARE_KEY in config:
+        if task_or_idle().share is not None:
             raise SettingsError(
                 "a Flower client loads its own data, so tasks_per_endpoint cannot share it out. "
                 "Make several endpoints on the same backend, each with its own partition"

@@ -11,8 +11,8 @@ from typing import Any
 
 import keras
 
-from flox.client.correction import Correction
 from flox.client.generators import turn
+from flox.core.correction import Correction
 from flox.core.weights import Weights
 from flox.trainers.keras import models
 from flox.trainers.keras.compile_info import CompileInfo

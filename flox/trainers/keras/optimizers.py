@@ -11,8 +11,8 @@ import numpy as np
 from keras import ops
 
 from flox.client.context import task_or_idle
-from flox.client.correction import Correction
-from flox.core.config import BALANCE_KEY, Config
+from flox.core.config import Config
+from flox.core.correction import Correction
 from flox.core.errors import SettingsError
 from flox.core.weights import Weights
 from flox.trainers.keras.models import find_all, read, restore, snapshot
@@ -82,14 +82,14 @@ class ModelOptimizers:
                 "cannot be applied"
             )
         needed = max((o.gradient_accumulation_steps or 1 for o in self._used.values()), default=1)
-        if steps < needed and BALANCE_KEY not in config:
+        if steps < needed and not task_or_idle().is_balanced:
             raise SettingsError(
                 f"the optimizer has gradient_accumulation_steps={needed}, but this task has only "
                 f"{steps} batches, so the model would never change. Raise epochs or local_steps, "
                 "or lower batch_size"
             )
         uses_main = id(_inner(self._main)) in self._used
-        if self._is_held_at_zero and uses_main and BALANCE_KEY not in config:
+        if self._is_held_at_zero and uses_main and not task_or_idle().is_balanced:
             raise SettingsError(
                 f"the optimizer's schedule starts anew in each task, and its rate is 0 for all "
                 f"{steps} of this task's batches, so the model would never change. Raise epochs "

@@ -12,7 +12,7 @@ import flox
 from flox.backends.globus.calls import CallError
 from flox.backends.globus.service import function
 from flox.backends.globus.service.errors import TRIES
-from tests.backends.contract_trainers import ResumableCallback
+from tests.backends.contract_trainers import Remembering
 from tests.backends.globus.federating import error_of, eventually, statuses
 from tests.rigs.globus import on_json
 
@@ -153,7 +153,7 @@ def test_a_poll_that_is_refused_once_fails_no_task(globus, service, endpoint):
 def test_a_task_that_runs_twice_counts_once(globus, service, endpoint):
     service.fail("submit", 500, after_accepting=True)
     endpoint.tasks_to_repeat = 2
-    run = globus.controller({"a": endpoint}, ResumableCallback()).run(2)
+    run = globus.controller({"a": endpoint}, Remembering()).run(2)
     assert statuses(run, "a") == ["ok", "ok"]
     assert run.weights["w"][0] == 1 + 2
 

@@ -62,7 +62,7 @@ def test_objects_are_built_from_their_arguments_alone(site):
 
 def test_a_package_is_judged_by_its_content_and_not_by_its_label(site):
     def refusal(package):
-        request = Request("t", "probe", {"flox_structure": {}}).encode()
+        request = Request("t", "probe", {}).encode()
         return Reply.decode(execute(request, package, dict)[0]).error
 
     site.rules(f"allowed_code: [{SITE}:Modest]")

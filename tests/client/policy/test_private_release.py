@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from flox.client.policy.release import private_result, privatized
+from flox.client.policy.noise import private_result, privatized
 from flox.client.policy.rules import SitePrivacy
 from flox.core.errors import PolicyError
 from flox.trainers import DeltaTrainer

@@ -104,12 +104,12 @@ def fit_once(client_fn, **config):
 
 
 def test_a_client_gets_scalars_under_flowers_names():
-    config = {"round": 3, "epochs": 2, "lr": 0.5, "learning_rate": 0.1, "flox_secret": 1}
+    config = {"round": 3, "epochs": 2, "lr": 0.5, "learning_rate": 0.1}
     config |= {"model": {"sizes": [1, 2]}, "unset": None, "weights": {}}
     seen = fit_once(lambda: Answering(lambda p, config: (p, 1, config)), **config).metrics
     assert (seen["server_round"], seen["local-epochs"], seen["lr"]) == (3, 2, 0.5)
     assert seen["model.sizes"] == "[1, 2]"
-    assert not seen.keys() & {"flox_secret", "unset", "weights"}
+    assert not seen.keys() & {"unset", "weights"}
 
 
 def test_a_cid_is_the_endpoints_index():

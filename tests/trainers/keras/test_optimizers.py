@@ -6,7 +6,7 @@ import pytest
 from keras import layers
 
 from flox.client.context import TaskContext, running
-from flox.client.correction import Correction
+from flox.core.correction import Correction
 from flox.core.errors import SettingsError
 from flox.trainers import KerasTrainer
 from tests.trainers.contract import (

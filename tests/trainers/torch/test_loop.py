@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import flox
 from flox.client.context import TaskContext, running
-from flox.client.correction import Correction
+from flox.core.correction import Correction
 from flox.trainers import TorchTrainer
 from flox.trainers.torch.model.modes import start_training
 from tests.trainers.contract import CLASSES, FEATURES, ROWS, bits, blobs, flat

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import flox
 from flox.client.context import TaskContext, running
-from flox.client.correction import Correction
+from flox.core.correction import Correction
 from flox.trainers import TorchTrainer
 from flox.trainers.torch.data.batch import on_device, tensors_in
 from flox.trainers.torch.devices import choose_device

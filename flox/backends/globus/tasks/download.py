@@ -42,8 +42,7 @@ class UpdateDownload:
         self._store = store
         self._state_dir = request.state_dir
         self._model_bytes = model_bytes
-        # Room for a second set of tensors, and for a mistake that deserves a better message.
-        self._max_bytes = 2 * model_bytes + 2**20
+        self._max_bytes = task.max_update_size
         # Whether there may be something to clean up. It is a guess until the answer has come.
         self._needs_cleanup = model_bytes > (0 if store else limits.PIECE_BYTES_BACK)
 
@@ -95,7 +94,7 @@ class UpdateDownload:
         if size > self._max_bytes:
             raise CallError(
                 "rejected",
-                f"the update has {size:,} bytes, but the model has only {self._model_bytes:,}",
+                f"the update has {size:,} bytes, and this model allows {self._max_bytes:,}",
             )
         return size, str(digest)
 

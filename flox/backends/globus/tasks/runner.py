@@ -63,7 +63,7 @@ class TaskRunner:
 
     def _probe(self) -> Reply:
         message, monitor = self._message(), self.monitor
-        if not self._store or self._request.kind == "echo":
+        if not self._store or not self._task.needs_code:
             return _reply_in(self._await_result(monitor.send(self._call(message))))
         name = f"{self._request.run_id}-trial-{os.urandom(8).hex()}"
         with stored(self._store, name, [b"trial"]) as trial:
@@ -168,7 +168,7 @@ class TaskRunner:
 
     def _package(self) -> Package:
         program = self._task.program
-        if self._request.kind == "echo":
+        if not self._task.needs_code:
             return _NO_CODE
         return program.package(None if program.portable else self._python())
 

@@ -26,8 +26,7 @@ def model_name(request: Request, model: Broadcast) -> str:
     It holds the round that made the model: a round evaluates its own, and trains the last one's.
     So a model that a round left unchanged has a new name, which the old one's clean-up spares.
     """
-    made_in = request.config.get("round", 0) - (request.kind == "train")
-    return f"{request.run_id}-{made_in}-{model.digest[:16]}"
+    return f"{request.run_id}-{model.made_in}-{model.digest[:16]}"
 
 
 def upload_to_store(store: Store, request: Request, model: Broadcast) -> dict[str, Any]:

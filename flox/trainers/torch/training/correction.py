@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from flox.client.correction import Correction
+from flox.core.correction import Correction
 from flox.trainers.torch.tensors import as_array, as_real, as_tensor, upcast
 
 

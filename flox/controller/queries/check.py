@@ -5,23 +5,20 @@ from __future__ import annotations
 import importlib.util
 import os
 from collections import defaultdict
-from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+from flox.client.operations.base import Operation
+from flox.client.operations.probe import Echo, Probe
 from flox.controller.dispatch.attempt import Attempt
-from flox.controller.dispatch.dispatcher import Dispatcher
+from flox.controller.dispatch.round_model import RoundModel
 from flox.controller.roster import Member
 from flox.controller.setup.federation import Federation
-from flox.controller.stepping import ServerStep
-from flox.controller.tasks import TaskMaker
-from flox.core.encoding import encode, length_of
-from flox.core.messages import Kind
-from flox.core.weights import Weights, structure_of, with_extras
+from flox.controller.setup.training_plan import TrainingPlan
+from flox.core.weights import structure_of
 from flox.display.check_report import CheckReport
 from flox.display.live.views import exchange_watcher
-from flox.display.watcher import Watcher
 from flox.runs.cells import Row
 from flox.runs.checkpoints import Checkpoint
 
@@ -43,70 +40,59 @@ _XARRAY_ADVICE = (
 
 
 def check(federation: Federation, *, timeout: float, progress: bool) -> CheckReport:
-    model, config = federation.initial_model(), federation.config_in(1)
-    if model:
+    before = Checkpoint(0, federation.initial_model(), config=federation.config_in(1))
+    if before.weights:
         evaluator = replace(federation.evaluator, evaluate_fn=None)
-        replace(federation, evaluator=evaluator).scores(Checkpoint(0, model, config=config), 1)
+        replace(federation, evaluator=evaluator).scores(before, 1)
 
     members = list(federation.roster.members.values())
-    watcher = exchange_watcher("check", progress)
-    with federation.roster.holding_backends(), closing(watcher):
-        prober = _Prober(federation, timeout, watcher)
+    plan = TrainingPlan(federation, before, before.config, total_rounds=1)
+    probe = Probe(structure_of(before.weights), vars(plan.operation()))
+    extras = federation.server_step(before).extras(len(members))
+    attempts: dict[Member, list[Attempt]] = defaultdict(list)
+    with (
+        federation.roster.holding_backends(),
+        closing(exchange_watcher("check", progress)) as watcher,
+        closing(RoundModel(0, before.weights, extras)) as model,
+    ):
+        limits: dict[str, Any] = {
+            "round_timeout": timeout,
+            "round_timeout_name": "the check's timeout",
+        }
+        run_id = os.urandom(6).hex()
+        exchange = federation.exchange(run_id, watcher, timeout=None, retries=0, **limits)
+
+        def ask(*tasks: tuple[Operation[Any], Member]) -> None:
+            sent = (exchange.attempt(op, m, plan.config_for(m), model) for op, m in tasks)
+            for attempt in exchange.ask(sent):
+                if not attempt.retried:
+                    attempts[attempt.member].append(attempt)
+
         # The first task needs none of the user's code, so it tells an endpoint that cannot be
         # reached from one that cannot train. It leaves a marker, which two more look for while
         # the probe keeps one worker busy.
-        first = prober.ask(prober.echo(member, leave_marker=True) for member in members)
-        reached = [member for member in members if first[member.name][0].reply.status == "ok"]
-        probes = [prober.task(m, "probe", flox_structure=structure_of(model)) for m in reached]
-        later = prober.ask([*probes, *(prober.echo(member) for member in reached * 2)])
-        size = length_of(encode(with_extras(model, _first_extras(federation, model))))
-        rows = [_row(member, first[member.name] + later[member.name], size) for member in members]
+        ask(*((Echo(f"{run_id}-{m.index}", leaves_marker=True), m) for m in members))
+        reached = [member for member in members if attempts[member][0].reply.status == "ok"]
+        echoes = [(Echo(f"{run_id}-{member.index}"), member) for member in reached * 2]
+        ask(*((probe, member) for member in reached), *echoes)
+        rows = [_row(member, attempts[member], model.broadcast.size) for member in members]
 
     places = ["on the controller"] if importlib.util.find_spec("xarray") else []
     places += [
         f"at endpoint {member.name!r}"
         for member in reached
-        if first[member.name][0].reply.result.get("xarray")
+        if attempts[member][0].reply.result.get("xarray")
         and not member.backend.shares_controller_disk
     ]
     advice = [_XARRAY_ADVICE.format(where=" and ".join(places))] if places else []
     return CheckReport(rows, advice)
 
 
-def _first_extras(federation: Federation, model: Weights) -> Weights:
-    buffers, before = federation.trainer.buffer_names(), Checkpoint(0, model)
-    step = ServerStep(federation.strategy, federation.schedule, before, buffers)
-    return step.extras(len(federation.roster.members))
-
-
-class _Prober:
-    def __init__(self, federation: Federation, timeout: float, watcher: Watcher) -> None:
-        self._timeout = timeout
-        self._config = federation.config_in(1) | federation.strategy_config()
-        self._id = os.urandom(6).hex()
-        self._tasks = TaskMaker(federation, self._id, total_rounds=1)
-        self._dispatcher = Dispatcher(watcher, retries=0, cutoff_name="the check's timeout")
-
-    def task(self, member: Member, kind: Kind, **orders: Any) -> Attempt:
-        return self._tasks.errand(kind, member, Checkpoint(1, {}, config=self._config | orders))
-
-    def echo(self, member: Member, *, leave_marker: bool = False) -> Attempt:
-        marker = f"{self._id}-{member.index}"
-        return self.task(member, "echo", flox_marker=marker, flox_leave_marker=leave_marker)
-
-    def ask(self, attempts: Iterable[Attempt]) -> dict[str, list[Attempt]]:
-        answers = defaultdict(list)
-        for attempt in self._dispatcher.see_through(attempts, self._timeout):
-            if not attempt.retried:
-                answers[attempt.member.name].append(attempt)
-        return answers
-
-
 def _row(member: Member, attempts: list[Attempt], model_bytes: int) -> Row:
     answered = [attempt for attempt in attempts if attempt.reply.status == "ok"]
-    echoes = [attempt for attempt in answered if attempt.task.request.kind == "echo"]
+    echoes = [attempt for attempt in answered if attempt.operation.kind == Echo.kind]
     facts = echoes[0].reply.result if echoes else {}
-    found = next((a.reply.result for a in answered if a.task.request.kind == "probe"), {})
+    found = next((a.reply.result for a in answered if a.operation.kind == Probe.kind), {})
     if type(found.get("model_bytes")) is int:
         model_bytes = found["model_bytes"]
     round_trip = min((echo.seconds for echo in echoes), default=None)

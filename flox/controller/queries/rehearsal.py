@@ -4,31 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
 
-from flox.aggregation.changes import NO_STEPS
 from flox.client.client import Client
-from flox.controller.acceptance import steps_in
-from flox.controller.dispatch.dispatcher import Dispatcher
+from flox.client.operations import results
+from flox.client.operations.train import Train
+from flox.controller.dispatch.exchange import Exchange
 from flox.controller.dispatch.round_model import RoundModel
 from flox.controller.roster import Member
 from flox.controller.setup.federation import Federation
-from flox.controller.stepping import ServerStep
-from flox.controller.tasks import TaskMaker
+from flox.controller.setup.training_plan import TrainingPlan
 from flox.core.clock import awake
-from flox.core.config import BALANCE_KEY, REHEARSAL_KEY, WITHIN_EPOCHS_KEY, Config
 from flox.core.errors import SettingsError
 from flox.core.messages import Reply
-from flox.core.trainer import overrides
+from flox.core.trainer import Update, overrides
 from flox.core.weights import Weights
-from flox.display.watcher import Watcher
 from flox.runs.cells import one_line
 from flox.runs.checkpoints import Checkpoint
+from flox.strategies.fednova import NO_STEPS
 
 #: Seconds for all of it. A long queue or a dead endpoint must not hold up round 1.
 PATIENCE = 60.0
 #: The endpoints that are tried in turn, while they fail for reasons of their own.
 _MOST_TRIED = 3
-_ORDERS: Config = {REHEARSAL_KEY: True, BALANCE_KEY: "trial", WITHIN_EPOCHS_KEY: True, "epochs": 1}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Rehearsal(Train):
+    """Training whose update is thrown away, so that its faults are left for round 1 to report."""
+
+    def accept(self, result: dict[str, Any], arrays: Weights, model: Weights) -> Update:
+        return Update({}, 0)
 
 
 def is_in_doubt(federation: Federation) -> bool:
@@ -43,31 +50,33 @@ def is_in_doubt(federation: Federation) -> bool:
         )
 
     asked = {
-        "reports_steps": federation.needs_steps,
+        "reports_steps": federation.fold_type.needs_steps,
         "corrects_gradients": federation.needs_correction,
     }
     return any(is_asked and not is_promised(ability) for ability, is_asked in asked.items())
 
 
-def rehearse(federation: Federation, model: Weights, tasks: TaskMaker, watcher: Watcher) -> None:
+def rehearse(
+    federation: Federation, exchange: Exchange, weights: Weights, total_rounds: int
+) -> None:
     """Train briefly and throw that away. Raise if an endpoint falls short and none passes."""
     strategy, schedule, roster = federation.strategy, federation.schedule, federation.roster
-    at = Checkpoint(1, model, config=federation.config_in(1))
-    step = ServerStep(strategy, schedule, at, set(federation.trainer.buffer_names()))
-    handout = RoundModel(at.round, model, step.extras(roster.task_count(at.config)))
-    orders = federation.strategy_config() | _ORDERS
-    dispatcher = Dispatcher(watcher, retries=0)
+    before, shared = Checkpoint(0, weights), federation.config_in(1)
+    plan = TrainingPlan(federation, before, shared, total_rounds)
+    brief = plan.operation(is_rehearsal=True, balance="trial", within_epochs=True)
+    model = RoundModel(0, weights, federation.server_step(before).extras(roster.task_count(shared)))
     deadline = awake.now() + min(PATIENCE, schedule.round_timeout or PATIENCE)
 
     def ask(members: Sequence[Member]) -> list[Reply]:
-        attempts = [tasks.errand("train", m, at, handout.broadcast, orders) for m in members]
-        dispatcher.see_through(attempts, deadline - awake.now())
-        for attempt in attempts:
-            attempt.discard_update()
-        return [_judged(attempt.reply, federation) for attempt in attempts]
+        timed = replace(exchange, round_timeout=max(deadline - awake.now(), 1e-9))
+        attempts = (
+            timed.attempt(_Rehearsal(**vars(brief)), m, plan.config_for(m) | {"epochs": 1}, model)
+            for m in members
+        )
+        return [_judged(a.reply, federation) for a in timed.ask(attempts) if not a.retried]
 
-    members = [member.split(at.config)[0] for member in roster.members.values()]
-    with closing(handout):
+    members = [member.split(shared)[0] for member in roster.members.values()]
+    with closing(model):
         for asked, member in enumerate(members[:_MOST_TRIED], 1):
             (reply,) = ask([member])
             if reply.status not in ("rejected", "error", "lost"):
@@ -85,9 +94,9 @@ def rehearse(federation: Federation, model: Weights, tasks: TaskMaker, watcher: 
 
 
 def _judged(reply: Reply, federation: Federation) -> Reply:
-    """The endpoint itself has rejected training that ignored the correction."""
+    """The reply, rejected if it lacks steps. The endpoint itself rejects an ignored correction."""
     # So short a task may take no step at all, and still show that they are counted.
-    counts_steps = steps_in(reply.result) is not None or reply.result.get("steps") == 0
-    if reply.status == "ok" and federation.needs_steps and not counts_steps:
+    counts_steps = results.steps(reply.result) is not None or reply.result.get("steps") == 0
+    if reply.status == "ok" and federation.fold_type.needs_steps and not counts_steps:
         return Reply("rejected", NO_STEPS)
     return reply

@@ -1,0 +1,56 @@
+"""Fetching a model from an endpoint."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from flox.client.client import load_data, naming_files
+from flox.client.operations.base import Operation, Output, ReplySize, TaskInputs
+from flox.client.operations.results import summary_of_data
+from flox.core.weights import Weights, as_weights, check_finite, check_structure, size_in_bytes
+
+#: Stands for the size of a model that the controller has not seen yet.
+_UNKNOWN_MODEL_BYTES = 2**32
+
+
+@dataclass(frozen=True)
+class FetchInitialModel(Operation[Weights]):
+    """Runs `Trainer.initial_weights_at_endpoint`. The reply is a model of any structure."""
+
+    kind = "initial"
+    release = "initial model"
+
+    def reply_size(self, model: Weights, extras: Weights) -> ReplySize:
+        return ReplySize(_UNKNOWN_MODEL_BYTES, 2 * _UNKNOWN_MODEL_BYTES)
+
+    def perform(self, inputs: TaskInputs) -> Output:
+        with naming_files():
+            data = load_data(inputs.client, inputs.task.config, inputs.trainer)
+            weights = inputs.trainer.initial_weights_at_endpoint(data, inputs.task.config)
+        return Output(summary_of_data(data), as_weights(weights))
+
+    def accept(self, result: dict[str, Any], arrays: Weights, model: Weights) -> Weights:
+        check_finite(arrays)
+        return arrays
+
+
+@dataclass(frozen=True)
+class FetchLocalModel(Operation[Weights]):
+    """Reads what `keep_local_model` saved. The reply is a model like the run's, or no tensors."""
+
+    kind = "local"
+    release = "local model"
+
+    def reply_size(self, model: Weights, extras: Weights) -> ReplySize:
+        return ReplySize(size_in_bytes(model), 2 * size_in_bytes(model) + 1)
+
+    def perform(self, inputs: TaskInputs) -> Output:
+        return Output({}, inputs.task.stored.parts["local_model"])
+
+    def accept(self, result: dict[str, Any], arrays: Weights, model: Weights) -> Weights:
+        if not arrays:
+            return {}
+        check_structure(arrays, model)
+        check_finite(arrays)
+        return {name: arrays[name] for name in model}

@@ -1,0 +1,175 @@
+"""The rules for each kind of release. A kind that has none here never leaves the site."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any, ClassVar
+
+from flox.client.operations.base import Operation, Output, TaskInputs
+from flox.client.operations.results import summary_of_data
+from flox.client.policy import histograms
+from flox.client.policy.noise import private_result, privatized
+from flox.client.policy.rules import Policy
+from flox.core.arguments import is_finite_number
+from flox.core.config import DEFAULT_BATCH_SIZE, Config
+from flox.core.errors import PolicyError
+from flox.core.messages import plain_json
+from flox.core.weights import copy_of
+
+
+class Release:
+    """The policy applied to one task's reply. By itself it suits facts about the machine."""
+
+    #: Whether the reply may hold arrays.
+    has_arrays: ClassVar[bool] = False
+
+    def __init__(self, policy: Policy, operation: Operation[Any]) -> None:
+        self._policy = policy
+        self._operation = operation
+
+    def admit(self, config: Config) -> None:
+        """Raise `PolicyError` for a request, before any of the user's code is built."""
+
+    def prepare(self, inputs: TaskInputs) -> None:
+        """Set limits for the work, just before it starts."""
+
+    def released(self, output: Output, inputs: TaskInputs) -> Output:
+        """What may leave of the operation's output. Raises `PolicyError` if nothing may."""
+        return output
+
+
+class DataRelease(Release):
+    """Anything that rests on the site's rows, such as their shapes and number."""
+
+    #: Whether the reply must say how many rows it rests on. A stream's may be unknown otherwise.
+    counts_rows: ClassVar[bool] = False
+
+    def prepare(self, inputs: TaskInputs) -> None:
+        if self._policy.min_samples:
+            inputs.task.check_loaded = partial(self._check_loaded, self._shares(inputs.task.config))
+
+    def released(self, output: Output, inputs: TaskInputs) -> Output:
+        result = output.result if self._policy.allow_auc else histograms.without(output.result)
+        if self._policy.min_samples and (self.counts_rows or result.get("samples_count")):
+            self._check_rows(plain_json(result.get("samples_count")))
+        return Output(result, output.arrays)
+
+    def _shares(self, config: Config) -> int:
+        """The number of tasks that share the rows."""
+        return 1
+
+    def _check_loaded(self, shares: int, data: Any) -> None:
+        # Before a trainer can complain of the data. A stream's rows are known only afterwards.
+        if (rows := summary_of_data(data)["samples_count"]) is not None:
+            self._check_rows(rows // shares)
+
+    def _check_rows(self, rows: object) -> None:
+        if not is_finite_number(rows) or rows < self._policy.min_samples:
+            raise self._too_few("this task has fewer")
+
+    def _too_few(self, cause: str) -> PolicyError:
+        least = self._policy.min_samples
+        return PolicyError("min_samples", f"a result must rest on {least:,} rows, and {cause}")
+
+
+class TrainingDataRelease(DataRelease):
+    """Anything that rests on the rows that one training task gets."""
+
+    def _shares(self, config: Config) -> int:
+        return config.get("tasks_per_endpoint") or 1
+
+
+class UpdateRelease(TrainingDataRelease):
+    """A trained model. Under `privacy` it leaves clipped and with noise, and without extras."""
+
+    has_arrays = True
+    counts_rows = True
+
+    def admit(self, config: Config) -> None:
+        least, steps = self._policy.min_samples, config.get("local_steps")
+        if (config.get("num_samples") or least) < least:
+            raise self._too_few("num_samples is less")
+        batch_size = config.get("batch_size") or DEFAULT_BATCH_SIZE
+        if steps and steps * batch_size < least and not self._operation.plans_steps:
+            raise self._too_few(f"local_steps {steps} and batch_size {batch_size} use fewer")
+        if self._policy.privacy and self._operation.sends_extras:
+            raise PolicyError("privacy", "Scaffold's extras would leave without noise")
+
+    def prepare(self, inputs: TaskInputs) -> None:
+        super().prepare(inputs)
+        config, least = inputs.task.config, self._policy.min_samples
+        if least and (steps := config.get("local_steps")):
+            # So that the steps use as many rows as `admit` took them to.
+            config["batch_size"] = config.get("batch_size") or DEFAULT_BATCH_SIZE
+            config["local_steps"] = max(steps, math.ceil(least / config["batch_size"]))
+        if self._policy.privacy:  # Training may change the model in place.
+            self._start = copy_of(config["weights"])
+
+    def released(self, output: Output, inputs: TaskInputs) -> Output:
+        result, arrays = super().released(output, inputs)
+        if not (privacy := self._policy.privacy):
+            return Output(result, arrays)
+        buffers, seed = inputs.trainer.buffer_names(), inputs.task.config.get("seed")
+        noisy = privatized(arrays or {}, self._start, buffers, privacy, seed)
+        return Output(private_result(result, privacy), noisy)
+
+
+class ScoresRelease(DataRelease):
+    """A model's scores on the test rows. One that needs a histogram takes `allow_auc`."""
+
+    counts_rows = True
+
+    def admit(self, config: Config) -> None:
+        if config.get("auc") and not self._policy.allow_auc:
+            raise histograms.refusal("`auc: true`")
+
+    def released(self, output: Output, inputs: TaskInputs) -> Output:
+        if not self._policy.allow_auc and histograms.are_in(output.result):
+            raise histograms.refusal("a metric of this trainer, such as an AUC,")
+        return super().released(output, inputs)
+
+
+class LocalModelRelease(DataRelease):
+    """The model that the site trained last, as it is."""
+
+    has_arrays = True
+
+    def admit(self, config: Config) -> None:
+        if self._policy.privacy:
+            raise PolicyError("privacy", "the local model would leave without noise")
+
+
+class InitialModelRelease(DataRelease):
+    """A first model that was built from the site's data."""
+
+    has_arrays = True
+
+    def admit(self, config: Config) -> None:
+        if self._policy.privacy:
+            raise PolicyError(
+                "privacy",
+                "a first model made here would leave without noise. Give the controller "
+                "initial_weights, or list an endpoint without this rule first",
+            )
+
+
+RELEASES: dict[str, type[Release]] = {
+    "machine facts": Release,
+    "data summary": TrainingDataRelease,
+    "update": UpdateRelease,
+    "scores": ScoresRelease,
+    "local model": LocalModelRelease,
+    "initial model": InitialModelRelease,
+}
+
+
+def release_for(operation: Operation[Any], policy: Policy) -> Release:
+    """The rules for what the operation declares that it gives away."""
+    if operation.release not in RELEASES:
+        raise PolicyError(
+            "release",
+            f"the operation {operation.kind!r} releases {operation.release!r}, for which this "
+            "site has no rules",
+        )
+    return RELEASES[operation.release](policy, operation)

@@ -1,0 +1,196 @@
+"""Sending an operation to endpoints, and giving out their checked replies."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from flox.backends.base import Task
+from flox.client.operations.base import Operation
+from flox.controller.dispatch.attempt import Attempt
+from flox.controller.dispatch.dispatcher import Dispatcher
+from flox.controller.dispatch.round_model import RoundModel
+from flox.controller.roster import Member
+from flox.core.clock import awake
+from flox.core.config import Config
+from flox.core.errors import WeightsError
+from flox.core.messages import Request
+from flox.core.seeds import derive_seed
+from flox.core.state_versions import Upkeep
+from flox.core.weights import Weights, size_in_bytes
+from flox.display.watcher import Watcher
+from flox.runs.directory import JOURNAL
+from flox.transfer.code.program import Program
+
+#: Beside the arrays, a reply has their list. This is its room, on top of what the model's takes.
+_HEADER_BYTES = 2**20
+
+
+@dataclass(kw_only=True, eq=False)
+class Exchange:
+    """The one way in which the controller asks anything of endpoints.
+
+    `attempt` makes a task, and `ask`, `in_order` or `submit` sends it. Every attempt that ends
+    is given out, failed and retried ones too. One that is `ok` has passed its operation's checks.
+    Its `value` and its arrays last until the next is given out, so memory does not grow.
+    """
+
+    program: Program
+    watcher: Watcher
+    run_id: str
+    seed: int
+    run_dir: Path | None = None
+    #: Whether its tasks get rows in tasks.csv.
+    is_recorded: bool = False
+    #: Seconds for each task, and for all of one call of `ask` or `in_order`.
+    timeout: float | None = None
+    round_timeout: float | None = None
+    round_timeout_name: str = "round_timeout"
+    retries: int = 0
+    #: Another exchange with tasks out, whose deadlines must be kept while this one waits.
+    beside: Exchange | None = None
+
+    def __post_init__(self) -> None:
+        self._dispatcher: Dispatcher = Dispatcher(
+            self.watcher,
+            retries=self.retries,
+            cutoff_name=self.round_timeout_name,
+            beside=self.beside._dispatcher if self.beside else None,
+        )
+
+    def attempt(
+        self,
+        operation: Operation[Any],
+        member: Member,
+        config: Config,
+        model: RoundModel,
+        *,
+        state_version: str | None = None,
+        upkeep: Upkeep | None = None,
+        name: str | None = None,
+    ) -> Attempt:
+        """A task that starts from that version of the endpoint's state. With `upkeep` it saves one.
+
+        A `name` that is the same after a restart lets a backend find work that it had sent.
+        """
+        request = Request(
+            task_id=f"{self.run_id}-{name or os.urandom(6).hex()}",
+            kind=operation.kind,
+            config=config,
+            arguments=vars(operation),
+            run_id=self.run_id,
+            run_dir=str(self.run_dir) if self.run_dir else None,
+            state_dir=member.endpoint.state_dir,
+            state_version=state_version,
+            state_upkeep=upkeep,
+            timeout=self.timeout,
+            share=member.share if member.shares > 1 else None,
+            data_seed=derive_seed(self.seed, "data", member.name),
+            is_recorded=self.is_recorded,
+        )
+        expected, limit = operation.reply_size(model.weights, model.extras)
+        header = model.header_bytes
+        task = Task(
+            request,
+            self.program,
+            model.broadcast if operation.takes_model else None,
+            update_size=limit and expected + header,
+            journal=self.run_dir / JOURNAL if name and self.run_dir else None,
+            may_wait=bool(name) and self.round_timeout is None,
+            max_update_size=limit and limit + 2 * header + _HEADER_BYTES,
+            needs_code=operation.runs_user_code,
+        )
+        return Attempt(member, task, operation, model, limit)
+
+    def ask(self, attempts: Iterable[Attempt]) -> Iterator[Attempt]:
+        """As `in_order`, for a caller that has no use for the attempts that an error cuts off."""
+        try:
+            with closing(self.in_order(list(attempts))) as ended:
+                yield from ended
+        finally:
+            self.abort()
+
+    def in_order(self, attempts: Sequence[Attempt]) -> Generator[Attempt, None, None]:
+        """Submit the tasks, and give them out in this order, not in that of their arrival.
+
+        Floating-point sums depend on the order. Those that come early wait, and hold up no other
+        task. An attempt that is retried is given out at once.
+        """
+        dispatcher, limit, start = self._dispatcher, self.round_timeout, awake.now()
+        turns = deque(attempt.first_id for attempt in attempts)
+        early: dict[str, Attempt] = {}
+        # Those that hung last time go last, or they could hold every worker until the round ends.
+        suspects = dispatcher.overdue if limit else set()
+        try:
+            for attempt in sorted(attempts, key=lambda attempt: attempt.member.label in suspects):
+                dispatcher.submit(attempt)
+            for ended in dispatcher.ended(within=limit and limit - (awake.now() - start)):
+                if ended.retried:
+                    yield ended
+                    continue
+                early[ended.first_id] = ended
+                while turns and turns[0] in early:
+                    with self._checked(early.pop(turns.popleft())) as attempt:
+                        yield attempt
+        except BaseException:  # End the rest now, before their model is closed.
+            dispatcher.hand_back([*dispatcher.abort_all(), *early.values()])
+            raise
+
+    def submit(self, attempt: Attempt) -> None:
+        self._dispatcher.submit(attempt)
+
+    def as_completed(self) -> Generator[Attempt, None, None]:
+        """Give out what was submitted, as it ends. What is left stays out for a later call."""
+        for ended in self._dispatcher.ended():
+            with self._checked(ended) as attempt:
+                yield attempt
+
+    def reject(self, attempt: Attempt, reason: str) -> None:
+        """Turn an attempt that was `ok` down."""
+        attempt.reject(reason)
+        self._dispatcher.announce(attempt)
+
+    def abort(self) -> list[Attempt]:
+        """Give up what is still out. Return every attempt that has not been given out."""
+        attempts = self._dispatcher.abort_all()
+        for attempt in attempts:
+            attempt.release()
+            if attempt.reply.status == "ok":
+                attempt.reject("the run ended before its update was used", "aborted")
+        return attempts
+
+    @contextmanager
+    def _checked(self, attempt: Attempt) -> Iterator[Attempt]:
+        try:
+            if attempt.reply.status == "ok":
+                self._accept(attempt)
+            yield attempt
+        finally:
+            attempt.release()
+
+    def _accept(self, attempt: Attempt) -> None:
+        start, result = time.perf_counter(), attempt.reply.result
+        try:
+            attempt.value = attempt.operation.accept(
+                result, _arrays(attempt), attempt.model.weights
+            )
+        except WeightsError as error:
+            self.reject(attempt, str(error))
+        attempt.check_seconds = time.perf_counter() - start
+
+
+def _arrays(attempt: Attempt) -> Weights:
+    """The reply's arrays, if their size is within what its operation has declared."""
+    limit, update = attempt.max_array_bytes, attempt.outcome.update
+    if update is None and limit:
+        raise WeightsError("the result came without weights")
+    arrays = update.open() if update else {}  # This reads only the header.
+    if (size := size_in_bytes(arrays)) > limit:
+        raise WeightsError(f"the update has {size:,} bytes, and this model allows {limit:,}")
+    return arrays

@@ -1,0 +1,1 @@
+"""What the controller asks endpoints outside the rounds of training."""

@@ -1,0 +1,58 @@
+"""Opening a stored run, to ask its endpoints about its latest model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeGuard
+
+from flox.controller.changes import history
+from flox.controller.changes.fingerprints import Fingerprints
+from flox.controller.changes.settings import settings_of
+from flox.controller.dispatch.exchange import Exchange
+from flox.controller.setup.federation import Federation
+from flox.core.errors import RunDirectoryError
+from flox.display.live.views import exchange_watcher
+from flox.runs.checkpoints import Checkpoint
+from flox.runs.directory import RECORD, RunDirectory
+
+
+def holds_run(folder: Path | None) -> TypeGuard[Path]:
+    return folder is not None and (folder / RECORD).exists()
+
+
+@contextmanager
+def reopened(
+    federation: Federation, folder: Path | None, title: str, progress: bool
+) -> Iterator[tuple[RunDirectory, Checkpoint, Exchange]]:
+    """The run's directory, its last checkpoint under today's config, and an exchange."""
+    if not holds_run(folder):
+        where = f"{folder} holds no run" if folder else "this controller has not run yet"
+        raise RunDirectoryError(f"{where}: call run() first")
+    with (
+        RunDirectory.hold(folder, federation.checkpoints) as directory,
+        federation.roster.holding_backends(),
+        closing(exchange_watcher(title, progress)) as watcher,
+    ):
+        record = directory.read_record() or {}
+        last = directory.latest_whole(like=None)
+        last = replace(last, config=federation.config_in(max(last.round, 1)))
+        yield directory, last, federation.exchange(record["run_id"], watcher, folder)
+
+
+def refuse_another_trainer(federation: Federation, run: RunDirectory, last: Checkpoint) -> None:
+    """Raise if the trainer has changed, since it may mean something else by the run's weights."""
+    past = history.as_of(run.read_record() or {}, last.round, run.path)
+    fingerprints = Fingerprints(federation)
+    settings = settings_of(replace(federation, initial_weights=None), {})
+    found = history.compare(past, federation, settings, fingerprints, None)
+    if changed := {n: v for n, v in found.changed.items() if n.split(".")[0] == "trainer"}:
+        raise RunDirectoryError(
+            f"{run.path} holds a run that has done {last.round} rounds with other settings "
+            f"({history.listed(changed)}), so the scores would not be those of its models. Undo "
+            "the change, or choose another output_dir for a new run"
+        )
+    if "trainer" not in found.identical or fingerprints.is_partly_unreadable("trainer"):
+        history.warn_of_unknown(found, run.path)

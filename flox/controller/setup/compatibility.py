@@ -1,0 +1,118 @@
+"""The one place that refuses parts that do not work together. It reads only their traits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from flox.aggregation.base import Traits, traits_of
+from flox.aggregation.round_fold import RoundFold
+from flox.client.client import Client
+from flox.controller.roster import Roster
+from flox.controller.schedules.base import Schedule
+from flox.core.config import Config
+from flox.core.correction import GradientRule
+from flox.core.errors import SettingsError, warn
+from flox.core.trainer import Trainer, overrides
+from flox.privacy.accounting import PrivacyCost
+from flox.strategies.fedavg import FedAvg
+from flox.strategies.selectors.base import LearningSelector, Selector
+
+
+@dataclass(frozen=True)
+class Combination:
+    """The parts of a federation that must suit each other."""
+
+    roster: Roster
+    trainer: Trainer
+    client: Client
+    strategy: FedAvg
+    selector: Selector | None
+    schedule: Schedule
+
+    @property
+    def aggregation(self) -> Traits:
+        return traits_of(self.strategy.aggregator)
+
+    @property
+    def fold_type(self) -> type[RoundFold]:
+        return self.schedule.fold_type(self.strategy)
+
+    @property
+    def needs_correction(self) -> bool:
+        return any(isinstance(value, GradientRule) for value in self.strategy.config().values())
+
+    def check_parts(self) -> None:
+        """Raise `SettingsError` for what cannot work under any config."""
+        trainer, strategy, schedule = self.trainer, self.strategy, self.schedule
+        if schedule.min_endpoints > len(self.roster.members):
+            raise SettingsError(
+                f"min_endpoints is {schedule.min_endpoints}, but the federation has only "
+                f"{len(self.roster.members)}"
+            )
+        if self.needs_correction and not trainer.corrects_gradients:
+            raise SettingsError(
+                f"{type(strategy).__name__} corrects the gradients of local training, which "
+                f"{type(trainer).__name__} cannot do. MLPTrainer, TorchTrainer and "
+                "KerasTrainer can, and so can a trainer of your own that sets corrects_gradients"
+            )
+        if privacy := self.aggregation.privacy:
+            self._check_privacy(privacy)
+        if schedule.buffer_size:
+            self._check_enough_updates(schedule.buffer_size)
+        only_averages = self.fold_type.only_averages and not overrides(strategy, FedAvg, "step")
+        if not trainer.knows_buffers and (privacy or not only_averages):
+            warn(
+                f"{type(trainer).__name__} does not know which tensors are buffers, so a "
+                "BatchNorm variance could turn negative under this strategy or schedule. Give it "
+                "buffers=[their places], or buffers=[] if there are none"
+            )
+
+    def check_config(self, config: Config) -> None:
+        """Raise `SettingsError` for what cannot work under this shared config."""
+        self.roster.check_task_count(config)
+        shares = sorted(member.share_count(config) for member in self.roster.members.values())
+        if self.aggregation.privacy and shares[-1] > 1:
+            raise self._leak("tasks_per_endpoint, with which an endpoint counts many times")
+        if not self.schedule.buffer_size:
+            most_endpoints = getattr(self.selector, "max_endpoints", len(shares))
+            self._check_enough_updates(sum(shares[-most_endpoints:]))
+
+    def check_endpoints_can_evaluate(self, reason: str) -> None:
+        can_evaluate = overrides(self.trainer, Trainer, "evaluate")
+        if not can_evaluate and not overrides(self.client, Client, "run_evaluation"):
+            raise SettingsError(
+                f"{reason}, but {type(self.trainer).__name__} has no evaluate method"
+            )
+
+    def _check_enough_updates(self, most: int) -> None:
+        if most < (least := self.aggregation.min_updates):
+            raise SettingsError(
+                f"{self.strategy.aggregator} needs {least} updates in each round, "
+                f"but a round has only {most}"
+            )
+
+    def _check_privacy(self, privacy: PrivacyCost) -> None:
+        """Refuse each way in which an update could reach the model around the noise."""
+        strategy, name, fold = self.strategy, type(self.strategy).__name__, self.fold_type
+        selector = type(self.selector).__name__
+        leaks = {
+            f"{name}, which reads each update": overrides(strategy, FedAvg, "observe"),
+            f"{name}, which scales by the endpoints' steps": strategy.fold_type.needs_steps,
+            "balance, which scales by the endpoints' steps": fold.needs_steps,
+            "Asynchronous, in which an endpoint may count many times": self.schedule.buffer_size,
+            f"{selector}, which chooses by what endpoints report": isinstance(
+                self.selector, LearningSelector
+            ),
+        }
+        for leak, is_open in leaks.items():
+            if is_open:
+                raise self._leak(leak)
+        first = privacy.epsilon({privacy.noise_multiplier: 1})
+        if privacy.max_epsilon is not None and first > privacy.max_epsilon:
+            raise SettingsError(
+                f"max_epsilon is {privacy.max_epsilon:g}, but one round already costs {first:.4g}. "
+                "Raise it, or noise_multiplier"
+            )
+
+    def _leak(self, cause: str) -> SettingsError:
+        return SettingsError(f"PrivateMean cannot be used with {cause}: epsilon would not hold")
