@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import signal
 import subprocess
@@ -24,6 +25,7 @@ from flox.workers.environment import working_directory
 from flox.workers.scratch import Scratch
 from flox.workers.startup import StartupWatch, launch
 
+_log = logging.getLogger(__name__)
 #: Seconds that an aborted task has to return before its worker is killed.
 ABORT_GRACE = 0.5
 EXIT_GRACE = 3.0
@@ -41,7 +43,9 @@ class WorkerProcess:
         except BaseException:
             self.claims.close()
             raise
-        self._cleanup.watch_group(self._process.pid)
+        self.pid = self._process.pid
+        self._cleanup.watch_group(self.pid)
+        _log.info("started worker %d", self.pid)
         self._replies = cast(BufferedIOBase, self._process.stdout)
         self._requests = cast(IO[bytes], self._process.stdin)
         self._channel = Channel(self._replies, self._requests)
@@ -125,7 +129,7 @@ class WorkerProcess:
         if self._has_built:
             on_start()
         else:
-            self._startup = StartupWatch(self._process.pid, on_start)
+            self._startup = StartupWatch(self.pid, on_start)
         with suppress(EOFError, OSError):  # It has died, and `receive` will say how.
             self._await_greeting()
             self._channel.send(order, () if isinstance(model, Path) else model)
@@ -190,7 +194,7 @@ class WorkerProcess:
         self._process.wait()
         self._replies.close()
         self.claims.close()
-        self._cleanup.forget_group(self._process.pid)
+        self._cleanup.forget_group(self.pid)
 
     def _end_startup(self) -> None:
         if self._startup:
@@ -200,7 +204,7 @@ class WorkerProcess:
     def _kill(self) -> None:
         if not self._killed:  # Once only: later, the id may be another process's.
             self._killed = True
-            kill_group(self._process.pid)
+            kill_group(self.pid)
 
     def _await_greeting(self) -> None:
         while not self._greeted:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import threading
 import time
 from weakref import WeakSet
 
+from flox.backends.base import Task
+from flox.backends.task_log import log_task
 from flox.core.weights import Weights
 from flox.transfer.encoded import EncodedWeights
 
+_log = logging.getLogger(__name__)
 #: The updates that may wait: one that is being folded and the next, or as many as make 64 MiB.
 _FEWEST, _BYTES = 2, 2**26
 #: A controller that has updates to fold goes from one to the next within these seconds.
@@ -37,9 +41,12 @@ class Backpressure:
             self._unused.add(tracked := _TrackedUpdate(update, self))
             return tracked
 
-    def await_room(self, size: int) -> None:
+    def await_room(self, task: Task) -> None:
+        most = max(_FEWEST, _BYTES // task.update_size)
         with self._lock:
-            while len(self._unused) >= max(_FEWEST, _BYTES // size) and self._is_folding():
+            if len(self._unused) >= most and self._is_folding():
+                log_task(_log, task, "waiting until earlier updates have been aggregated")
+            while len(self._unused) >= most and self._is_folding():
                 self._changed.wait(_GAP)
 
     def opened(self, update: EncodedWeights) -> None:

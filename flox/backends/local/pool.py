@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import os
 import sys
@@ -15,6 +16,7 @@ from flox.backends.base import Outcome, Report, Task
 from flox.backends.local.backpressure import Backpressure
 from flox.backends.local.batch_queue import BatchQueue, QueuedTask, TaskBatch
 from flox.backends.local.batch_transfer import BatchTransfer
+from flox.backends.task_log import log_task
 from flox.client.entry import failure
 from flox.core.arguments import is_finite_number
 from flox.core.messages import Reply
@@ -23,6 +25,7 @@ from flox.workers.channel import PIPE_LIMIT
 from flox.workers.process import EXIT_GRACE, WorkerProcess
 from flox.workers.scratch import Scratch
 
+_log = logging.getLogger(__name__)
 #: About the seconds that a worker spends on a task beside its `task_runtime`.
 _OVERHEAD = 0.0005
 
@@ -48,7 +51,11 @@ class WorkerPool:
         self._seconds: dict[tuple[str, str], float] = {}
 
     def submit(self, task: Task, report: Report) -> None:
-        if len(self._threads) < min(self._size, len(self._queue) + 1):
+        ahead = len(self._queue)
+        if ahead >= self._size:  # Of thousands that wait, only the first is worth a line at INFO.
+            level = logging.INFO if ahead == self._size else logging.DEBUG
+            log_task(_log, task, "waiting for a free worker, behind %d task(s)", ahead, level=level)
+        if len(self._threads) < min(self._size, ahead + 1):
             thread = threading.Thread(target=self._serve, name="flox-local", daemon=True)
             thread.start()
             self._threads.append(thread)
@@ -78,7 +85,7 @@ class WorkerPool:
     def _run(self, batch: TaskBatch) -> None:
         first = batch.entries[0]
         if first.task.may_wait and first.task.update_size > PIPE_LIMIT:
-            self._backpressure.await_room(first.task.update_size)
+            self._backpressure.await_room(first.task)
         if first.aborted:
             self._end_first(batch, Outcome(Reply.given_up(first.task.request, overdue=False)))
             return
@@ -106,6 +113,8 @@ class WorkerPool:
         """Report the batch's first task. Return whether its worker will answer another."""
         entry = batch.entries[0]
         goes_on = self._queue.advance(batch)
+        if batch.worker and outcome.reply.status == "lost":
+            log_task(_log, entry.task, "worker %d died: %s", batch.worker.pid, outcome.reply.error)
         if batch.worker and not goes_on:
             self._give_back(batch.worker, retire=self._is_isolated(entry.task))
         self._note_seconds(entry.task, outcome.reply)
@@ -135,6 +144,7 @@ class WorkerPool:
                 worker = self._idle.pop()
             if worker.alive:
                 return worker
+            _log.info("worker %d died while it was idle", worker.pid)
             worker.stop()
         return WorkerProcess(self._scratch, self._variables)
 

@@ -53,7 +53,7 @@ def test_a_model_that_made_way_for_a_newer_one_is_sent_again(globus, endpoint):
     site = connection.site(Address(endpoint.id, "{}", None))
 
     def is_sent(model):
-        monitor = CallMonitor(connection, report=None)
+        monitor = CallMonitor(task=None, connection=connection, report=None)
         with PieceUpload.of(connection, site, request, model) as upload:
             upload.send_pieces(monitor)
             assert upload.source["name"] not in [name for _, name in site.stale]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from globus_sdk.authorizers import GlobusAuthorizer
     from globus_sdk.gare import GlobusAuthorizationParameters
 
+_log = logging.getLogger(__name__)
 _NOBODY_TO_ASK = (
     "Globus needs a login, and there is no terminal or notebook to ask in. Run flox once in a "
     "terminal as this user, or set GLOBUS_COMPUTE_CLIENT_ID and GLOBUS_COMPUTE_CLIENT_SECRET"
@@ -27,6 +29,7 @@ def log_in(
 
     `demanded` is what the service last said that the login lacks.
     """
+    _log.info("logging in to Globus")
     try:
         # The version check would be a request outside the rate limit, with retries of its own.
         client = client or Client(do_version_check=False)
@@ -60,6 +63,7 @@ def _authorizer(app: GlobusApp, demanded: GlobusAuthorizationParameters | None) 
 def _run_login(app: GlobusApp, demanded: GlobusAuthorizationParameters | None) -> None:
     if isinstance(app, UserApp) and not _someone_can_answer():
         raise BackendError(_NOBODY_TO_ASK)
+    _log.info("waiting for a new Globus login")
     app.login(auth_params=demanded, force=True)
 
 

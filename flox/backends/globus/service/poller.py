@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from flox.workers.scratch import Scratch
 if TYPE_CHECKING:
     from flox.backends.globus.service.api import ServiceAPI
 
+_log = logging.getLogger(__name__)
 # In windows of 10 s: a first look after 0.25 s, then every 0.8 s. Every 2 s for a call that moves
 # megabytes, and every 10 s once it is aborted.
 _FIRST_PAUSE, _LONGEST_PAUSE, _SLOW_PAUSE, _UNWANTED_PAUSE = 0.025, 0.08, 0.2, 1.0
@@ -150,6 +152,8 @@ class Poller:
                 result.data.discard()
             return
         polling.suspect = False
+        if call.state == "waiting-for-ep" and state in RUNNING_STATES:  # So it is online again.
+            polling.offline = False
         now = time.monotonic()
         polling.omitted_since = None if state else polling.omitted_since or now
         if now - (polling.omitted_since or now) > _LONGEST_OMISSION * self._limiter.window:
@@ -166,6 +170,7 @@ class Poller:
         self._resume_at = time.monotonic() + backoff
         if error.pause is not None:
             self._limiter.pause(max(error.pause, backoff))
+        _log.debug("backing off for %.1f s after a failed poll", backoff)  # Its tasks say why.
         is_final = error.tries == 1
         login_lapsed = error.of_login and gives_up
         for call in filter(self._polled.__contains__, calls):

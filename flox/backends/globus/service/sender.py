@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from flox.backends.globus.service.rate_limit import RateLimiter
 if TYPE_CHECKING:
     from flox.backends.globus.service.api import ServiceAPI
 
+_log = logging.getLogger(__name__)
 #: Seconds for which a call waits for others to the same address: a round's tasks come together.
 _BATCHING_DELAY = 0.02
 
@@ -75,6 +77,7 @@ class Sender:
         return any(not queue.failures for queue in self._queues.values())
 
     def _next_batch(self) -> list[Call]:
+        logged = False
         with self._lock:
             while not self._stopped:
                 now = time.monotonic()
@@ -84,6 +87,9 @@ class Sender:
                     self._limiter.common.begin()
                     ready = (queue for queue in self._queues.values() if queue.ready_at <= now)
                     return _take(min(ready, key=lambda queue: next(iter(queue.calls)).made_at))
+                if first <= now and due < math.inf and not logged:
+                    _log.info("the Globus rate limit holds the next submit for %.1f s", due - now)
+                    logged = True
                 self._lock.wait(None if due == math.inf else due - now)
         return []
 
@@ -109,6 +115,8 @@ class Sender:
             self.withdraw(call)
             call.accepted(task_id)
             self._on_accepted(call)
+            if call.message["op"] == "put":  # No task waits for a piece, so none would log it.
+                _log.info("sent a piece of the model to endpoint %s", call.address.endpoint_id)
 
     def _back_off(self, queue: _SubmitQueue, error: RequestError) -> None:
         gives_up = queue.failures.add(error)
@@ -116,6 +124,8 @@ class Sender:
         queue.ready_at = time.monotonic() + backoff
         if error.pause is not None:
             self._limiter.pause(max(error.pause, backoff))
+        if not gives_up:
+            _log.info("backing off for %.1f s after a failed submit: %s", backoff, error)
         for call in list(queue.calls):
             if not gives_up:
                 call.note(obstacle=f"trying again: {error}")

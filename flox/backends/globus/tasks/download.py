@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import os
 import re
@@ -14,9 +15,12 @@ from flox.backends.globus import limits
 from flox.backends.globus.calls import SMALL_ANSWER_BYTES, Call, CallError, CallResult
 from flox.backends.globus.site import Site
 from flox.backends.globus.tasks.monitor import CallMonitor
+from flox.backends.task_log import log_task
 from flox.transfer.encoded import EncodedWeights
 from flox.transfer.store import Store
 from flox.workers.scratch import Scratch
+
+_log = logging.getLogger(__name__)
 
 
 def unshared_folder(answer: CallResult, what: str) -> CallError:
@@ -36,6 +40,7 @@ class UpdateDownload:
         self, task: Task, scratch: Scratch, site: Site, store: Store | None, name: str | None
     ) -> None:
         request, model_bytes = task.request, task.update_size
+        self._task = task
         self.name = name or f"{request.run_id}-update-{os.urandom(8).hex()}"
         self._scratch = scratch
         self._site = site
@@ -117,6 +122,7 @@ class UpdateDownload:
                         file.write(piece.read())
                     answer.data.discard()
                     del wanted[start]
+                    log_task(_log, self._task, "fetched piece %d of %d", start // step + 1, count)
                 else:
                     failed = answer
                 monitor.raise_if_aborted()

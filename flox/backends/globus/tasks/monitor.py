@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
-from flox.backends.base import Progress, Report
+from flox.backends.base import Progress, Report, Task
 from flox.backends.globus.calls import RUNNING_STATES, Call, CallError, CallResult, Waiter
 from flox.backends.globus.service.connection import Connection
+from flox.backends.task_log import log_task
 
+_log = logging.getLogger(__name__)
 #: Windows for which an aborted task is watched: half an hour. It may have vanished.
 _ABORTED_WATCH = 180
 _QUEUES = {
@@ -24,11 +27,12 @@ _QUEUES = {
 class CallMonitor:
     """Sends one task's calls and waits for them. Any thread may `abort` or `abandon` it."""
 
-    def __init__(self, connection: Connection, report: Report) -> None:
+    def __init__(self, task: Task, connection: Connection, report: Report) -> None:
         self.bytes_sent = 0
         self.bytes_received = 0
         #: The service's id of the call that runs the task.
         self.backend_task_id: str | None = None
+        self._task = task
         self._connection = connection
         self._report = report
         self._waiter = Waiter()
@@ -74,7 +78,7 @@ class CallMonitor:
         self, call: Call, doing: str = "", on_accepted: Callable[[str], None] | None = None
     ) -> CallResult:
         """Wait for a call to end. Raises `CallError`."""
-        accepted = False
+        accepted, logged = False, ""
         while True:
             self._waiter.wake.clear()
             result = call.result
@@ -91,6 +95,10 @@ class CallMonitor:
             in_our_queue = self._clock_runs and not accepted
             grace = math.inf if in_our_queue else 0.0
             progress = Progress(*_state_of(call, doing), grace=grace, last_seen=call.last_seen)
+            status = f" (call {call.id}: {call.state or 'submitted'})" if call.id else ""
+            if not result and (line := f"{progress.detail or 'running'}{status}") != logged:
+                log_task(_log, self._task, "%s", line)
+                logged = line
             self._report_change(progress, starts_clock=just_accepted or in_our_queue)
             if isinstance(result, CallError):
                 raise result.copy()
@@ -101,6 +109,7 @@ class CallMonitor:
 
     def note(self, doing: str) -> None:
         """Report a step that is no call. Once the clock runs, each step gets a whole timeout."""
+        log_task(_log, self._task, "%s", doing)
         self._report_change(Progress("waiting", doing), starts_clock=self._clock_runs)
 
     def raise_if_aborted(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -17,6 +18,7 @@ from flox.backends.globus.tasks.download import UpdateDownload, unshared_folder
 from flox.backends.globus.tasks.journal import Journal
 from flox.backends.globus.tasks.monitor import CallMonitor
 from flox.backends.globus.tasks.upload import PieceUpload, stored, upload_to_store
+from flox.backends.task_log import log_task
 from flox.client.entry import failure
 from flox.core.atomic import Bytes
 from flox.core.errors import BackendError
@@ -25,6 +27,8 @@ from flox.transfer.broadcast import Broadcast
 from flox.transfer.code.package import Package
 from flox.transfer.encoded import EncodedWeights
 from flox.transfer.store import Store, public_url
+
+_log = logging.getLogger(__name__)
 
 ReplyAndUpdate = tuple[Reply, EncodedWeights | None]
 
@@ -43,7 +47,7 @@ class TaskRunner:
         self._connection = connection
         self._site = site
         self._store = store
-        self.monitor = CallMonitor(connection, report)
+        self.monitor = CallMonitor(task, connection, report)
         self._downloads: list[UpdateDownload] = []
         self._held = ExitStack()
 
@@ -120,6 +124,8 @@ class TaskRunner:
             call, upload = self._call_with_model({**message, "update": download.instructions})
             call.answer_bytes = download.answer_bytes
             puts = upload.send_pieces(monitor) if upload else {}
+            if puts:
+                log_task(_log, self._task, "the model goes ahead of it in %d pieces", len(puts))
             record = partial(journal.record_submitted, download.name)
             answer = self._await_result(monitor.send(call), record)
 

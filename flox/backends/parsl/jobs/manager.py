@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import math
 import time
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from flox.backends.parsl.jobs.scheduler import JobStatus, Scheduler
 from flox.backends.parsl.signal_files import SignalFiles
 from flox.core.errors import BackendError
 
+_log = logging.getLogger(__name__)
 # Seconds between questions to the scheduler. They double while nothing happens.
 _FIRST_POLL, _SLOWEST_POLL = 1.0, 30.0
 # Seconds from a job that failed to the next: with no worker at all, and with other jobs at work.
@@ -137,6 +139,7 @@ class JobManager:
     def retire(self, name: str) -> None:
         """Give a job no more tasks, and cancel it once it has finished those it has."""
         if (job := self._jobs.get(name)) and not job.retiring:
+            _log.info("%s has too little walltime left, and gets no more tasks", self.title(name))
             job.retiring = True
             self._count_nodes()
 
@@ -160,6 +163,7 @@ class JobManager:
                 node = replace(node, takes_tasks=False)
             if owner:
                 if not owner.had_workers:
+                    _log.info("%s has connected %d worker(s)", self.title(node.job), node.slots)
                     owner.had_workers, self._failures = True, 0
                 owner.nodes.append(node)
                 self._slots_per_node = node.slots or 1
@@ -174,7 +178,10 @@ class JobManager:
             statuses, self._poll = self._poll.result(), None
             for name in statuses.keys() & self._jobs.keys():
                 job = self._jobs[name]
-                job.status = statuses[name]
+                if job.status != statuses[name]:
+                    job.status = statuses[name]
+                    described = f"{job.status.state} ({job.status.reason})".removesuffix(" ()")
+                    _log.info("%s: %s", self.title(name), described)
                 running = job.status.state == "running"
                 job.running_since = min(job.running_since, now) if running else math.inf
         elif self._poll is None and self._jobs and now >= self._next_poll:
@@ -212,6 +219,8 @@ class JobManager:
         return JobEnd(job.name, cause, preempted=state == "interrupted")
 
     def _drop(self, job: _BatchJob) -> None:
+        # Not the cause of its end, which may quote what `worker_init` printed.
+        _log.info("dropping %s", self.title(job.name) if self.job_id(job.name) else "a refused job")
         del self._jobs[job.name]
         self._scheduler_thread.submit(self._scheduler.cancel, job.name)
         for node in job.nodes:
@@ -219,3 +228,4 @@ class JobManager:
         if not job.had_workers:
             self._failures += 1
             self._last_failure = time.monotonic()
+            _log.info("no worker came of that job, so the next waits %.1f s", self._pause())

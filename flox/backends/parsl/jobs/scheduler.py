@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 import warnings
 from contextlib import suppress
@@ -15,6 +16,7 @@ from flox.backends.parsl.jobs.script import JobScript
 from flox.core.errors import BackendError, FloxWarning
 from flox.workers.cleanup import CleanupProcess
 
+_log = logging.getLogger(__name__)
 _NAMES = {"slurm": "Slurm", "pbspro": "PBS", "torque": "Torque", "LSF": "LSF"}
 _OUTPUT_TAIL = 1200
 _STOP_GRACE = 3.0
@@ -58,6 +60,7 @@ class Scheduler:
             raise BackendError(f"{self.name} refused the job: {reason}") from error
         if not job_id:
             raise BackendError(f"{self.name} refused the job; the 'parsl' logger has its reason")
+        _log.info("submitted %s job %s", self.name, job_id)
         self._open[job] = job_id
         self._list_for_cleanup()
         return str(job_id)
@@ -66,7 +69,8 @@ class Scheduler:
         """The status of every open job, or of none if the scheduler does not answer."""
         try:
             statuses = dict(zip(self._open, self._query([*self._open.values()]), strict=True))
-        except Exception:
+        except Exception as error:
+            _log.debug("%s does not answer (%s)", self.name, type(error).__name__)
             return {}
         for job, status in statuses.items():
             if status.state in ("ended", "interrupted"):

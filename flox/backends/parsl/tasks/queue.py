@@ -6,6 +6,7 @@ Parsl cannot take a task back, so tasks wait here and are sent only as workers c
 from __future__ import annotations
 
 import itertools
+import logging
 import math
 import time
 from collections import OrderedDict
@@ -21,10 +22,12 @@ from flox.backends.parsl.interchange import Interchange
 from flox.backends.parsl.jobs.manager import JobEnd, JobManager
 from flox.backends.parsl.signal_files import SignalFiles
 from flox.backends.parsl.tasks.packer import PackedTask, TaskPacker
+from flox.backends.task_log import log_task
 from flox.client.entry import failure
 from flox.client.parsl.task import Answer
 from flox.core.messages import Reply
 
+_log = logging.getLogger(__name__)
 #: After this many jobs had too little time left for a task, it starts in the next regardless.
 _MOST_DECLINES = 3
 #: Seconds for a worker's start-up and imports, where the start of a task cannot be seen.
@@ -42,6 +45,7 @@ class _TaskEntry:
     def update(self, progress: Progress) -> None:
         if progress != self.progress:
             self.progress = progress
+            log_task(_log, self.task, "%s", progress.detail or "running")
             self.report(progress)
 
 
@@ -178,6 +182,7 @@ class TaskQueue:
         if entry.aborted:  # Its model may be gone with its round, which says nothing of the disk.
             self.abort(entry.task)
         elif answer.refusal == "folder":
+            log_task(_log, entry.task, "its worker cannot see shared_dir, so it is sent again")
             self._packer.shares_folder = False
         else:
             entry.declines += 1
