@@ -161,7 +161,7 @@ def _without_preempting() -> Iterator[None]:
     """On Linux, keep this thread from taking a core when it wakes. A new process inherits it.
 
     Each reply of a batch wakes its reader on the worker's core, where the next task is to begin.
-    Without this, a round of 8 endpoints and 10 kB takes 8% longer on 2 cores.
+    Without this, a round of 8 endpoints and 10 kB takes 9% longer on 2 cores.
     """
     with ExitStack() as undo:
         if sys.platform == "linux":
