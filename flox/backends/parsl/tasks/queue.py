@@ -25,6 +25,7 @@ from flox.backends.parsl.tasks.packer import PackedTask, TaskPacker
 from flox.backends.task_log import log_task
 from flox.client.entry import failure
 from flox.client.parsl.task import Answer
+from flox.core.errors import ProtocolError
 from flox.core.messages import Reply
 
 _log = logging.getLogger(__name__)
@@ -211,4 +212,6 @@ def _outcome_of(error: Exception) -> Outcome:
     if isinstance(error, WorkerLost):
         cause = f"a Parsl worker on {error.hostname} died, perhaps for lack of memory"
         return Outcome(Reply("lost", cause))
+    if isinstance(error, ProtocolError):  # The worker has another flox, and says which.
+        return Outcome(Reply("error", str(error), foreseen=True))
     return Outcome(failure(error))
