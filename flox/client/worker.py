@@ -70,10 +70,10 @@ def _run_order(
             sys.stdout.flush()
         if os.getpid() != pid:  # A trainer's fork has ended up here, and must take no claim.
             return
-        is_spent = gpu_is_lost()
+        gpu_lost = gpu_is_lost()
         # Before the reply, after which the claims may be those of another order.
-        goes_on = left and not is_spent and claims.take(claim_counter)
-        channel.send({"reply": reply, "is_spent": is_spent}, update)
+        goes_on = left and not gpu_lost and claims.take(claim_counter)
+        channel.send({"reply": reply, "gpu_lost": gpu_lost}, update)
         if not goes_on:
             return
 

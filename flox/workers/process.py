@@ -145,7 +145,7 @@ class WorkerProcess:
                     self._channel.send({}, self._spare_model())
                     continue
                 self._end_startup()
-                if message.get("is_spent"):  # It could only fail the tasks that follow.
+                if message.get("gpu_lost"):  # It could only fail the tasks that follow.
                     self.stop()
                 if "reply" in message:
                     return message["reply"], update

@@ -146,9 +146,9 @@ class Call:
         self._wake_waiters()
 
     def note(self, *, state: str | None = None, obstacle: str = "") -> None:
-        news = self.state if state is None else state, obstacle
-        if news != (self.state, self.obstacle):
-            self.state, self.obstacle = news
+        latest = self.state if state is None else state, obstacle
+        if latest != (self.state, self.obstacle):
+            self.state, self.obstacle = latest
             self._wake_waiters()
 
     def end(self, result: CallResult | CallError) -> None:

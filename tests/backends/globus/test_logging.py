@@ -47,11 +47,11 @@ def test_a_held_task_is_logged_once_with_the_services_status(
 
 
 def test_failed_requests_are_logged(globus, service, endpoint, caplog):
-    service.fail("submit", 429)
+    service.fail("submit", 429, times=3)
     service.fail("batch_status", 503)
     globus.controller({"a": endpoint}).run(1)
-    (line,) = lines(caplog, "after a failed submit")
-    assert "too many requests" in line
+    assert len(lines(caplog, "a submit failed; backing off for")) == 3
+    assert len(lines(caplog, "trying again: the Globus service has too many requests")) == 1
     assert lines(caplog, "no news: the Globus service is failing (503")
 
 

@@ -23,7 +23,7 @@ class RequestError(BackendError):
         self.pause = pause
 
 
-class FailureCount:
+class RetryCount:
     """A count of requests that failed in a row. An outage does not use up a login's tries."""
 
     def __init__(self) -> None:

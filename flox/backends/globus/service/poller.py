@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import time
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from flox.backends.globus import limits
 from flox.backends.globus.calls import RUNNING_STATES, Call, CallError, CallResult
-from flox.backends.globus.service.errors import FailureCount, RequestError, as_request_error
+from flox.backends.globus.service.errors import RequestError, RetryCount, as_request_error
 from flox.backends.globus.service.function import read_report
 from flox.backends.globus.service.rate_limit import RateLimiter, RequestQuota
 from flox.core.clock import awake
@@ -22,7 +21,6 @@ from flox.workers.scratch import Scratch
 if TYPE_CHECKING:
     from flox.backends.globus.service.api import ServiceAPI
 
-_log = logging.getLogger(__name__)
 # In windows of 10 s: a first look after 0.25 s, then every 0.8 s. Every 2 s for a call that moves
 # megabytes, and every 10 s once it is aborted.
 _FIRST_PAUSE, _LONGEST_PAUSE, _SLOW_PAUSE, _UNWANTED_PAUSE = 0.025, 0.08, 0.2, 1.0
@@ -52,7 +50,7 @@ class Poller:
         self._lock = limiter.lock
         self._scratch = scratch
         self._polled: dict[Call, _PollState] = {}
-        self._failures = FailureCount()
+        self._failures = RetryCount()
         self._resume_at = 0.0
         self._last_online_check = 0.0
         self._stopped = False
@@ -125,7 +123,7 @@ class Poller:
             with self._lock:
                 self._record_failure(calls, as_request_error(error))
             return
-        self._failures = FailureCount()
+        self._failures = RetryCount()
         for call in calls:
             report = reports.get(str(call.id), {})
             state = str(report.get("status", "unknown")).lower() if report else None
@@ -166,11 +164,7 @@ class Poller:
     def _record_failure(self, calls: list[Call], error: RequestError) -> None:
         """Back off after a failed poll. The tasks run on, so an outage is waited out."""
         gives_up = self._failures.add(error)
-        backoff = self._limiter.backoff(len(self._failures))
-        self._resume_at = time.monotonic() + backoff
-        if error.pause is not None:
-            self._limiter.pause(max(error.pause, backoff))
-        _log.debug("backing off for %.1f s after a failed poll", backoff)  # Its tasks say why.
+        self._resume_at = self._limiter.back_off(error, len(self._failures))
         is_final = error.tries == 1
         login_lapsed = error.of_login and gives_up
         for call in filter(self._polled.__contains__, calls):

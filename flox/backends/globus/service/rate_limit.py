@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 
 from flox.backends.globus import limits
+from flox.backends.globus.service.errors import RequestError
 
 
 class RequestQuota:
@@ -61,14 +62,13 @@ class RateLimiter:
         """When a request other than a submit may draw on `common`."""
         return math.inf if any(waits() for waits in self.senders) else self.common.ready_at
 
-    def backoff(self, failures: int) -> float:
-        """The seconds to wait after so many failures in a row."""
-        return self.window * min(1.0, 0.025 * 2.0 ** min(failures, 10))
-
-    def pause(self, seconds: float) -> None:
-        """Send nothing for a while, after a 429: another program uses this identity."""
-        for quota in (self.common, self.polls):
-            quota.pause(time.monotonic() + seconds)
+    def back_off(self, error: RequestError, failures: int) -> float:
+        """Return when a request may be made again that has failed so many times in a row."""
+        now, seconds = time.monotonic(), self.window * min(1.0, 0.025 * 2.0 ** min(failures, 10))
+        if error.pause is not None:  # A 429: another program uses this identity, so all must wait.
+            for quota in (self.common, self.polls):
+                quota.pause(now + max(error.pause, seconds))
+        return now + seconds
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from flox.backends.globus import limits
 from flox.backends.globus.calls import Address, Call, CallError
-from flox.backends.globus.service.errors import FailureCount, RequestError, as_request_error
+from flox.backends.globus.service.errors import RequestError, RetryCount, as_request_error
 from flox.backends.globus.service.rate_limit import RateLimiter
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ _BATCHING_DELAY = 0.02
 class _SubmitQueue:
     ready_at: float
     calls: dict[Call, None] = field(default_factory=dict)
-    failures: FailureCount = field(default_factory=FailureCount)
+    failures: RetryCount = field(default_factory=RetryCount)
 
 
 class Sender:
@@ -110,7 +110,7 @@ class Sender:
         if error:
             self._back_off(queue, error)
             return
-        queue.failures = FailureCount()
+        queue.failures = RetryCount()
         for call, task_id in zip(batch, ids or (), strict=False):
             self.withdraw(call)
             call.accepted(task_id)
@@ -120,12 +120,9 @@ class Sender:
 
     def _back_off(self, queue: _SubmitQueue, error: RequestError) -> None:
         gives_up = queue.failures.add(error)
-        backoff = self._limiter.backoff(len(queue.failures))
-        queue.ready_at = time.monotonic() + backoff
-        if error.pause is not None:
-            self._limiter.pause(max(error.pause, backoff))
+        queue.ready_at = self._limiter.back_off(error, len(queue.failures))
         if not gives_up:
-            _log.info("backing off for %.1f s after a failed submit: %s", backoff, error)
+            _log.info("a submit failed; backing off for %.1f s", queue.ready_at - time.monotonic())
         for call in list(queue.calls):
             if not gives_up:
                 call.note(obstacle=f"trying again: {error}")
