@@ -135,7 +135,7 @@ def _rounded_sum(
 
 
 def _is_near(old: Array, new: Array, units: int) -> Array:
-    """Within so many units in the last place. The bits of neighbouring floats differ by one."""
+    """Whether each is within so many units in the last place. Neighbours' bits differ by one."""
     bits = np.dtype(f"u{old.itemsize}")
     distance = new.view(bits) - old.view(bits)
     distance += bits.type(units)

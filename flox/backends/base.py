@@ -112,7 +112,7 @@ class Backend(ABC):
         self._running = False
 
     def submit(self, task: Task, report: Report) -> None:
-        """Take a task on, and return at once.
+        """Take `task` on, and return at once.
 
         `report` is then called, from any thread, with any number of `Progress` and at most one
         `Outcome`. Only an aborted task may go without one. Whatever befalls one task is its
@@ -126,7 +126,7 @@ class Backend(ABC):
 
     @abstractmethod
     def abort(self, task: Task) -> None:
-        """The controller has written the task off. Stop it if possible, and return at once.
+        """Stop `task`, which the controller has written off, if possible. Return at once.
 
         Report its outcome once it has really ended: until then its endpoint counts as busy.
         Aborting a task that has ended does nothing.
@@ -134,7 +134,7 @@ class Backend(ABC):
 
     @abstractmethod
     def route(self, model_bytes: int, round_trip: float) -> Route:
-        """For `Controller.check`, after a probe that took `round_trip` seconds."""
+        """Say how `model_bytes` will travel, where an empty task took `round_trip` seconds."""
 
     def describe(self) -> dict[str, Any]:
         """The backend's settings as JSON, for the run's record. Never a secret."""

@@ -56,7 +56,7 @@ FAMILIES = {
 
 
 def build(kind: str, entry: Entry, folder: Path) -> Any:
-    """`entry` is a mapping with a `type`, or just the type. Paths are relative to `folder`."""
+    """The object for a mapping with a `type`, or for a bare type. Paths are relative to `folder`."""
     is_bare = isinstance(entry.value, str)
     given = {"type": entry} if is_bare else entry.mapping()
     named = given.pop("type", None)

@@ -66,7 +66,7 @@ def _counts(entries: list[Entry]) -> list[int | None]:
 
 
 class _Backends:
-    """Endpoints that name one backend, or describe theirs in the same words, share it."""
+    """The file's backends. Endpoints that name or describe one in the same words share it."""
 
     def __init__(self, named: Entry | None, folder: Path) -> None:
         self._folder = folder

@@ -12,7 +12,7 @@ from flox.core.yaml.reading import read_yaml
 
 
 def apply_overrides(document: Entry, assignments: Iterable[str]) -> None:
-    """Each value is YAML. An item of a list is chosen by its `name`, or by its index from 0."""
+    """Apply `--set`. Values are YAML, and a list's item is chosen by its `name` or its index."""
     values = characters = 0
     for assignment in assignments:
         added = _apply(document, assignment)

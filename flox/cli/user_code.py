@@ -52,7 +52,7 @@ def last_user_frame(error: BaseException) -> traceback.FrameSummary | None:
 
 
 def _make_importable(folder: Path) -> None:
-    """Ahead of installed packages, as for a script, but never in place of the standard library."""
+    """Put a folder on the path: ahead of installed packages, but behind the standard library."""
     if str(folder) not in sys.path:
         installed = (index for index, entry in enumerate(sys.path) if entry.endswith("-packages"))
         sys.path.insert(next(installed, len(sys.path)), str(folder))

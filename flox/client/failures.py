@@ -71,7 +71,7 @@ def _chain(error: BaseException | None, *, hidden_too: bool) -> Iterator[BaseExc
 
 
 def _may_quote_data(error: BaseException) -> bool:
-    """Flox words its own errors with care, and the user answers for those that the user raises."""
+    """Whether a library worded the error. flox and the user each answer for their own."""
     if isinstance(error, (FloxError, *_WITHOUT_DATA)):
         return False
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]

@@ -22,7 +22,8 @@ from typing import Any, TypeAlias
 from flox.client.entry import execute
 from flox.client.failures import failure
 from flox.client.folders import cache_dir, plain_name
-from flox.client.guard import Guard, new_guard
+from flox.client.guard import Guard
+from flox.client.policy.loading import new_guard
 from flox.client.policy.globus import refuse_if_policy_is_lost
 from flox.core.atomic import Bytes
 from flox.core.disclosure import withholding

@@ -69,11 +69,3 @@ def answers_to_another_party() -> bool:
     return POLICY_VARIABLE in os.environ or is_withholding()
 
 
-def new_guard() -> Guard:
-    """The guard for one task. The policy is read each time, so an edit needs no restart."""
-    if (name := os.environ.get(POLICY_VARIABLE)) is None:
-        return Guard()
-    from flox.client.policy.rules import read_policy
-    from flox.client.policy.site_guard import SiteGuard
-
-    return SiteGuard(read_policy(name))

@@ -63,7 +63,7 @@ class Round:
         return self.stats.updates
 
     def select(self, busy: Set[str]) -> list[Member]:
-        """Those who train, in the order of asking. A selector passes `busy` endpoints over."""
+        """Choose who trains, in the order of asking. A selector passes `busy` endpoints over."""
         federation, state = self._federation, self._before.selector_state
         members = federation.chosen_for(self.number, self._config, state, busy)
         traits = self._step.begin(federation.fold_type, selected=len(members))

@@ -50,7 +50,7 @@ def check_kind(name: str, value: object, kind: Any, wanted: str, *, optional: bo
 
 
 def is_finite_number(value: object) -> TypeGuard[float]:
-    """For a value from an endpoint's JSON, which may be anything."""
+    """Whether a value, such as one from an endpoint's JSON, is a finite number."""
     return isinstance(value, (int, float)) and abs(value) <= sys.float_info.max
 
 

@@ -75,7 +75,7 @@ def _pieces(chunks: Iterable[Bytes]) -> Iterator[Bytes]:
 def write_atomically(
     path: Path, chunks: Iterable[Bytes], *, durable: bool = False, drafts_in: Path | None = None
 ) -> None:
-    """`drafts_in` must be on the file system of `path`."""
+    """Write a draft and rename it to `path`. `drafts_in` must be on the same file system."""
     with _replacing(path, draft_of(drafts_in / path.name if drafts_in else path)) as draft:
         write_file(draft, chunks, durable=durable)
     if durable:
@@ -155,7 +155,7 @@ def _is_abandoned(draft: Path) -> bool:
 
 @functools.cache
 def _machine() -> str:
-    """Stands for the processes whose ids this one can look up. A container has its own."""
+    """A name for the processes whose ids this one can look up. A container has its own."""
     namespace = 0
     with suppress(OSError):
         namespace = Path("/proc/self/ns/pid").stat().st_ino

@@ -98,7 +98,7 @@ def watched(config: Config) -> TaskConfig:
 
 
 def keys_read(config: Config) -> Collection[str]:
-    """All of them for a plain dict, such as a user's copy, of which nothing is known."""
+    """The keys that have been read. For a plain dict, such as a user's copy, that is all."""
     return config.read if isinstance(config, TaskConfig) else config
 
 

@@ -27,7 +27,7 @@ _MAX_DIMENSIONS = 32
 _DTYPE_NAMES = {code: name for name, code in DTYPE_CODES.items()}
 
 
-class _Entry(NamedTuple):
+class _TensorEntry(NamedTuple):
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
@@ -106,7 +106,7 @@ def _body_start(first_bytes: Bytes, size: int) -> int:
     return 8 + header_length
 
 
-def _entries(header: bytes, tensor_bytes: int) -> list[_Entry]:
+def _entries(header: bytes, tensor_bytes: int) -> list[_TensorEntry]:
     entries, length = _parse(header)
     if tensor_bytes != length:
         raise WeightsError(f"holds {tensor_bytes} bytes of tensors instead of {length}")
@@ -136,7 +136,7 @@ def _header(
 
 
 @functools.lru_cache(maxsize=4)
-def _parse(header: bytes) -> tuple[list[_Entry], int]:
+def _parse(header: bytes) -> tuple[list[_TensorEntry], int]:
     try:
         table = parse_json(header)
         entries = [_entry(name, fields) for name, fields in table.items() if name != METADATA_KEY]
@@ -150,7 +150,7 @@ def _parse(header: bytes) -> tuple[list[_Entry], int]:
     return entries, end
 
 
-def _entry(name: str, fields: dict[str, Any]) -> _Entry:
+def _entry(name: str, fields: dict[str, Any]) -> _TensorEntry:
     if fields["dtype"] not in _DTYPE_NAMES:
         raise ValueError(f"tensor {name!r} has the unsupported dtype {fields['dtype']}")
     dtype = dtype_named(_DTYPE_NAMES[fields["dtype"]])
@@ -161,4 +161,4 @@ def _entry(name: str, fields: dict[str, Any]) -> _Entry:
     )
     if not sizes_are_sound or stop - start != math.prod(shape) * dtype.itemsize:
         raise ValueError(f"the shape and offsets of tensor {name!r} disagree")
-    return _Entry(name, dtype, shape, start, stop)
+    return _TensorEntry(name, dtype, shape, start, stop)

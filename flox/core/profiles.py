@@ -13,7 +13,7 @@ _FUNCTIONS_SHOWN = 40
 
 @contextmanager
 def profiled() -> Iterator[io.StringIO]:
-    """After the block, the text holds the functions in which it spent most time."""
+    """Profile the block. Afterwards, the text holds the functions in which it spent most time."""
     import cProfile
     import pstats
 

@@ -17,7 +17,7 @@ _SECRET_IN_QUERY = re.compile(r"(?i)(sig|token|key)\w{0,20}=")
 
 
 def without_secrets(value: Any, name: str = "") -> Any:
-    """With a short digest for each text that is named like a credential, or is one in a URL."""
+    """A copy with a short digest for each text that is named like a credential, or is in a URL."""
     if isinstance(value, dict):
         return {key: without_secrets(part, str(key)) for key, part in value.items()}
     if isinstance(value, list):

@@ -25,9 +25,16 @@ MAX_SAMPLES_COUNT = 10**12
 class Update:
     """The outcome of training at one endpoint.
 
-    `samples_count` is the number of rows trained on, and the update's weight in the mean.
-    `steps` is the number of optimizer steps taken. `extras` are arrays for the strategy.
-    `counts` and `denominators` are as in `Evaluation`.
+    Args:
+        weights: The trained model.
+        samples_count: The number of rows trained on, which is the update's weight in the mean.
+        metrics: Means over those rows, such as the loss. They become `train_*` columns.
+        steps: The number of optimizer steps taken.
+        extras: Arrays of any shape for the strategy's `observe`.
+        counts: Totals, such as true positives, which are summed over the endpoints.
+            `Trainer.summarize` turns them into metrics that cannot be averaged, such as F1.
+        denominators: For a metric that is a mean over something other than rows, such as
+            tokens, how many of those there were.
     """
 
     weights: Weights
@@ -54,11 +61,15 @@ def is_within(update: Update, limit: float) -> bool:
 
 @dataclass
 class Evaluation:
-    """A model's scores on `samples_count` rows.
+    """A model's scores on some data.
 
-    `metrics` are means over those rows. For one that is a mean over something else, such as
-    tokens, `denominators` says how many of those there were. `counts` are totals, such as true
-    positives, that `Trainer.summarize` turns into metrics that cannot be averaged, such as F1.
+    Args:
+        samples_count: The number of rows that were scored.
+        metrics: Means over those rows, such as the loss.
+        counts: Totals, such as true positives, which are summed over the endpoints.
+            `Trainer.summarize` turns them into metrics that cannot be averaged, such as F1.
+        denominators: For a metric that is a mean over something other than rows, such as
+            tokens, how many of those there were.
     """
 
     samples_count: int
@@ -69,7 +80,10 @@ class Evaluation:
 
 
 class Trainer(ABC):
-    """A model and the way to train it. Each task gets a fresh copy of the trainer."""
+    """A model and the way to train it. Subclass it, and define `initial_weights` and `fit`.
+
+    Each task gets a fresh copy of the trainer.
+    """
 
     #: Whether the endpoint loads data for this trainer. If not, `data` is None.
     needs_data: bool = True
@@ -87,27 +101,48 @@ class Trainer(ABC):
     knows_buffers: bool = True
 
     def initial_weights(self, seed: int) -> Weights:
-        """The model before any training. Needed unless the controller is given one."""
+        """Return the model before any training. Needed unless the controller is given one.
+
+        Args:
+            seed: The run's seed.
+        """
         return {}
 
     def initial_weights_at_endpoint(self, data: Any, config: Config) -> Weights:
-        """In place of `initial_weights`, for a model that only an endpoint can build."""
+        """Return the model before any training, where only an endpoint can build it.
+
+        Args:
+            data: What the client loaded: by default `(x, y)`.
+            config: The task's config.
+        """
         return {}
 
     def import_weights(self, weights: Mapping[str, Any]) -> Weights:
-        """Weights from elsewhere, such as a library's checkpoint, under this trainer's names."""
+        """Return `weights` from elsewhere, such as a checkpoint, under this trainer's names."""
         return as_weights(weights)
 
     @abstractmethod
     def fit(self, weights: Weights, data: Any, config: Config) -> Update:
-        """Train `weights`, which may be changed in place, on one endpoint's data."""
+        """Train the model on one endpoint's data, and return an `Update`.
+
+        Args:
+            weights: The model, which may be changed in place.
+            data: What the client loaded: by default `(x, y)`.
+            config: The task's config. Take all randomness from its "seed".
+        """
 
     def evaluate(self, weights: Weights, data: Any, config: Config) -> Evaluation:
-        """Score `weights` on `data`. Needed for `test_data` and `config["evaluate"]`."""
+        """Score the model, and return an `Evaluation`. Needed for any scores but the training's.
+
+        Args:
+            weights: The model.
+            data: An endpoint's test data, or the controller's `test_data`.
+            config: The task's config.
+        """
         raise NotImplementedError
 
     def summarize(self, counts: Mapping[str, float]) -> Mapping[str, float]:
-        """Metrics computed from the summed `Evaluation.counts`.
+        """Return metrics computed from `counts`, the sums of all endpoints' `Evaluation.counts`.
 
         By default these are the totals themselves, and precision, recall and F1 if it can.
         """
@@ -119,15 +154,21 @@ class Trainer(ABC):
         return {**totals, **precision_recall_f1(counts), **self.summarize_own_counts(counts)}
 
     def summarize_own_counts(self, counts: Mapping[str, float]) -> Mapping[str, float]:
-        """The metrics from the counts named `flox/...`, which no override of `summarize` loses."""
+        """Return the metrics from the `counts` named `flox/...`, whatever `summarize` does."""
         return auc(counts) | perplexity(counts)
 
     def buffer_names(self) -> set[str]:
-        """The tensors that no gradient trains, which are only ever averaged."""
+        """Return the names of the tensors that no gradient trains, which are only averaged."""
         return set()
 
     def check_data(self, weights: Weights, data: Any, config: Config) -> None:  # noqa: B027
-        """Raise if `fit` could not use `data`, without training. `Controller.check` calls it."""
+        """Raise if `fit` could not use the data, without training. `Controller.check` calls it.
+
+        Args:
+            weights: Zeros in the model's structure.
+            data: What the client loaded: by default `(x, y)`.
+            config: The task's config.
+        """
 
 
 def overrides(instance: object, base: type, method: str) -> bool:

@@ -142,7 +142,7 @@ def _every_float16() -> Array:
 
 
 def widened(weights: Weights) -> Weights:
-    """With the floats in their working dtypes."""
+    """The weights with their floats in their working dtypes."""
     return {
         name: array if is_integral(array) else array.astype(working_dtype(array), copy=False)
         for name, array in weights.items()
@@ -174,7 +174,7 @@ def exceeds(tensor: Array, limit: float) -> bool:
 
 
 def _bound(flat: Array) -> float:
-    """About the largest size among the values, or more. NaN or infinity if one of them is."""
+    """A bound on the size of the values. It is NaN or infinity if one of them is."""
     if flat.dtype != np.float32:
         return _peak(flat)
     # A sum of squares is the quickest way through. Unlike `dot`, `vdot` does not warn of overflow.

@@ -75,7 +75,7 @@ class GlobusBackend(Backend):
             running[0].abort()
 
     def route(self, model_bytes: int, round_trip: float) -> Route:
-        """The least that a round costs: the bandwidth is unknown, and training adds polls."""
+        # This is the least that a round costs: the bandwidth is unknown, and training adds polls.
         in_pieces = not self._store and model_bytes > limits.PIECE_BYTES_OUT
         submits, polls, trips = 1, 1, 1
         description = f"store {public_url(self._store.url)}" if self._store else "in the task"

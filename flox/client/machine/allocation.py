@@ -28,7 +28,7 @@ def available_cores() -> int:
 
 
 def available_memory() -> int:
-    """In bytes, the least of the machine's memory, the cgroup's limit and the batch job's grant."""
+    """The least of the machine's memory, the cgroup's limit and the job's grant, in bytes."""
     limits = [psutil.virtual_memory().total, _job_memory()]
     for folder in _cgroup_folders("memory"):
         limits += _numbers(folder, "memory.max") + _numbers(folder, "memory.limit_in_bytes")

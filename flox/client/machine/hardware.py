@@ -24,7 +24,7 @@ _STATUS = "/proc/self/status"
 
 @functools.cache
 def machine_facts() -> dict[str, Any]:
-    """Measured once in each process. The keys are those of the result dict."""
+    """The machine's entries in a result, measured once in each process."""
     logical_cores = psutil.cpu_count() or 1
     return {
         "endpoint_platform_name": platform.node(),

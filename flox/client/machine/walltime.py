@@ -33,7 +33,7 @@ class Walltime:
 
 
 def job_end() -> float | None:
-    """Slurm's word comes first, because it may have granted another time than was asked for."""
+    """When the job ends. Slurm is asked first, as it may have granted another time than asked."""
     planned = os.environ.get(PLANNED_END_VARIABLE, "")
     if not planned.isdecimal():
         return None
@@ -42,7 +42,7 @@ def job_end() -> float | None:
 
 @functools.cache
 def own_job_end() -> float | None:
-    """Also of a Slurm job that flox did not submit, such as a Globus endpoint's."""
+    """When this process's job ends, even if flox did not submit it, as at a Globus endpoint."""
     return job_end() or _slurm_job_end()
 
 

@@ -57,7 +57,7 @@ def refuse_shipped_code(package: Package, allowed_code: tuple[str, ...]) -> None
 def build_allowed(
     package: Package, allowed_code: tuple[str, ...], generation: int
 ) -> dict[str, Any]:
-    """Objects are kept for as long as `generation`, which is that of the modules, stays."""
+    """Build the package's objects from listed code. They are kept while `generation` stays."""
     nodes = json.dumps(package.objects, sort_keys=True)
     return copy.deepcopy(_built(nodes, allowed_code, generation))
 
@@ -137,14 +137,14 @@ class _Builder:
         return made
 
     def _agrees(self, made: object, name: str, sent: Any) -> bool:
-        """Only plain values can be compared. The site's own is used in any case."""
+        """Whether two plain values are equal. Others pass, since the site's own is used anyway."""
         own = getattr(made, "__dict__", {})
         is_plain = all(node["kind"] in (*_CONTAINERS, "dict") for node in nodes_in(sent))
         return name in own and (not is_plain or self.value(sent) == own[name])
 
 
 def _parameters(kind: type) -> Iterator[str]:
-    """Those of `__init__`, and of its bases' for as long as it passes keywords on."""
+    """The parameters of `__init__`, and of its bases' for as long as it passes keywords on."""
     for base in kind.__mro__[:-1]:
         if initializer := vars(base).get("__init__"):
             _, *parameters = inspect.signature(initializer).parameters.values()

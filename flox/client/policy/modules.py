@@ -1,4 +1,4 @@
-"""Loading the site's copies of a study's modules, each only if it is the same as the controller's.
+"""Loading the site's copies of the user's modules, each only if it is the same as the controller's.
 
 A module runs from the very text that was compared, and is loaded anew once its file has changed.
 Between tasks, `import` does not find these modules, so none is ever used unchecked.
@@ -38,7 +38,7 @@ class _Loaded(NamedTuple):
     expected: str | None
 
 
-class StudyModules:
+class SiteModules:
     """An import hook for one task. The modules that it has loaded are kept for the next."""
 
     _turn: ClassVar = threading.RLock()
@@ -48,7 +48,7 @@ class StudyModules:
     generation: ClassVar = 0
 
     def __init__(self, package: Package, allowed_code: tuple[str, ...]) -> None:
-        study = package.inventory or ModuleInventory(modules={}, imported=[], others={})
+        inventory = package.inventory or ModuleInventory(modules={}, imported=[], others={})
         sent = {
             name: source_digest(module["source"])
             for name, module in package.modules.items()
@@ -56,16 +56,16 @@ class StudyModules:
         }
         self._expected = {
             name: digest
-            for name, digest in (study["modules"] | sent).items()
+            for name, digest in (inventory["modules"] | sent).items()
             if not is_framework(_top(name))
         }
-        self._imported = sorted(self._expected.keys() & {*study["imported"], *sent})
-        self._others = study["others"]
+        self._imported = sorted(self._expected.keys() & {*inventory["imported"], *sent})
+        self._others = inventory["others"]
         self._compared = set(map(_top, self._expected))
         listed = {_top(name.partition(":")[0]) for name in allowed_code}
         self._tops = self._compared | {top for top in listed if not is_framework(top)}
         self.refusal: PolicyError | None = None
-        #: The digest of each module of the study that was loaded when the task ended.
+        #: The digest of each module of the user's that was loaded when the task ended.
         self.digests: dict[str, str | None] = {}
 
     @contextmanager
@@ -111,11 +111,11 @@ class StudyModules:
         finally:
             with suppress(ValueError):
                 sys.meta_path.remove(self)
-            StudyModules._resting = take_modules(self._tops)
+            SiteModules._resting = take_modules(self._tops)
             self.digests = {name: kept.digest for name, kept in sorted(self._loaded.items())}
 
     def _compare_ahead(self) -> None:
-        """So that a check finds it, and no child process imports it behind the hook's back."""
+        """Compare modules before any import, which a check or a child process might not show."""
         for name in self._imported:
             if (digest := file_digest(_file_of(name))) and digest != self._expected[name]:
                 raise self._differs(name)
@@ -133,7 +133,7 @@ class StudyModules:
         ):
             self._loaded.clear()
             self._resting.clear()
-            StudyModules.generation += 1
+            SiteModules.generation += 1
             importlib.invalidate_caches()
 
     def _checked(self, name: str, spec: ModuleSpec) -> ModuleSpec:
@@ -152,7 +152,7 @@ class StudyModules:
         return spec
 
     def _importer(self) -> _Loaded | None:
-        """The module whose import this is, if it is the study's."""
+        """The module whose import this is, if it is the user's."""
         frame = sys._getframe(2)
         while frame.f_back and _top(frame.f_globals.get("__name__", "")) in _IMPORT_MACHINERY:
             frame = frame.f_back

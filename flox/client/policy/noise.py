@@ -59,7 +59,7 @@ def privatized(
 
 
 def _rounded_at_random(start: Array, change: Array, rng: np.random.Generator) -> Array:
-    """Their sum, rounded up or down with the odds that make it right on average.
+    """`start + change`, rounded up or down with the odds that make it right on average.
 
     A clipped change is often under half a unit in the last place, and the nearest value is `start`.
     """

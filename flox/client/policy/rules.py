@@ -25,6 +25,8 @@ class SitePrivacy:
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
+    """The rules of a site. docs/security.md explains each."""
+
     #: With every link resolved. None allows any folder.
     data_roots: tuple[Path, ...] | None = None
     stores: tuple[str, ...] = ()

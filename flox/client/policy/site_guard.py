@@ -15,7 +15,7 @@ from flox.client.operations import OPERATIONS
 from flox.client.operations.base import Operation, Output, TaskInputs
 from flox.client.policy.code import allowed, build_allowed, refuse_shipped_code
 from flox.client.policy.files import FileWatch
-from flox.client.policy.modules import StudyModules
+from flox.client.policy.modules import SiteModules
 from flox.client.policy.releases import release_for
 from flox.client.policy.rules import Policy
 from flox.core.atomic import Bytes
@@ -41,7 +41,7 @@ class SiteGuard(Guard):
         self._policy = policy
         self._files = FileWatch(policy.data_roots)
         self._line: dict[str, Any] = {"time": utc_now(), "id": os.urandom(8).hex()}
-        self._modules: StudyModules | None = None
+        self._modules: SiteModules | None = None
         self._until_finished = ExitStack()
 
     def facts(self) -> dict[str, Any]:
@@ -90,10 +90,10 @@ class SiteGuard(Guard):
             return super().build(code, state_dir)
         allowed_code = self._policy.allowed_code
         refuse_shipped_code(package, allowed_code)
-        self._modules = StudyModules(package, allowed_code)
+        self._modules = SiteModules(package, allowed_code)
         self._until_finished.enter_context(self._modules.importable())
         with self._resolving(), self._files.watching():
-            return build_allowed(package, allowed_code, StudyModules.generation)
+            return build_allowed(package, allowed_code, SiteModules.generation)
 
     def run(self, operation: Operation[Any], inputs: TaskInputs) -> Output:
         self._release.prepare(inputs)
@@ -112,7 +112,7 @@ class SiteGuard(Guard):
         self._until_finished.close()
         if self._modules is not None:
             self._line["code"]["modules"] = self._modules.digests
-            if refusal := self._modules.refusal:  # The study's own `except` may have caught it.
+            if refusal := self._modules.refusal:  # The user's own `except` may have caught it.
                 reply, update, error = Reply("rejected", str(refusal), foreseen=True), [], refusal
         if self._policy.privacy:
             reply.result.pop(DATA_FINGERPRINT, None)

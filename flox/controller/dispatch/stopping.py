@@ -10,7 +10,7 @@ stop_request: ContextVar[threading.Event | None] = ContextVar("stop_request", de
 
 
 class Stopped(BaseException):
-    """Unwinds a run as Ctrl-C does."""
+    """The exception that unwinds a background run, as Ctrl-C would."""
 
 
 def raise_if_stopped() -> None:

@@ -30,7 +30,12 @@ class LogitHistogram:
         self._classes = (_Bins(), _Bins())
 
     def add(self, logits: npt.ArrayLike, labels: npt.ArrayLike) -> None:
-        """`labels` are 0 or 1. Pass logits, not probabilities, which round to 0 and 1."""
+        """Count a batch of rows.
+
+        Args:
+            logits: Each row's score for class 1. Probabilities would round to 0 and 1.
+            labels: Each row's class, 0 or 1.
+        """
         with np.errstate(over="ignore"):
             scores, classes = np.asarray(logits, np.float32).ravel(), np.ravel(labels)
         if len(scores) != len(classes):
@@ -43,6 +48,7 @@ class LogitHistogram:
             bins.add(scores[classes == label])
 
     def counts(self) -> dict[str, float]:
+        """Return the histogram, to be added to `Evaluation.counts`."""
         return {
             f"{prefix}{logit!s}": int(count)
             for prefix, bins in zip(_PREFIXES, self._classes, strict=True)
@@ -55,7 +61,7 @@ def has_logits(counts: Mapping[str, float]) -> bool:
 
 
 def auc(counts: Mapping[str, float]) -> dict[str, float]:
-    """Ties count half, as in scikit-learn. Rows of one class alone have no AUC."""
+    """The AUC, in which ties count half as in scikit-learn. One class alone has none."""
     (negative, negatives), (positive, positives) = (_read(counts, prefix) for prefix in _PREFIXES)
     if not (negatives.sum() > 0 and positives.sum() > 0):
         return {}

@@ -14,13 +14,13 @@ _KINDS = ("true_positives", "false_positives", "false_negatives")
 
 
 class Confusion:
-    """For each of a model's `classes`: its true positives, false positives and false negatives."""
+    """The true positives, false positives and false negatives of each of a model's classes."""
 
     def __init__(self, classes: int) -> None:
         self._table = np.zeros((3, classes if classes <= MAX_COUNTED_CLASSES else 0), np.int64)
 
     def add(self, predicted: Array, labels: Array) -> None:
-        """Both are flat arrays of class numbers."""
+        """Count predictions against labels. Both are flat arrays of class numbers."""
         if classes := self._table.shape[1]:
             right = predicted == labels
             tallied = labels[right], predicted[~right], labels[~right]
@@ -39,7 +39,7 @@ def is_count_of_a_class(name: str) -> bool:
 
 
 def precision_recall_f1(counts: Mapping[str, float]) -> dict[str, float]:
-    """Of the second class if there are two. Else the mean over the classes that occur.
+    """The three scores of the second class of two, or else their means over the classes seen.
 
     Counts without a class, such as `true_positives` alone, are taken as they are. As in
     scikit-learn, a ratio of nothing is 0.

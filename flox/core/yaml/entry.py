@@ -19,7 +19,7 @@ class PlacedError(SettingsError):
 
 @dataclass(slots=True)
 class Entry:
-    """`value` is a dict or a list of entries, or a scalar that was typed as `typed`."""
+    """A value in a YAML file, with its place: a dict or list of entries, or a scalar as `typed`."""
 
     value: Any
     #: Such as "federation.yaml, line 7".

@@ -23,6 +23,8 @@ _FAST_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 @dataclass(slots=True)
 class Node:
+    """A mapping, list or scalar as it stands in the file, before it is given a meaning."""
+
     kind: Literal["scalar", "list", "mapping"]
     tag: str | None
     #: From 0.
@@ -67,7 +69,7 @@ class _Anchored:
 
 
 class _Composer:
-    """Counts as it goes, which PyYAML's composer cannot, so that a refusal is quick."""
+    """Builds nodes and counts them as it goes, which PyYAML cannot, so that a refusal is quick."""
 
     def __init__(self, events: Iterator[Any], origin: Callable[[int], str]) -> None:
         self._events = events

@@ -129,7 +129,7 @@ class _Reader:
         return merged | own
 
     def _merge(self, value: Node, merged: dict[str, Entry], parent: Entry) -> None:
-        """In one `<<`, the first mapping wins. Between two, YAML's readers disagree."""
+        """Apply `<<` keys. Within one the first mapping wins, but between two, readers disagree."""
         found: dict[str, Entry] = {}
         for source in value.children if value.kind == "list" else [value]:
             for name, entry in self.entry(source, parent.key_path).mapping().items():
@@ -147,7 +147,7 @@ class _Reader:
         return is_absent and self._text.find(":", key.end, value.start) < 0
 
     def _check_commas(self, nodes: list[Node], items: list[Entry]) -> None:
-        """In brackets, a comma ends an item, also in the middle of a number or a tuple."""
+        """Check for a number or a tuple in brackets that a comma has split into several items."""
         touch = [
             b.start == a.end + 1 and _is_number(a) and _is_number(b) and b.text[0].isdigit()
             for a, b in pairwise(nodes)
@@ -202,7 +202,7 @@ def _doubt(value: Any, typed: str, key: str) -> str:
 
 
 def _mind_keywords_among_words(items: list[Entry]) -> None:
-    """In `[se, no, dk]`, YAML's false is probably Norway. `[None, Mild]` is two words to YAML."""
+    """Handle keywords in a list of words: in `[se, no, dk]`, YAML's false is probably Norway."""
     nones = [item for item in items if item.value is None and item.typed == "None"]
     switches = [i for i in items if isinstance(i.value, bool) and i.typed.lower() in _SWITCHES]
     words = sum(isinstance(item.value, str) for item in items)
@@ -217,7 +217,7 @@ def _mind_keywords_among_words(items: list[Entry]) -> None:
 
 
 def _stray_item(key: Node, before: Node | None) -> str:
-    """For the `000` of `{rows: 1,000}`, which YAML takes for a key without a value."""
+    """The error for the `000` of `{rows: 1,000}`, which YAML takes for a key without a value."""
     message = f"{key.text!r:.60} stands alone, with no colon and no value"
     if before is None or before.kind != "scalar":
         return f"{message}. Write `key: value`"

@@ -30,7 +30,7 @@ class _TaskStatus(NamedTuple):
     updated: float
 
 
-class _FailureCount(NamedTuple):
+class _EndpointFailures(NamedTuple):
     """The number of rounds in which an endpoint has failed, with its last failure."""
 
     rounds: int
@@ -75,7 +75,7 @@ class RunTracker(Watcher):
         self._rounds_before = self.rounds_done
         self._endpoints = list(endpoints)
         self._tasks: dict[TaskKey, _TaskStatus] = {}
-        self._failures: dict[str, _FailureCount] = {}
+        self._failures: dict[str, _EndpointFailures] = {}
 
     def round_started(self, number: int) -> None:
         self.round, self.round_start = number, time.monotonic()
@@ -92,7 +92,7 @@ class RunTracker(Watcher):
             earlier = self._failures.get(key.endpoint)
             rounds = earlier.rounds + (earlier.last_round != self.round) if earlier else 1
             status = state + " in evaluation" * (key.kind == "evaluate")
-            self._failures[key.endpoint] = _FailureCount(rounds, self.round, status, detail)
+            self._failures[key.endpoint] = _EndpointFailures(rounds, self.round, status, detail)
 
     def round_finished(self, row: Row) -> None:
         self.curves.add(row)
@@ -178,7 +178,7 @@ def _state_of(key: TaskKey, state: str) -> str:
     return {"waiting": "waiting", "ok": "done", "aborted": "stopped"}.get(state, "failed")
 
 
-def _failure_note(failure: _FailureCount, *, is_current: bool) -> str:
+def _failure_note(failure: _EndpointFailures, *, is_current: bool) -> str:
     rounds, last_round, status, error = failure
     if rounds > 1:
         return f"failed in {rounds:,} rounds (last: round {last_round}, {status}): {error}"
