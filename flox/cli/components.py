@@ -56,7 +56,7 @@ FAMILIES = {
 
 
 def build(kind: str, entry: Entry, folder: Path) -> Any:
-    """The object for a mapping with a `type`, or for a bare type. Paths are relative to `folder`."""
+    """Build from a mapping with a `type`, or from a bare type. Paths are relative to `folder`."""
     is_bare = isinstance(entry.value, str)
     given = {"type": entry} if is_bare else entry.mapping()
     named = given.pop("type", None)

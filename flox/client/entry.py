@@ -11,9 +11,9 @@ from flox.client.context import AbortFile, Flag, TaskContext, running
 from flox.client.data_files import loads_with_own_code, watching_data
 from flox.client.failures import failure as failure
 from flox.client.guard import Guard, answers_to_another_party
-from flox.client.policy.loading import new_guard
 from flox.client.machine.hardware import gpu_is_lost, machine_facts
 from flox.client.operations.base import Operation, TaskInputs
+from flox.client.policy.loading import new_guard
 from flox.client.state.endpoint_state import EndpointState
 from flox.core.atomic import Bytes
 from flox.core.config import TaskConfig

@@ -23,8 +23,8 @@ from flox.client.entry import execute
 from flox.client.failures import failure
 from flox.client.folders import cache_dir, plain_name
 from flox.client.guard import Guard
-from flox.client.policy.loading import new_guard
 from flox.client.policy.globus import refuse_if_policy_is_lost
+from flox.client.policy.loading import new_guard
 from flox.core.atomic import Bytes
 from flox.core.disclosure import withholding
 from flox.core.encoding import checksum, decode, length_of

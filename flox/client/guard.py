@@ -67,5 +67,3 @@ def log_in_worker(line: dict[str, Any]) -> None:
 def answers_to_another_party() -> bool:
     """Whether the site has a policy, or the task came through Globus."""
     return POLICY_VARIABLE in os.environ or is_withholding()
-
-

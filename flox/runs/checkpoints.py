@@ -124,7 +124,7 @@ class CheckpointManager:
         return Checkpoint(number, model, strategy_state=state, **fields)
 
     def load_weights(self, round: int) -> Weights:
-        """Load only the model, for a strategy's state may be several times its size."""
+        """Load only the model of `round`, since a strategy's state may be several times as large."""
         number = self._find(round)
         return SavedRound(self.path(number), number).read_arrays(MODEL)
 
@@ -139,7 +139,7 @@ class CheckpointManager:
 
     @contextmanager
     def saving(self, checkpoint: Checkpoint) -> Iterator[None]:
-        """Write the checkpoint out of sight, and let it appear if the block ends well."""
+        """Write `checkpoint` out of sight, and let it appear if the block ends well."""
         number = whole_number("round", checkpoint.round, minimum=0)
         weights = as_weights(checkpoint.weights)
         if self.path(number).exists():
@@ -168,9 +168,11 @@ class CheckpointManager:
                 self.remove(surplus)
 
     def path(self, number: int) -> Path:
+        """The folder of round `number`."""
         return self.folder / f"round-{number:06}"
 
     def remove(self, number: int) -> None:
+        """Delete the checkpoint of round `number`."""
         with suppress(ValueError):
             self._saved.remove(number)
         with suppress(FileNotFoundError):
@@ -184,6 +186,7 @@ class CheckpointManager:
                 remove_draft(folder)
 
     def mark_damaged(self, number: int) -> None:
+        """Rename the checkpoint of round `number`, so that it no longer counts."""
         self.path(number).rename(self.folder / f"damaged-round-{number:06}-{os.urandom(2).hex()}")
 
     def first_trained_round(self) -> int:

@@ -40,7 +40,7 @@ class ModelOptimizers:
         self._is_held_at_zero = False
         self._rates = [_rate_variable(optimizer) for optimizer in self._inner]
         owner = _inner(self._main)
-        self.corrector = correction and OptimizerCorrector(owner, trainable, correction)
+        self.corrector = OptimizerCorrector(owner, trainable, correction) if correction else None
         self._used: dict[int, Any] = {}
         for outer, inner in zip(self._outer, self._inner, strict=True):
             if self.corrector:
