@@ -4,13 +4,18 @@ import os
 import re
 import shlex
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import flox
 from flox.cli.demo import prepare
+from flox.client.operations import OPERATIONS
+from flox.controller.dispatch.round_model import RoundModel
 from flox.datasets.digits import load_digits
+from flox.display.watcher import Watcher
 from tests.rigs.globus import Engine, Service
 from tests.rigs.processes import flox_command, run_script
 from tests.rigs.requirements import require_flower
@@ -89,8 +94,9 @@ def test_the_sample_plots_are_saved(after_the_demo):
     assert {path.name for path in after_the_demo.glob("*.png")} == {"timeline.png", "rates.png"}
 
 
-def test_the_sample_strategy_learns(after_the_demo):
-    assert float(printed_by("docs/strategies.md", after_the_demo).splitlines()[-1]) >= 0.9
+def test_the_sample_strategy_and_the_sample_aggregator_learn(after_the_demo):
+    printed = re.findall(r"^[\d.]+$", printed_by("docs/strategies.md", after_the_demo), re.M)
+    assert [float(accuracy) >= 0.9 for accuracy in printed] == [True, True]
 
 
 def test_the_sample_evaluation_prints_a_matrix(after_the_demo):
@@ -112,7 +118,7 @@ def execute(after_the_demo, monkeypatch):
     monkeypatch.chdir(after_the_demo)
 
     def execute(page, *, replacing=("", ""), **names):
-        names |= {"flox": flox, "__name__": "manual"}
+        names = {"flox": flox, "__name__": "manual"} | names
         for sample in samples(page, "python"):
             exec(sample.replace(*replacing), names)
         return names
@@ -121,6 +127,27 @@ def execute(after_the_demo, monkeypatch):
         backend = flox.ExecutorBackend(thread)
         monkeypatch.setattr("flox.controller.roster.LocalBackend", lambda: backend)
         yield execute
+
+
+def test_the_sample_operation_runs_on_the_sample_backend(execute, monkeypatch):
+    names = execute("docs/architecture.md", __name__=__name__)
+    monkeypatch.setitem(OPERATIONS, "count classes", names["CountClasses"])
+    folders = {f"site-{i}": Path(f"flox-demo/data/site-{i}") for i in range(4)}
+    with names["ThreadBackend"]() as backend, closing(RoundModel(0, {})) as model:
+        endpoints = [flox.Endpoint(n, backend=backend, path_dir=p) for n, p in folders.items()]
+        controller = flox.Controller(endpoints, flox.trainers.MLPTrainer([64, 10]))
+        federation = controller._federation
+        counts = names["count_classes"](federation, federation.exchange("a", Watcher()), model)
+        assert controller.run(2, progress=False).rounds[-1]["participants"] == 4
+    assert counts == {
+        n: np.bincount(np.load(p / "y_train.npy")).tolist() for n, p in folders.items()
+    }
+
+
+def test_the_architecture_names_files_that_exist():
+    named = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs" / "architecture.md").read_text())
+    assert len(named) > 30
+    assert [n for n in named if not (any((ROOT / "flox").rglob(n)) or (ROOT / n).exists())] == []
 
 
 def test_the_sample_split_makes_four_sites(execute):

@@ -13,8 +13,10 @@ from flox.core.weights import (
     Array,
     Weights,
     as_weights,
+    check_finite,
     check_structure,
     in_blocks,
+    is_integral,
     moved,
     working_dtype,
 )
@@ -88,6 +90,10 @@ def unrounded_result(fold: Fold | PreciseFold, model: Weights) -> Unrounded:
     try:
         aggregate = as_weights(fold.result(), list(model))
         check_structure(aggregate, model, any_dtype=True)
+        for name, like in model.items():
+            if is_integral(like) and aggregate[name].dtype != like.dtype:  # A mean of counters.
+                check_finite({name: aggregate[name]})
+                aggregate[name] = np.asarray(np.rint(aggregate[name]), like.dtype)
     except WeightsError as error:
         raise WeightsError(f"the aggregator's result: {error}") from None
     return Unrounded(aggregate)

@@ -124,7 +124,7 @@ class CheckpointManager:
         return Checkpoint(number, model, strategy_state=state, **fields)
 
     def load_weights(self, round: int) -> Weights:
-        """Load only the model of `round`, since a strategy's state may be several times as large."""
+        """Load only the model of `round`. A strategy's state may be several times as large."""
         number = self._find(round)
         return SavedRound(self.path(number), number).read_arrays(MODEL)
 

@@ -9,7 +9,14 @@ import numpy as np
 import pytest
 
 import flox
-from tests.backends.contract_trainers import Awkward, Corrected, Remembering, Scoring, Shift
+from tests.backends.contract_trainers import (
+    Awkward,
+    Corrected,
+    Remembering,
+    Scoring,
+    Shift,
+    Sketching,
+)
 
 
 def by_endpoint(run, round=1):
@@ -60,6 +67,30 @@ class BackendContract:
             )
         assert by_endpoint(run)["a"]["train_order"] == " ".join(expected)
         assert by_endpoint(run)["a"]["train_seen"] == repr(mine)
+
+    def test_each_endpoint_has_its_own_config_and_extras_of_its_own_size(self, federate):
+        lengths = {"a": [3, 0, 1], "b": [1, 3_000_000, 70_000]}
+
+        class Collecting(flox.strategies.FedAvg):
+            def endpoint_config(self, endpoint, round, state):
+                return {"length": lengths[endpoint][round - 1]}
+
+            def extras(self, model, state, endpoint_count):
+                return {"sketch": np.ones((2, 1))}
+
+            def observe(self, endpoint, update, start, state):
+                total = update.extras["sketch"].sum()
+                state[endpoint] = np.append(state.get(endpoint, []), total)
+
+        run = federate(Sketching(), {"a": {}, "b": {}}, strategy=Collecting()).run(3)
+        state = flox.CheckpointManager(run.path / "checkpoints").load().strategy_state
+        assert {name: (sums / 2).tolist() for name, sums in state.items()} == lengths
+
+    def test_a_model_is_scored_without_training(self, federate):
+        controller = federate(Scoring(), {"a": {}, "b": {}}, config={"evaluate": True})
+        run = controller.run(1)
+        last = {k: v for k, v in run.rounds[-1].items() if k.startswith("eval_")}
+        assert controller.evaluate() == last != controller.evaluate(run.weights_at(0))
 
     def test_a_model_of_twelve_megabytes_trains(self, federate):
         trainer = Shift(3_000_000)

@@ -106,3 +106,12 @@ class Corrected(Shift):
         correction = flox.current_task().correction
         correction.gradient_sums["w"] = np.full(self.size, 1 + 2 * flox.current_task().share)
         return flox.Update(weights, 1, {"offset": correction.offsets["w"][0]}, steps=1)
+
+
+class Sketching(Shift):
+    """Sends back as many extras as its config says, whatever came."""
+
+    def fit(self, weights, data, config):
+        task = flox.current_task()
+        sketch = np.full(task.config["length"], task.extras["sketch"].sum(), np.int32)
+        return flox.Update(weights, 1, extras={"sketch": sketch})

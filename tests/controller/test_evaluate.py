@@ -1,0 +1,122 @@
+"""`Controller.evaluate` and `flox evaluate`."""
+
+import json
+
+import numpy as np
+import pytest
+
+import flox
+from flox.cli.demo import prepare
+from flox.trainers import DeltaTrainer, MLPTrainer
+from tests.rigs.processes import flox_command
+
+
+class Visited(DeltaTrainer):
+    """Counts its visits in the endpoint's state, and would count evaluations too."""
+
+    fits_any_model = False
+
+    def fit(self, weights, data, config):
+        self.visit()
+        return super().fit(weights, data, config)
+
+    def evaluate(self, weights, data, config):
+        if config.get("fails"):
+            raise ValueError("no test rows")
+        metrics = {"value": float(weights["values"][0]), "visits": self.visit()}
+        return flox.Evaluation(config.get("rows", 1), metrics)
+
+    def visit(self):
+        state = flox.current_task().state
+        state["visits"] = state.get("visits", np.array(0)) + 1
+        return int(state["visits"])
+
+
+def files_in(folder):
+    return {p: p.read_bytes() for p in folder.rglob("*") if p.is_file() and "lock" not in p.name}
+
+
+@pytest.fixture
+def digits(tmp_path, shared_workers):
+    prepare(tmp_path / "demo")
+    folders = sorted((tmp_path / "demo" / "data").glob("site-*"))
+    endpoints = [flox.Endpoint(f.name, backend=shared_workers, path_dir=f) for f in folders]
+    x, y = (np.concatenate([np.load(f / f"{part}_test.npy") for f in folders]) for part in "xy")
+    return flox.Controller(endpoints, MLPTrainer([64, 10]), output_dir=tmp_path / "run"), x, y
+
+
+def accuracy(weights, x, y):
+    matrix, bias = weights.values()
+    return np.mean((x.reshape(len(x), -1) @ matrix.reshape(64, 10) + bias).argmax(axis=1) == y)
+
+
+def test_the_scores_are_those_of_the_pooled_rows_and_the_run_is_untouched(digits):
+    controller, x, y = digits
+    run = controller.run(2)
+    before = files_in(run.path)
+    for given in (None, run, run.path, str(run.path / "model.safetensors"), run.weights):
+        scores = controller.evaluate(given)
+        assert scores["eval_accuracy"] == pytest.approx(accuracy(run.weights, x, y))
+        assert (scores["eval_participants"], scores["eval_samples_count"]) == (4, len(y))
+    first = run.weights_at(0)
+    assert controller.evaluate(first)["eval_accuracy"] == pytest.approx(accuracy(first, x, y))
+    assert files_in(run.path) == before
+
+
+def test_it_equals_the_last_rounds_columns_and_leaves_the_state(federate):
+    controller = federate(Visited(size=1), {"a": {}, "b": {"rows": 3}}, config={"evaluate": True})
+    row = controller.run(2).rounds[-1]
+    for _ in range(2):
+        assert controller.evaluate() == {k: v for k, v in row.items() if k.startswith("eval_")}
+    assert [r["eval_visits"] for r in controller.run(3).rounds] == [2, 3, 4]
+
+
+def test_given_weights_need_no_run_and_make_no_folder(federate, tmp_path):
+    controller = federate(Visited(size=1), {"a": {"evaluate": False}, "b": {}})
+    scores = controller.evaluate({"values": np.array([7], "f4")})
+    assert (scores["eval_value"], scores["eval_visits"], scores["eval_participants"]) == (7, 1, 2)
+    with pytest.raises(flox.FloxError, match="holds no run: train first, or give the weights"):
+        controller.evaluate()
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("weights", "cause"),
+    [
+        ({"values": np.zeros(2, "f4")}, "weights: tensor 'values' has shape"),
+        ({"values": np.full(1, np.nan, "f4")}, "weights: .* NaN"),
+        ("nowhere", "weights: nowhere: No such file"),
+    ],
+)
+def test_weights_that_do_not_fit_are_refused(federate, weights, cause):
+    with pytest.raises(flox.FloxError, match=cause):
+        federate(Visited(size=1)).evaluate(weights)
+
+
+def test_an_endpoint_that_fails_is_named(federate):
+    weights, configs = {"values": np.ones(1, "f4")}, {"a": {}, "b": {"fails": True}}
+    cause = r"endpoint 'b' gave no scores \(error\): ValueError: no test rows"
+    with pytest.warns(flox.FloxWarning, match=cause):
+        assert federate(Visited(size=1), configs).evaluate(weights)["eval_participants"] == 1
+    strict = federate(Visited(size=1), configs, schedule=flox.Synchronous(min_endpoints=2))
+    with pytest.raises(flox.FloxError, match=f"1 of 2 endpoints .* needs 2: {cause}"):
+        strict.evaluate(weights)
+
+
+def test_the_runs_model_is_not_scored_by_another_trainer(federate):
+    federate(Visited(size=1)).run(1)
+    with pytest.raises(flox.FloxError, match=r"trainer.delta was 1.0 and is 2.0"):
+        federate(Visited(size=1, delta=2.0)).evaluate()
+
+
+def test_the_command_prints_the_scores(digits, tmp_path):
+    controller, x, y = digits
+    run, file = controller.run(1), tmp_path / "demo" / "federation.yaml"
+    options = ["--set", "trainer.layers=[64, 10]"]
+    given = flox_command("evaluate", file, "--weights", run.path, "--json", *options, cwd=tmp_path)
+    assert json.loads(given.stdout)["eval_accuracy"] == pytest.approx(accuracy(run.weights, x, y))
+    latest = flox_command("evaluate", file, "--output-dir", run.path, *options, cwd=tmp_path)
+    printed = dict(line.split() for line in latest.stdout.splitlines())
+    assert float(printed["eval_accuracy"]) == pytest.approx(accuracy(run.weights, x, y), abs=1e-6)
+    missing = flox_command("evaluate", file, "--output-dir", "none", cwd=tmp_path)
+    assert missing.returncode == 1 and "holds no run" in missing.stderr
