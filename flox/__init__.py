@@ -1,5 +1,11 @@
 """Serverless federated learning.
 
+    endpoints = [flox.Endpoint(name, path_dir=f"data/{name}") for name in ("ward", "lab")]
+    run = flox.Controller(endpoints, flox.trainers.MLPTrainer([64, 10])).run(rounds=10)
+
+Start with `help(flox.Controller)`. `flox.trainers` has the models and frameworks, and
+`flox.strategies` the algorithms.
+
 Names are imported on first use, so an endpoint loads nothing of the controller, and nobody
 pays for a backend or a framework that they do not use.
 """

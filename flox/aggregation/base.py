@@ -55,14 +55,15 @@ class Traits:
 
 def traits_of(aggregator: object, begun: Sequence[object] = ()) -> Traits:
     """What the aggregator declares, and otherwise what those that it wraps or has `begun` do."""
-    wrapped = getattr(aggregator, "wraps", None)
+    wrapped = _declared_inner(aggregator)
     inner = [traits_of(one) for one in (begun if wrapped is None else [wrapped])]
     least = max((traits.min_updates for traits in inner), default=1)
     votes = not inner or any(traits.one_update_per_endpoint for traits in inner)
     privacy = getattr(aggregator, "privacy", None)
     if not isinstance(privacy, PrivacyCost):
         privacy = None if wrapped is None else inner[0].privacy
-    takes_changes = _promises(aggregator, "takes_changes")
+    passes_changes_on = wrapped is not None and inner[0].takes_changes
+    takes_changes = bool(getattr(aggregator, "takes_changes", passes_changes_on))
     return Traits(
         min_updates=max(least, getattr(aggregator, "min_updates", 1)),
         one_update_per_endpoint=getattr(aggregator, "one_update_per_endpoint", votes),
@@ -71,6 +72,25 @@ def traits_of(aggregator: object, begun: Sequence[object] = ()) -> Traits:
         takes_either=_promises(aggregator, "takes_either") and not takes_changes,
         takes_short_floats=_promises(aggregator, "takes_short_floats") and not takes_changes,
     )
+
+
+def held_by(aggregator: object) -> list[object]:
+    """The aggregators that it wraps or has as attributes, at any depth, whether declared or not."""
+    found = [aggregator]
+    for outer in found:
+        for inner in (_declared_inner(outer), *getattr(outer, "__dict__", {}).values()):
+            if _is_aggregator(inner) and not any(inner is known for known in found):
+                found.append(inner)
+    return found[1:]
+
+
+def _declared_inner(aggregator: object) -> object:
+    wrapped = getattr(aggregator, "wraps", None)
+    return wrapped if _is_aggregator(wrapped) else None
+
+
+def _is_aggregator(value: object) -> bool:
+    return hasattr(type(value), "begin")
 
 
 def _promises(aggregator: object, trait: str) -> bool:

@@ -105,7 +105,8 @@ class _Replayed:
         self._inputs = inputs
         self._stack = Stack(unchanged)
         self._updates: list[Update] = []
-        self._fold: WeightFold | None = WeightFold(inputs)  # Now, so that a wrapper shows itself.
+        # It begins now, so that a wrapper shows which built-in aggregators it uses.
+        self._fold = None if inputs.is_second else WeightFold(inputs)
 
     def add(self, update: Update) -> None:
         self._stack.add(update.weights)

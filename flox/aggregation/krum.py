@@ -10,6 +10,7 @@ import numpy as np
 
 from flox.aggregation.base import Fold, note_begun
 from flox.aggregation.stack import SLICE_VALUES, Stack
+from flox.aggregation.unrounded import PreciseFold, Unrounded
 from flox.core.arguments import whole_number
 from flox.core.trainer import Update
 from flox.core.weights import Array, Weights, is_integral
@@ -45,21 +46,21 @@ class Krum:
         return _KrumFold(model, int(self.faulty))
 
 
-class _KrumFold:
+class _KrumFold(PreciseFold):
     def __init__(self, model: Weights, faulty: int) -> None:
-        self._model = model
+        super().__init__(model)
         self._faulty = faulty
         self._stack = Stack(model)
 
-    def add(self, update: Update) -> None:
+    def _add(self, update: Update) -> None:
         self._stack.add(update.weights)
 
-    def result(self) -> Weights:
+    def _unrounded(self) -> Unrounded:
         with closing(self._stack), np.errstate(all="ignore"):
             best, is_sure = self._best(self._model)
             if not is_sure:  # The updates lie far closer to each other than to the model.
                 best, _ = self._best(best)
-            return best
+            return Unrounded(best)
 
     def _best(self, origin: Weights) -> tuple[Weights, bool]:
         count = self._stack.count

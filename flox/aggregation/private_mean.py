@@ -75,23 +75,21 @@ class _PrivateFold(PreciseFold):
         super().__init__(model)
         self._mean = mean
         self._selected = selected
-        self._added = 0
         self._trained = {name: model[name] for name in trained}
         self._changes = WeightedMean().begin(widened(self._trained))
 
-    def add(self, update: Update) -> None:
-        if self._added == self._selected:
+    def _add(self, update: Update) -> None:
+        if self._count == self._selected:
             raise SettingsError("PrivateMean was given more updates than endpoints were selected")
         # Rejected alone, it counts as zero. To end the run for it would tell of one endpoint.
         if complaint := buffer_complaint(self._model, update.weights, self._trained):
             raise WeightsError(f"PrivateMean refuses this model: {complaint}")
         change = clipped_change(self._model, update.weights, self._trained, self._mean.clip_norm)
         self._changes.add(Update(change, 1))
-        self._added += 1
 
-    def unrounded(self) -> Unrounded:
-        changes, divisor = self._changes.result(), self._selected or self._added
+    def _unrounded(self) -> Unrounded:
+        changes, divisor = self._changes.result(), self._selected or self._count
         for change in changes.values():
-            change *= self._added / divisor
+            change *= self._count / divisor
             add_noise(change, self._mean.noise_multiplier * self._mean.clip_norm / divisor)
         return Unrounded(dict(self._model), changes)

@@ -27,6 +27,8 @@ class FoldInputs:
     has_room: Callable[[Weights], bool] = lambda changes: True
     #: The `state` that the last round's fold left.
     state: Weights = field(default_factory=dict)
+    #: Whether another fold of this round comes first. A user's aggregator has one open at a time.
+    is_second: bool = False
 
 
 class RoundFold(ABC):

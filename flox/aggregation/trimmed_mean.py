@@ -68,10 +68,10 @@ class _TrimmedFold(PreciseFold):
         self._cut_from = cut_from
         self._stack = Stack(model)
 
-    def add(self, update: Update) -> None:
+    def _add(self, update: Update) -> None:
         self._stack.add(update.weights)
 
-    def unrounded(self) -> Unrounded:
+    def _unrounded(self) -> Unrounded:
         aggregate = Unrounded({})
         with closing(self._stack), np.errstate(under="ignore"):
             for name, like in self._model.items():

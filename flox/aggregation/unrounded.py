@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from flox.aggregation.base import Fold
-from flox.core.errors import WeightsError
+from flox.core.errors import SettingsError, WeightsError
+from flox.core.trainer import Update
 from flox.core.weights import (
     Array,
     Weights,
@@ -71,10 +72,25 @@ class PreciseFold(ABC):
     def __init__(self, model: Weights) -> None:
         self._model = model
         self._result: Weights | None = None
+        self._count = 0
+
+    def add(self, update: Update) -> None:
+        if self._result is not None:
+            raise SettingsError("an update was added to a fold after its result() was taken")
+        self._add(update)
+        self._count += 1
 
     @abstractmethod
+    def _add(self, update: Update) -> None: ...
+
+    @abstractmethod
+    def _unrounded(self) -> Unrounded: ...
+
     def unrounded(self) -> Unrounded:
         """The aggregate. It is asked for once."""
+        if not self._count:  # A wrapper has passed nothing on.
+            raise WeightsError("the aggregator was asked for its result, but was given no update")
+        return self._unrounded()
 
     def result(self) -> Weights:
         if self._result is None:  # A wrapper may ask twice, and must not draw noise twice.
@@ -83,7 +99,7 @@ class PreciseFold(ABC):
         return self._result
 
 
-def unrounded_result(fold: Fold | PreciseFold, model: Weights) -> Unrounded:
+def unrounded_result(fold: Fold, model: Weights) -> Unrounded:
     """The result of any fold, with all the digits that it has."""
     if isinstance(fold, PreciseFold) and fold._result is None:
         return fold.unrounded()

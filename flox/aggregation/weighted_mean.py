@@ -10,7 +10,6 @@ import numpy as np
 
 from flox.aggregation.base import Fold, note_begun
 from flox.aggregation.unrounded import PreciseFold, Unrounded
-from flox.core.errors import SettingsError
 from flox.core.parallel import for_each
 from flox.core.trainer import Update
 from flox.core.weights import (
@@ -63,9 +62,7 @@ class _MeanFold(PreciseFold):
             size = sum(model[name].size for name in names)
             self._floats.append(_FloatMean(names, np.empty(size, working_dtype(model[names[0]]))))
 
-    def add(self, update: Update) -> None:
-        if self._result is not None:
-            raise SettingsError("an update was added to a mean after its result() was taken")
+    def _add(self, update: Update) -> None:
         weights, count = update.weights, update.samples_count
         self._samples += count
         for name, integers in self._integers.items():
@@ -80,7 +77,7 @@ class _MeanFold(PreciseFold):
         moving = [mean for mean in self._floats if not mean.is_unanimous]
         for_each(lambda mean: mean.add(weights, count, self._samples), moving, size=self._size)
 
-    def unrounded(self) -> Unrounded:
+    def _unrounded(self) -> Unrounded:
         aggregate = Unrounded(dict(self._model))
         for name, integers in self._integers.items():
             aggregate.base[name] = integers.result(self._samples).reshape(self._model[name].shape)

@@ -115,6 +115,8 @@ def _parameters(factory: Callable[..., Any]) -> tuple[dict[str, inspect.Paramete
 def _argument(
     name: str, entry: Entry, parameter: inspect.Parameter | None, folder: Path, *, nested: bool
 ) -> Any:
+    if name == "wraps":  # The one part that the user's own classes take.
+        return build("aggregator", entry, folder)
     if nested and name in FAMILIES:
         return build(name, entry, folder)
     if parameter is None or isinstance(entry.value, dict | list):

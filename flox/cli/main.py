@@ -137,6 +137,17 @@ def evaluate(
 
 @commands.command()
 @click.argument("folder", metavar="DIR", type=_PATH)
+@click.argument("new", type=_PATH)
+@click.option("--round", type=click.IntRange(min=0), help="A kept round.  [default: the last]")
+def fork(folder: Path, new: Path, round: int | None) -> None:
+    """Copy the run in DIR, as of one round, to a NEW folder that can go on by itself."""
+    from flox.display.run import Run
+
+    click.echo(Run.open(folder).fork(new, round=round).path)
+
+
+@commands.command()
+@click.argument("folder", metavar="DIR", type=_PATH)
 def report(folder: Path) -> None:
     """Write report.html for the run in DIR, which may still be going."""
     from flox.display.html.report import write_report

@@ -171,7 +171,8 @@ class Controller:
     def evaluate(self, weights: WeightsSource | None = None, *, progress: bool = True) -> Row:
         """Score a model on every endpoint's test data, and return the `eval_*` columns as a dict.
 
-        Nothing is trained or recorded, and the endpoints' state stays as it is.
+        Nothing is trained or recorded. Endpoints read the state that goes with the model, such
+        as their private tensors, and leave it as it is.
 
         Args:
             weights: A dict of arrays, a `Run`, a run directory or a safetensors file. By default,

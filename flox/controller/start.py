@@ -32,7 +32,9 @@ from flox.runs.directory import RunDirectory
 
 # With another of these, going on would be neither the old run nor a new one.
 _FIXED_SETTINGS = ("seed", "strategy")
-_FREE_SETTINGS = re.compile(r"strategy\.(aggregator\.(.+\.)?max_epsilon|learning_rate(\..+)?)")
+_FREE_SETTINGS = re.compile(
+    r"strategy\.((aggregator|wrapped)\.(.+\.)?max_epsilon|learning_rate(\..+)?)"
+)
 _NEW_FOLDER = "Choose another output_dir for a new run"
 
 

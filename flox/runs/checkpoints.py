@@ -16,7 +16,7 @@ from typing import Any
 
 from flox.core.arguments import boolean, whole_number
 from flox.core.atomic import draft_of, remove_draft, sync_path, write_file
-from flox.core.encoding import encode
+from flox.core.encoding import checksum, encode
 from flox.core.errors import RunDirectoryError, WeightsError
 from flox.core.secrets import without_secrets
 from flox.core.sources import MODEL
@@ -127,6 +127,15 @@ class CheckpointManager:
         """Load only the model of `round`. A strategy's state may be several times as large."""
         number = self._find(round)
         return SavedRound(self.path(number), number).read_arrays(MODEL)
+
+    def round_with(self, weights: Weights) -> int | None:
+        """The last saved round whose model is `weights`, bit for bit."""
+        digest = checksum(encode(weights))
+        for number in reversed(self.rounds()):
+            with suppress(RunDirectoryError):
+                if SavedRound(self.path(number), number).manifest["files"][MODEL] == digest:
+                    return number
+        return None
 
     def refresh(self) -> None:
         """Read what the folder holds. Call it once before `saving`."""

@@ -40,7 +40,7 @@ class _Adaptive(ServerOptimizer):
                 d += self.tau
                 np.divide(m, d, out=d)
                 d *= rate
-        return change, moments
+        return change, state | moments
 
     @abstractmethod
     def _second_moment(self, v: Array, square: Array, out: Array) -> None:

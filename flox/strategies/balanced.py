@@ -8,6 +8,8 @@ and all of it still arrives, so the run ends where FedNova would.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from flox.aggregation.change_fold import ChangeFold
@@ -47,7 +49,7 @@ class GradualFold(RoundFold):
 
     def __init__(self, inputs: FoldInputs) -> None:
         super().__init__(inputs)
-        self._normalized = NormalizedFold(inputs)
+        self._normalized = NormalizedFold(replace(inputs, is_second=True))
         self._plain = ChangeFold(inputs)
 
     def add(self, endpoint: str, update: Update, start: Weights, staleness: int) -> None:

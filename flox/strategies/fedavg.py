@@ -29,7 +29,10 @@ class FedAvg:
     given. `state` is a dict of arrays, empty at first, which every checkpoint saves.
 
     Args:
-        aggregator: Combines a round's updates into one, such as `Median()`.
+        aggregator: Combines a round's updates into one, such as `Median()`. One of your own has
+            `begin(model)`, which returns an object with `add(update)` and `result()`. It gets
+            weights unless it sets `takes_changes = True`. If it passes the updates on to another
+            aggregator, it names that one in its attribute `wraps`.
     """
 
     aggregator: Aggregator = WeightedMean()  # noqa: RUF009  (it is frozen)
@@ -82,7 +85,7 @@ class FedAvg:
             endpoint: The name of the endpoint that sent it.
             update: Its weights, sample count, metrics and extras.
             start: The model that it was trained from.
-            state: The strategy's state, of which this method may set entries.
+            state: The strategy's state, of which this method may set or replace entries.
         """
 
     def step(self, model: Weights, aggregate: Weights, state: Weights) -> tuple[Weights, Weights]:

@@ -46,7 +46,7 @@ class FedAvgM(ServerOptimizer):
                 np.multiply(old, self.momentum, out=u)
                 u += d
                 np.multiply(d + self.momentum * u if self.nesterov else u, rate, out=d)
-        return change, velocity
+        return change, state | velocity
 
     def _rate_factor(self, name: str, x: Array, state: Weights) -> float:
         return 1

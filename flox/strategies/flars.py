@@ -37,12 +37,18 @@ class Flars(FedAvgM):
         real_number("epsilon", self.epsilon, minimum=0)
 
     def observe(self, endpoint: str, update: Update, start: Weights, state: Weights) -> None:
-        # `step` leaves these sums out of the next state, so they start anew in each round.
         count = np.array(update.samples_count, np.float64)
         state["samples"] = state.get("samples", 0) + count
         for name, x in start.items():
             norm = norm_of(change_from(x, update.weights[name]))
             state[f"norms/{name}"] = state.get(f"norms/{name}", 0) + count * norm
+
+    def _steps_for(
+        self, model: Weights, change: Weights, state: Weights
+    ) -> tuple[Weights, Weights]:
+        steps, state = super()._steps_for(model, change, state)
+        sums = {"samples", *(f"norms/{name}" for name in model)}  # They start anew in each round.
+        return steps, {key: array for key, array in state.items() if key not in sums}
 
     def _rate_factor(self, name: str, x: Array, state: Weights) -> float:
         size, change = norm_of(x), float(state[f"norms/{name}"] / state["samples"])

@@ -5,6 +5,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+import numpy as np
+
 from flox.aggregation.base import current_round
 from flox.core.arguments import real_number
 from flox.core.errors import SettingsError
@@ -20,7 +22,7 @@ class ServerOptimizer(FedAvg, ABC):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not callable(self.learning_rate):
-            real_number("learning_rate", self.learning_rate, above=0)
+            real_number("learning_rate, unless it is a function,", self.learning_rate, above=0)
 
     def step(self, model: Weights, aggregate: Weights, state: Weights) -> tuple[Weights, Weights]:
         change = {name: change_from(x, aggregate[name]) for name, x in model.items()}
@@ -39,4 +41,4 @@ class ServerOptimizer(FedAvg, ABC):
         if (context := current_round.get()) is None:
             raise SettingsError("learning_rate is a function of the round, and no round is running")
         name = f"the server's learning_rate in round {context.number}"
-        return real_number(name, self.learning_rate(context.number), minimum=0)
+        return real_number(name, np.asarray(self.learning_rate(context.number)).tolist(), minimum=0)

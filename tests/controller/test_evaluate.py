@@ -71,6 +71,25 @@ def test_it_equals_the_last_rounds_columns_and_leaves_the_state(federate):
     assert [r["eval_visits"] for r in controller.run(3).rounds] == [2, 3, 4]
 
 
+def test_a_model_is_scored_with_the_state_that_goes_with_it(federate, tmp_path):
+    def visits(weights, folder="run"):  # With the evaluation's own.
+        return federate(Visited(size=1), folder=folder).evaluate(weights)["eval_visits"] - 1
+
+    run = federate(Visited(size=1)).run(3)
+    assert flox_command("fork", run.path, "fork", "--round", 1, cwd=tmp_path).returncode == 0
+    fork = federate(Visited(size=1, delta=10), folder="fork").run(5)
+    second = run.path / "checkpoints" / "round-000002"
+    assert [visits(run.weights_at(2)), visits(fork), visits(fork.path)] == [2, 5, 5]
+    assert [visits(second / "model.safetensors", "none"), visits(run, "none")] == [2, 3]
+    assert visits({"values": np.full(1, 0.5, "f4")}) == 3
+
+
+def test_a_callback_can_score_its_rounds_model(federate):
+    controller, seen = federate(Visited(size=1)), []
+    controller.run(2, callbacks=[lambda event: seen.append(controller.evaluate(event.weights))])
+    assert [(row["eval_value"], row["eval_visits"]) for row in seen] == [(1, 2), (2, 3)]
+
+
 def test_given_weights_need_no_run_and_make_no_folder(federate, tmp_path):
     controller = federate(Visited(size=1), {"a": {"evaluate": False}, "b": {}})
     scores = controller.evaluate({"values": np.array([7], "f4")})
@@ -85,7 +104,7 @@ def test_given_weights_need_no_run_and_make_no_folder(federate, tmp_path):
     [
         ({"values": np.zeros(2, "f4")}, "weights: tensor 'values' has shape"),
         ({"values": np.full(1, np.nan, "f4")}, "weights: .* NaN"),
-        ("nowhere", "weights: nowhere: No such file"),
+        ("nowhere", "^weights: nowhere: No such file"),
     ],
 )
 def test_weights_that_do_not_fit_are_refused(federate, weights, cause):

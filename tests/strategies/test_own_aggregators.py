@@ -7,9 +7,19 @@ import numpy as np
 import pytest
 
 import flox
-from flox.strategies import FedAdam, FedAvg, FedAvgM, FedNova, Krum, PrivateMean, WeightedMean
+from flox.strategies import (
+    FedAdam,
+    FedAvg,
+    FedAvgM,
+    FedNova,
+    Krum,
+    Median,
+    PrivateMean,
+    WeightedMean,
+)
 from flox.trainers import DeltaTrainer
 from tests.controller.scripted import Scripted
+from tests.rigs.processes import flox_command
 from tests.strategies.rounds import ASYNCHRONOUS, BALANCED, Server
 
 STRATEGIES = [FedAvg, FedAvgM, FedAdam, FedNova]
@@ -154,13 +164,49 @@ def test_a_wrapped_krum_still_needs_its_updates(federate, wrapper):
         federate(DeltaTrainer(), "abc", strategy=FedAvg(aggregator=wrapper(Krum(1)))).run(1)
 
 
-def test_a_wrapper_may_ask_for_the_result_twice_but_not_add_after_it():
-    fold = WeightedMean().begin({"w": np.zeros(1)})
-    for value in (1.0, 4.0):
+@pytest.mark.parametrize("inner", [WeightedMean(), Median(), Krum(0), PrivateMean(9, 0)])
+def test_a_built_in_fold_gives_one_result_and_none_of_nothing(inner):
+    fold = inner.begin({"w": np.zeros(1)})
+    with pytest.raises(flox.FloxError, match="was given no update"):
+        fold.result()
+    for value in (2.5, 1.5, 3.5):
         fold.add(flox.Update({"w": np.array([value])}, 1))
     assert [fold.result()["w"], fold.result()["w"]] == [2.5, 2.5]
     with pytest.raises(flox.FloxError, match=r"after its result\(\) was taken"):
         fold.add(flox.Update({"w": np.zeros(1)}, 1))
+
+
+@pytest.mark.parametrize("wrapper", [Declared, Forwarding])
+def test_a_wrapper_passes_changes_on_to_one_that_takes_them(wrapper):
+    three_rounds(FedAvg(aggregator=wrapper(mean := MeanOfChanges())), None)
+    assert [weights["w"][0] for weights in mean.seen] == pytest.approx([1, -2, 0.5] * 3)
+
+
+def test_a_wrapper_that_would_pass_weights_for_changes_is_refused(federate):
+    with pytest.raises(flox.FloxError, match=r"Passing holds a MeanOfChanges.*takes changes"):
+        federate(DeltaTrainer(), strategy=FedAvg(aggregator=Passing(MeanOfChanges())))
+
+
+class ItsOwnFold(PlainFold):
+    def __init__(self):
+        super().__init__([])
+
+    def begin(self, model):
+        self.updates = []
+        return self
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_it_may_be_its_own_fold(schedule):
+    model = three_rounds(FedAvg(aggregator=ItsOwnFold()), schedule)
+    assert model["w"] == pytest.approx(three_rounds(FedAvg(), schedule)["w"], abs=1e-9)
+
+
+class Hidden:
+    """Names no attribute that flox could look at."""
+
+    def __init__(self, inner):
+        self.begin = lambda model: PassingFold(inner.begin(model))
 
 
 class Inheriting(PrivateMean):
@@ -240,7 +286,8 @@ class Idle(Declared):
     ("wrapper", "cause"),
     [
         (Passing, "the attribute `wraps`"),
-        (Late, "the attribute `wraps`"),
+        (Hidden, "the attribute `wraps`"),
+        (lambda mean: Late(Hidden(mean)), "the attribute `wraps`"),
         (lambda mean: Passing(Declared(mean)), "the attribute `wraps`"),
         (Twice, "begun twice"),
         (Doubling, "more updates than endpoints"),
@@ -253,4 +300,30 @@ def test_a_wrapper_under_which_epsilon_would_not_hold_releases_no_model(
     strategy = FedAvg(aggregator=wrapper(PrivateMean(1, 2, max_epsilon=4)))
     with pytest.raises(flox.FloxError, match=cause):
         federate(DeltaTrainer(), "ab", strategy=strategy).run(50)
-    assert flox.CheckpointManager(tmp_path / "run" / "checkpoints").rounds() == [0]
+    assert flox.CheckpointManager(tmp_path / "run" / "checkpoints").rounds() in ([], [0])
+
+
+@pytest.mark.parametrize("wrapper", [Declared, nested])
+def test_a_wrapped_aggregators_arguments_are_recorded_and_fixed(federate, wrapper):
+    def train(rounds, inner):
+        return federate(DeltaTrainer(), strategy=FedAvg(aggregator=wrapper(inner))).run(rounds)
+
+    assert '"delta": 1e-05' in json.dumps(train(1, PrivateMean(1, 2, max_epsilon=3)).record)
+    for other in (PrivateMean(1, 2, delta=0.01), WeightedMean()):
+        with pytest.raises(flox.FloxError, match="another seed or strategy"):
+            train(2, other)
+    assert len(train(3, PrivateMean(1, 2, max_epsilon=9)).rounds) == 3
+
+
+def test_a_federation_file_gives_a_wrapper_its_aggregator(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "class Passing:\n    def __init__(self, wraps):\n        self.wraps = wraps\n\n"
+        "    def begin(self, model):\n        return self.wraps.begin(model)\n"
+    )
+    (tmp_path / "f.yaml").write_text(
+        "trainer: delta\nendpoints: [{name: a}]\nrounds: 1\noutput_dir: out\nstrategy:\n"
+        "  type: fedavg\n  aggregator:\n    type: own.py:Passing\n"
+        "    wraps: {type: private_mean, clip_norm: 1, noise_multiplier: 2}"
+    )
+    assert flox_command("run", "f.yaml", cwd=tmp_path).returncode == 0
+    assert flox.Run.open(tmp_path / "out").rounds[0]["epsilon"] == pytest.approx(2.17, abs=0.01)

@@ -68,3 +68,17 @@ def test_a_federation_file_names_the_function(tmp_path):
     )
     assert flox_command("run", "f.yaml", cwd=tmp_path).returncode == 0
     assert flox.Run.open(tmp_path / "out").weights["values"] == 1 * 1.5 + 2 * 1.75
+
+
+@pytest.mark.parametrize("kind", [FedAvgM, FedAdam, FedYogi, FedAdagrad, Flars])
+def test_a_subclass_keeps_its_own_state_beside_the_optimizers(kind):
+    class Counting(kind):
+        def observe(self, endpoint, update, start, state):
+            super().observe(endpoint, update, start, state)
+            state["seen"] = state.get("seen", np.array(0)) + 1
+
+    servers = [Server(strategy, {"w": np.ones(2)}) for strategy in (Counting(), kind())]
+    for server in servers * 3:
+        server.play([server.shifted(0.5), server.shifted(1)])
+    assert servers[0].latest.strategy_state["seen"] == 6
+    assert bits(servers[0].model) == bits(servers[1].model)

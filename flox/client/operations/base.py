@@ -66,6 +66,8 @@ class Operation(ABC, Generic[T]):
     takes_model: ClassVar[bool] = False
     #: Whether the user's client and trainer are built for it.
     runs_user_code: ClassVar[bool] = True
+    #: Ends the error for a reply that is past its limit.
+    size_advice: ClassVar[str] = ""
 
     def reply_size(self, model: Weights, extras: Weights) -> ReplySize:
         """The size of the arrays that come back. By default, none may."""

@@ -49,6 +49,7 @@ class Train(Operation[Update]):
     kind = "train"
     release = "update"
     takes_model = True
+    size_advice = ". For larger extras, raise the strategy's max_extras_bytes"
 
     #: The strategy's `GradientRule`s, from `encoded_rule`.
     rules: Sequence[tuple[str, Config]] = ()
@@ -138,7 +139,8 @@ class Train(Operation[Update]):
                 parts = task.stored.parts
                 extras, parts["strategy"] = rule.finish(correction, steps, parts["strategy"])
                 return extras
-        return as_weights(task.update.extras or {}) if task.update else {}
+        given = task.update.extras if task.update else None
+        return {} if given is None else as_weights(given)
 
     def _rules(self) -> list[GradientRule]:
         if unknown := [name for name, _ in self.rules if name not in _RULES]:

@@ -13,10 +13,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from flox.aggregation.base import held_by
 from flox.controller.setup.federation import Federation
 from flox.core.encoding import checksum, encode
 from flox.core.secrets import without_secrets
 from flox.core.weights import Array, Weights
+from flox.strategies.fedavg import FedAvg
 
 Digest: TypeAlias = Callable[[object], str | None]
 
@@ -33,7 +35,7 @@ def settings_of(federation: Federation, initial_model: Weights) -> dict[str, Any
         "max_samples_count": federation.max_samples_count,
         "trainer": describe(federation.trainer),
         "client": describe(federation.client),
-        "strategy": describe(federation.strategy),
+        "strategy": _with_wrapped(federation.strategy),
         "selector": describe(federation.selector),
         "schedule": describe(federation.schedule),
         "checkpoints": describe(federation.checkpoints),
@@ -54,6 +56,14 @@ def settings_of(federation: Federation, initial_model: Weights) -> dict[str, Any
         },
     }
     return dict(without_secrets(settings))
+
+
+def _with_wrapped(strategy: FedAvg) -> Any:
+    """The strategy, with the arguments of aggregators that lie too deep for `describe`."""
+    described = describe(strategy)
+    if held := held_by(strategy.aggregator):
+        described["wrapped"] = {str(n): describe(one, depth=2) for n, one in enumerate(held, 1)}
+    return described
 
 
 def describe(value: Any, depth: int = 0, *, digest: Digest = lambda value: None) -> Any:

@@ -192,5 +192,6 @@ def _arrays(attempt: Attempt) -> Weights:
         raise WeightsError("the result came without weights")
     arrays = update.open() if update else {}  # This reads only the header.
     if (size := size_in_bytes(arrays)) > limit:
-        raise WeightsError(f"the update has {size:,} bytes, and this model allows {limit:,}")
+        cause = f"the update has {size:,} bytes, and this model allows {limit:,}"
+        raise WeightsError(cause + attempt.operation.size_advice)
     return arrays

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
-from contextlib import ExitStack, closing
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,8 +18,10 @@ from flox.controller.setup.federation import Federation
 from flox.core.errors import FloxError, RunDirectoryError, WeightsError, warn
 from flox.core.sources import WeightsSource
 from flox.display.live.views import exchange_watcher
+from flox.display.run import Run
 from flox.runs.cells import Row
-from flox.runs.checkpoints import Checkpoint
+from flox.runs.checkpoints import Checkpoint, CheckpointManager
+from flox.runs.directory import CHECKPOINTS, read_record
 
 
 def score_at_endpoints(
@@ -56,26 +58,8 @@ def evaluate(
 ) -> Row:
     """The `eval_*` columns for `weights`, or for the latest model of the run in `folder`."""
     federation.check_endpoints_can_evaluate("evaluate was called")
-    given = None if weights is None else federation.model_from(weights, "weights")
-    with ExitStack() as held:
-        if holds_run(folder):
-            run, at, exchange = held.enter_context(
-                reopened(federation, folder, "evaluation", progress)
-            )
-            if given is None:
-                refuse_another_trainer(federation, run, at)
-        elif given is None:
-            where = (
-                f"{folder} holds no run" if folder else "there is no output_dir with a run in it"
-            )
-            raise RunDirectoryError(f"{where}: train first, or give the weights to evaluate")
-        else:
-            held.enter_context(federation.roster.holding_backends())
-            watcher = held.enter_context(closing(exchange_watcher("evaluation", progress)))
-            at = Checkpoint(0, given, config=federation.config_in(1))
-            exchange = federation.exchange(os.urandom(6).hex(), watcher)
-        at = at if given is None else replace(at, weights=given)
-        members = federation.roster.members.values()
+    members = federation.roster.members.values()
+    with _opened(federation, folder, weights, progress) as (at, exchange):
         scores = score_at_endpoints(federation, exchange, members, at, at.round)
     if len(scores.by_endpoint) < (least := federation.schedule.min_endpoints):
         raise FloxError(
@@ -85,3 +69,39 @@ def evaluate(
     if faults := scores.faults():
         warn(faults)
     return scores.round_columns()
+
+
+@contextmanager
+def _opened(
+    federation: Federation, folder: Path | None, weights: WeightsSource | None, progress: bool
+) -> Iterator[tuple[Checkpoint, Exchange]]:
+    """The model with the endpoint state that goes with it, and an exchange that can reach that."""
+    if weights is None:
+        if not holds_run(folder):
+            where = f"{folder} holds no run" if folder else "there is no output_dir"
+            raise RunDirectoryError(f"{where}: train first, or give the weights to evaluate")
+        with reopened(federation, folder, "evaluation", progress) as (run, last, exchange):
+            refuse_another_trainer(federation, run, last)
+            yield last, exchange
+        return
+    given = federation.model_from(weights, "weights")
+    at, run_id = Checkpoint(0, given), os.urandom(6).hex()
+    # No lock is taken, so that this works in a callback, and on a run that is going.
+    if home := next(filter(holds_run, [*_folders_around(weights), folder]), None):
+        saved, run_id = CheckpointManager(home / CHECKPOINTS), read_record(home)["run_id"]
+        at = replace(saved.load(saved.round_with(given)), weights=given) if saved.rounds() else at
+    at = replace(at, config=federation.config_in(max(at.round, 1)))
+    with (
+        federation.roster.holding_backends(),
+        closing(exchange_watcher("evaluation", progress)) as watcher,
+    ):
+        yield at, federation.exchange(run_id, watcher, home)
+
+
+def _folders_around(weights: WeightsSource) -> list[Path]:
+    """The places where the weights' own run could be, up to three levels above a file."""
+    place = weights.path if isinstance(weights, Run) else weights
+    if not isinstance(place, str | os.PathLike):
+        return []
+    path = Path(place).expanduser().absolute()
+    return [path, *path.parents][:4]

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from flox.aggregation.base import Traits, traits_of
+from flox.aggregation.base import Aggregator, Traits, held_by, traits_of
 from flox.aggregation.round_fold import RoundFold
 from flox.client.client import Client
 from flox.controller.roster import Roster
 from flox.controller.schedules.base import Schedule
+from flox.core.arguments import check_kind
 from flox.core.config import Config
 from flox.core.correction import GradientRule
 from flox.core.errors import SettingsError, warn
@@ -55,6 +56,7 @@ class Combination:
                 f"{type(trainer).__name__} cannot do. MLPTrainer, TorchTrainer and "
                 "KerasTrainer can, and so can a trainer of your own that sets corrects_gradients"
             )
+        self._check_wrapping()
         if privacy := self.aggregation.privacy:
             self._check_privacy(privacy)
         if schedule.buffer_size:
@@ -82,6 +84,25 @@ class Combination:
         if not can_evaluate and not overrides(self.client, Client, "run_evaluation"):
             raise SettingsError(
                 f"{reason}, but {type(self.trainer).__name__} has no evaluate method"
+            )
+
+    def _check_wrapping(self) -> None:
+        """Refuse an aggregator that holds another, and would hide one of its traits."""
+        outer, traits = self.strategy.aggregator, self.aggregation
+        name = type(outer).__name__
+        check_kind(f"{name}.wraps", getattr(outer, "wraps", None), Aggregator, "an aggregator")
+        for inner in held_by(outer):
+            needs = traits_of(inner)
+            hides_changes = needs.takes_changes and not traits.takes_changes
+            if needs.privacy and needs.privacy != traits.privacy:
+                lost = "the run would keep no privacy budget for it"
+            elif hides_changes and not hasattr(outer, "takes_changes"):
+                lost = "it would be given weights, though it takes changes"
+            else:
+                continue
+            raise SettingsError(
+                f"{name} holds a {type(inner).__name__}, and {lost}. Give each aggregator "
+                "around it the attribute `wraps`, set to the one to which it passes updates on"
             )
 
     def _check_enough_updates(self, most: int) -> None:

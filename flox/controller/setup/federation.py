@@ -151,7 +151,8 @@ class Federation(Combination):
         try:
             model = as_weights(self.trainer.initial_weights(self.seed))
             if weights is not None:
-                source, given = argument, weights_in(weights)
+                source = argument
+                given = weights_in(weights)
                 if model and not self.trainer.fits_any_model:
                     if isinstance(given, Mapping):
                         given = self.trainer.import_weights(given)
