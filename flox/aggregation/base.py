@@ -94,7 +94,7 @@ def _is_aggregator(value: object) -> bool:
 
 
 def _promises(aggregator: object, trait: str) -> bool:
-    """Whether it is set for the `begin` that will run. A parent cannot speak for an override."""
+    """Whether the trait is set. A subclass with its own `begin` does not inherit it."""
     for owner in (aggregator, *type(aggregator).__mro__):
         if trait in (members := getattr(owner, "__dict__", ())):
             return bool(getattr(aggregator, trait))

@@ -14,7 +14,7 @@ from flox.core.errors import SettingsError, WeightsError
 from flox.core.trainer import Update
 from flox.core.weights import Weights, is_integral, widened
 from flox.privacy.accounting import PrivacyCost
-from flox.privacy.mechanism import add_noise, buffer_complaint, clipped_change
+from flox.privacy.mechanism import add_noise, changed_buffers_error, clipped_change
 
 
 @dataclass(frozen=True)
@@ -82,8 +82,8 @@ class _PrivateFold(PreciseFold):
         if self._count == self._selected:
             raise SettingsError("PrivateMean was given more updates than endpoints were selected")
         # Rejected alone, it counts as zero. To end the run for it would tell of one endpoint.
-        if complaint := buffer_complaint(self._model, update.weights, self._trained):
-            raise WeightsError(f"PrivateMean refuses this model: {complaint}")
+        if error := changed_buffers_error(self._model, update.weights, self._trained):
+            raise WeightsError(f"PrivateMean refuses this model: {error}")
         change = clipped_change(self._model, update.weights, self._trained, self._mean.clip_norm)
         self._changes.add(Update(change, 1))
 

@@ -32,7 +32,7 @@ class FoldInputs:
 
 
 class RoundFold(ABC):
-    """The way from a round's updates to their aggregate. The strategy and the schedule pick it."""
+    """Scales a round's updates and feeds the aggregator's own fold. The schedule picks the kind."""
 
     #: Whether the aggregate lies among the updates, so that it cannot overflow.
     only_averages: ClassVar[bool] = False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from flox.client.context import AbortFile, Flag, TaskContext, running
@@ -139,11 +140,13 @@ def _run(
             share=request.share,
             data_seed=request.data_seed,
         )
+        # A site's `min_samples` covers only work on the model, so no other gives a fingerprint.
+        watched = request if operation.takes_model else replace(request, is_recorded=False)
         inputs, rejection = TaskInputs(request, task, objects), None
         with running(task):
             operation.prepare(inputs)
             try:
-                with watching_data(request, own_code=own_code, in_worker=in_worker) as data_facts:
+                with watching_data(watched, own_code=own_code, in_worker=in_worker) as data_facts:
                     result, arrays = guard.run(operation, inputs)
                     working_directory.restore()  # The task's umask must not apply to flox's files.
             except WeightsError as error:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from flox.controller.roster import Member
 from flox.controller.setup.federation import Federation
 from flox.core.config import Config
 from flox.core.errors import SettingsError
@@ -14,18 +15,11 @@ from flox.runs.checkpoints import Checkpoint
 def without_discarded_state(
     federation: Federation, before: Checkpoint, config: Config
 ) -> Checkpoint:
-    """The checkpoint `before`, less the endpoint state that the next round's config gives up."""
+    """The checkpoint `before`, less the endpoint state that `config` gives up."""
     versions = dict(before.endpoint_states)
     for member in federation.roster.members.values():
-        until = member.endpoint.config.get(DISCARD_KEY, config.get(DISCARD_KEY))
-        if not until:
+        if not (until := _discards_until(member, config)):
             continue
-        if until > before.round:
-            raise SettingsError(
-                f"endpoint {member.name!r} has {DISCARD_KEY}={until}, but the run goes on from "
-                f"round {before.round}: it would lose its state in every round until then. "
-                "Remove that key"
-            )
         for label in (share.label for share in member.split(config)):
             version = StateVersion.parse(versions.get(label, ""))
             if version and version.round <= until:
@@ -38,3 +32,18 @@ def without_discarded_state(
         strategy_state=federation.strategy.restart_endpoints(before.strategy_state),
         endpoint_states={k: v.removesuffix(RESTARTED) + RESTARTED for k, v in versions.items()},
     )
+
+
+def check_discards_are_past(federation: Federation, before: Checkpoint, config: Config) -> None:
+    """Refuse to give up state that the run has yet to make."""
+    for member in federation.roster.members.values():
+        if (until := _discards_until(member, config)) > before.round:
+            raise SettingsError(
+                f"endpoint {member.name!r} has {DISCARD_KEY}={until}, but the run goes on from "
+                f"round {before.round}: it would lose its state in every round until then. "
+                "Remove that key"
+            )
+
+
+def _discards_until(member: Member, config: Config) -> int:
+    return member.endpoint.config.get(DISCARD_KEY, config.get(DISCARD_KEY)) or 0

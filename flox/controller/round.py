@@ -12,7 +12,7 @@ from flox.controller.dispatch.attempt import Attempt
 from flox.controller.dispatch.exchange import Exchange
 from flox.controller.dispatch.round_model import RoundModel
 from flox.controller.event import Plan
-from flox.controller.lost_state import without_discarded_state
+from flox.controller.lost_state import check_discards_are_past, without_discarded_state
 from flox.controller.records.recorder import Recorder
 from flox.controller.records.round_stats import RoundStats
 from flox.controller.roster import Member
@@ -48,6 +48,7 @@ class Round:
         self._options = {"profile": True} if plan.is_profiled(self.number) else {}
         self._config = federation.config_in(self.number)
         self._saved_states = before.endpoint_states
+        check_discards_are_past(federation, before, self._config)
         self._before = before = without_discarded_state(federation, before, self._config)
         self._training = TrainingPlan(federation, before, self._config, plan.rounds)
         self._step = federation.server_step(before)
@@ -119,6 +120,7 @@ class Round:
             raise self._recorder.failures.too_few(stats, needed)
         start = time.perf_counter()
         weights, state = self._step.result()
+        del self._step  # Its sums take as much memory as the model, which scoring may need.
         stats.aggregation_seconds += time.perf_counter() - start
         return Checkpoint(
             self.number,

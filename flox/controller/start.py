@@ -10,7 +10,7 @@ from operator import itemgetter
 from typing import Any
 
 from flox.client.data_files import manifest
-from flox.controller.changes import history, unopened_files
+from flox.controller.changes import first_release, history, unopened_files
 from flox.controller.changes.data import compare_data, data_changes
 from flox.controller.changes.fingerprints import Comparison, Fingerprints
 from flox.controller.changes.settings import differences, settings_of
@@ -137,6 +137,8 @@ def _resume(
     else:
         if "initial_weights" in found.changed and settings["initial_weights"]:
             warn(f"initial_weights is not used: the run goes on from round {last.round}")
+        if not past["fingerprints"]:
+            first_release.warn_if_aggregator_got_changes(federation)
         changed = found.changed | upgrades
         record = history.continued(
             past, last.round + 1, settings, fingerprints.stored(model), changed

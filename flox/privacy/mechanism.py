@@ -16,7 +16,7 @@ from flox.core.weights import Array, Weights, blocks, change_from, norm_of
 _MOST_NAMED = 6
 
 
-def buffer_complaint(start: Weights, end: Weights, trained: Container[str]) -> str | None:
+def changed_buffers_error(start: Weights, end: Weights, trained: Container[str]) -> str | None:
     """Why the update cannot be made private, if it changes a tensor that is not `trained`."""
     changed = (n for n in start if n not in trained and not np.array_equal(start[n], end[n]))
     if not (names := [repr(name[:150]) for name in islice(changed, _MOST_NAMED)]):

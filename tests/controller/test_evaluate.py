@@ -1,12 +1,15 @@
 """`Controller.evaluate` and `flox evaluate`."""
 
+import gc
 import json
+import shutil
 
 import numpy as np
 import pytest
 
 import flox
 from flox.cli.demo import prepare
+from flox.strategies.server_step import ServerStep
 from flox.trainers import DeltaTrainer, MLPTrainer
 from tests.rigs.processes import flox_command
 
@@ -139,3 +142,24 @@ def test_the_command_prints_the_scores(digits, tmp_path):
     assert float(printed["eval_accuracy"]) == pytest.approx(accuracy(run.weights, x, y), abs=1e-6)
     missing = flox_command("evaluate", file, "--output-dir", "none", cwd=tmp_path)
     assert missing.returncode == 1 and "holds no run" in missing.stderr
+
+
+def test_state_that_was_given_up_is_not_asked_for(federate, tmp_path, monkeypatch):
+    monkeypatch.delenv("FLOX_STATE_DIR")
+    run = federate(Visited(size=1), backend=None).run(2)
+    shutil.rmtree(run.path / "state")
+    with pytest.raises(flox.FloxError, match="discard_state_until: 2"):
+        federate(Visited(size=1), backend=None).evaluate()
+    controller = federate(Visited(size=1), {"a": {"discard_state_until": 2}}, backend=None)
+    assert [controller.evaluate(w)["eval_visits"] for w in (None, run.weights_at(1))] == [1, 1]
+
+
+def test_a_rounds_sums_are_freed_before_it_is_scored(federate):
+    def count_steps(weights, round):
+        return {"steps": sum(type(one) is ServerStep for one in gc.get_objects())}
+
+    gc.collect()
+    before = count_steps({}, 0)["steps"]
+    assert (
+        federate(DeltaTrainer(), evaluate_fn=count_steps).run(1).rounds[0]["test_steps"] == before
+    )

@@ -56,8 +56,8 @@ def private_controller(folder):
     return flox.Controller([flox.Endpoint("a")], trainer, strategy=strategy, output_dir=folder)
 
 
-def balanced_controller(folder):
-    options = {
+def balanced_controller(folder, **options):
+    options |= {
         "schedule": flox.Synchronous(balance=True),
         "selector": flox.strategies.OortSelector(1, exploration=0),
         "config": {"local_steps": 50},
@@ -77,3 +77,15 @@ def test_a_stored_selector_and_schedule_remember(tmp_path):
     first, second, third = balanced_controller(folder).run(3).tasks
     assert first["endpoint"] != second["endpoint"]
     assert third["planned_steps"] == 50
+
+
+def test_an_aggregator_that_got_changes_in_a_stored_run_is_warned_of(tmp_path):
+    class WeightedMean:
+        def begin(self, model):
+            return flox.strategies.WeightedMean().begin(model)
+
+    folder = shutil.copytree(FORMATS / "v1-balanced", tmp_path / "run")
+    strategy = flox.strategies.FedAvg(aggregator=WeightedMean())
+    with pytest.warns(flox.FloxWarning) as warned:
+        balanced_controller(folder, strategy=strategy).run(2)
+    assert any("is given weights from now on" in str(warning.message) for warning in warned)

@@ -66,6 +66,11 @@ def test_its_rows_are_divided_among_an_endpoints_shares(federate):
     strategy = Giving({"num_samples": 7})
     run = federate(Reporting(), {"a": {"tasks_per_endpoint": 2}}, strategy=strategy).run(1)
     assert [config["num_samples"] for config in configs(run, "a")] == [4, 3]
+    strategy = Giving({"num_samples": 1})
+    with pytest.raises(flox.FloxError, match="too few for its 2 tasks"):
+        federate(Reporting(), {"a": {"tasks_per_endpoint": 2}}, strategy=strategy, folder="b").run(
+            1
+        )
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ class Operation(ABC, Generic[T]):
         """The value of a reply, which is not to be trusted. Raises `WeightsError` to reject it."""
 
     def previews(self, config: Config) -> Sequence[Operation[Any]]:
-        """The operations that this one stands in for. A site refuses it as it would them."""
+        """The operations that this one tries out. If a site would refuse one, it refuses this."""
         return ()
 
     @property

@@ -19,7 +19,7 @@ from flox.core.weights import (
     moved,
     split_extras,
 )
-from flox.privacy.mechanism import add_noise, buffer_complaint, clipped_change
+from flox.privacy.mechanism import add_noise, changed_buffers_error, clipped_change
 
 
 def private_result(result: dict[str, Any], privacy: SitePrivacy) -> dict[str, Any]:
@@ -48,8 +48,8 @@ def privatized(
         raise PolicyError("privacy", "the update has extras, which would leave without noise")
     check_structure(weights, start)
     trained = {n: w for n, w in start.items() if n not in buffers and not is_integral(w)}
-    if complaint := buffer_complaint(start, weights, trained):
-        raise PolicyError("privacy", complaint)
+    if error := changed_buffers_error(start, weights, trained):
+        raise PolicyError("privacy", error)
     released, rng = dict(start), np.random.default_rng(seed)
     for name, change in clipped_change(start, weights, trained, privacy.clip_norm).items():
         # The task chose `start`. Rounding to it comes after the noise, so it can reveal nothing.

@@ -19,7 +19,7 @@ from flox.core.weights import copy_of
 
 
 class Release:
-    """The policy applied to one task's reply. By itself it suits facts about the machine."""
+    """The rules for one task's reply. This base has none, as for facts about the machine."""
 
     #: Whether the reply may hold arrays.
     has_arrays: ClassVar[bool] = False

@@ -16,6 +16,7 @@ from typing import Any
 from flox.controller.changes.fingerprints import Comparison, settings_with_code
 from flox.controller.changes.settings import describe, differences, flattened
 from flox.controller.setup.federation import Federation
+from flox.core.errors import warn
 from flox.core.secrets import without_secrets
 from flox.transfer.code.bytecode import closure_values, nested_code
 
@@ -43,6 +44,17 @@ def compare(past: dict[str, Any], federation: Federation, settings: dict[str, An
         elif not _is_of_one_release(name, old, new, in_both):
             result.changed[name] = values
     return result
+
+
+def warn_if_aggregator_got_changes(federation: Federation) -> None:
+    """Warn where the stored rounds gave the user's aggregator changes, and the next would not."""
+    aggregator = federation.strategy.aggregator
+    is_declared = federation.aggregation.takes_either or hasattr(aggregator, "takes_changes")
+    if not (is_declared or federation.fold_type.only_averages):
+        warn(
+            f"{type(aggregator).__name__} was given changes in this run's rounds so far, and is "
+            "given weights from now on. If it needs changes, stop, and set takes_changes = True"
+        )
 
 
 def _with_parents(flat: dict[str, Any]) -> set[str]:

@@ -126,9 +126,9 @@ class Exchange:
         turns = deque(attempt.first_id for attempt in attempts)
         early: dict[str, Attempt] = {}
         # Those that hung last time go last, or they could hold every worker until the round ends.
-        suspects = dispatcher.overdue if limit else set()
+        hung = dispatcher.overdue if limit else set()
         try:
-            for attempt in sorted(attempts, key=lambda attempt: attempt.member.label in suspects):
+            for attempt in sorted(attempts, key=lambda attempt: attempt.member.label in hung):
                 dispatcher.submit(attempt)
             for ended in dispatcher.ended(within=limit and limit - (awake.now() - start)):
                 if ended.retried:

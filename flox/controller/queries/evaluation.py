@@ -11,7 +11,12 @@ from pathlib import Path
 from flox.client.operations.evaluate import Evaluate
 from flox.controller.dispatch.exchange import Exchange
 from flox.controller.dispatch.round_model import RoundModel
-from flox.controller.queries.stored_run import holds_run, refuse_another_trainer, reopened
+from flox.controller.queries.stored_run import (
+    holds_run,
+    refuse_another_trainer,
+    reopened,
+    under_present_config,
+)
 from flox.controller.records.endpoint_scores import EndpointScores
 from flox.controller.roster import Member
 from flox.controller.setup.federation import Federation
@@ -90,7 +95,7 @@ def _opened(
     if home := next(filter(holds_run, [*_folders_around(weights), folder]), None):
         saved, run_id = CheckpointManager(home / CHECKPOINTS), read_record(home)["run_id"]
         at = replace(saved.load(saved.round_with(given)), weights=given) if saved.rounds() else at
-    at = replace(at, config=federation.config_in(max(at.round, 1)))
+    at = under_present_config(federation, at)
     with (
         federation.roster.holding_backends(),
         closing(exchange_watcher("evaluation", progress)) as watcher,

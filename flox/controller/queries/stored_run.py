@@ -12,6 +12,7 @@ from flox.controller.changes import history
 from flox.controller.changes.fingerprints import Fingerprints
 from flox.controller.changes.settings import settings_of
 from flox.controller.dispatch.exchange import Exchange
+from flox.controller.lost_state import without_discarded_state
 from flox.controller.setup.federation import Federation
 from flox.core.errors import RunDirectoryError
 from flox.display.live.views import exchange_watcher
@@ -23,11 +24,17 @@ def holds_run(folder: Path | None) -> TypeGuard[Path]:
     return folder is not None and (folder / RECORD).exists()
 
 
+def under_present_config(federation: Federation, stored: Checkpoint) -> Checkpoint:
+    """The checkpoint with the controller's config, and without state that this gives up."""
+    config = federation.config_in(max(stored.round, 1))
+    return replace(without_discarded_state(federation, stored, config), config=config)
+
+
 @contextmanager
 def reopened(
     federation: Federation, folder: Path | None, title: str, progress: bool
 ) -> Iterator[tuple[RunDirectory, Checkpoint, Exchange]]:
-    """The run's directory, its last checkpoint under today's config, and an exchange."""
+    """The run's directory, its last checkpoint, and an exchange."""
     if not holds_run(folder):
         where = f"{folder} holds no run" if folder else "this controller has not run yet"
         raise RunDirectoryError(f"{where}: call run() first")
@@ -37,8 +44,7 @@ def reopened(
         closing(exchange_watcher(title, progress)) as watcher,
     ):
         record = directory.read_record() or {}
-        last = directory.latest_whole(like=None)
-        last = replace(last, config=federation.config_in(max(last.round, 1)))
+        last = under_present_config(federation, directory.latest_whole(like=None))
         yield directory, last, federation.exchange(record["run_id"], watcher, folder)
 
 

@@ -75,13 +75,13 @@ class _AsynchronousRunner(ScheduleRunner):
         self._holders[round.model] += 1
         chosen = {member.label: member for member in members}
         idle = [member for label, member in chosen.items() if label not in self._out]
-        resting = {m: None for m in idle if self._failures.get(m.label, (0, 0))[1] > round.number}
+        paused = {m: None for m in idle if self._failures.get(m.label, (0, 0))[1] > round.number}
         for member in idle:
-            if member not in resting:
+            if member not in paused:
                 self._send(member, round)
         yield from self._fill_buffer(round, chosen)
         if round.updates < self._schedule.buffer_size:  # Nobody else is left to ask.
-            for member in resting:
+            for member in paused:
                 self._send(member, round)
             yield from self._fill_buffer(round, chosen)
         self._release(round.model)

@@ -74,7 +74,9 @@ class Combination:
         self.roster.check_task_count(config)
         shares = sorted(member.share_count(config) for member in self.roster.members.values())
         if self.aggregation.privacy and shares[-1] > 1:
-            raise self._leak("tasks_per_endpoint, with which an endpoint counts many times")
+            raise self._privacy_error(
+                "tasks_per_endpoint, with which an endpoint counts many times"
+            )
         if not self.schedule.buffer_size:
             most_endpoints = getattr(self.selector, "max_endpoints", len(shares))
             self._check_enough_updates(sum(shares[-most_endpoints:]))
@@ -127,7 +129,7 @@ class Combination:
         }
         for leak, is_open in leaks.items():
             if is_open:
-                raise self._leak(leak)
+                raise self._privacy_error(leak)
         first = privacy.epsilon({privacy.noise_multiplier: 1})
         if privacy.max_epsilon is not None and first > privacy.max_epsilon:
             raise SettingsError(
@@ -135,5 +137,5 @@ class Combination:
                 "Raise it, or noise_multiplier"
             )
 
-    def _leak(self, cause: str) -> SettingsError:
+    def _privacy_error(self, cause: str) -> SettingsError:
         return SettingsError(f"PrivateMean cannot be used with {cause}: epsilon would not hold")

@@ -47,6 +47,11 @@ class TrainingPlan:
 
     def config_for(self, member: Member) -> Config:
         own = self._own_config(member.name)
+        if (own.get("num_samples") or member.shares) < member.shares:
+            raise SettingsError(
+                f"endpoint_config gives endpoint {member.name!r} a num_samples of "
+                f"{own['num_samples']}, which is too few for its {member.shares} tasks"
+            )
         config = self._federation.task_config(
             member, self._shared, self._number, self._total_rounds, overlay=own
         )

@@ -108,3 +108,16 @@ def test_what_an_endpoint_does_not_know_is_named(
     text, update = execute(Request("t", kind, {}, arguments).encode(), program, dict)
     reply = Reply.decode(text)
     assert (reply.status, update) == (status, []) and cause in reply.error
+
+
+def test_no_fingerprint_leaves_with_a_task_that_counts_no_rows(tmp_path, monkeypatch):
+    class Own(flox.Client):
+        pass
+
+    (tmp_path / "rows.csv").write_text("1,2")
+    (tmp_path / "policy.yaml").write_text("min_samples: 30")
+    monkeypatch.setenv("FLOX_SITE_POLICY", str(tmp_path / "policy.yaml"))
+    program = Program({"client": Own(), "trainer": flox.trainers.DeltaTrainer()})
+    request = Request("t", "local", {"path_dir": str(tmp_path)}, is_recorded=True)
+    reply = Reply.decode(execute(request.encode(), program, dict)[0])
+    assert (reply.status, reply.result) == ("ok", {})
