@@ -59,7 +59,7 @@ class Progress:
     last_seen: Callable[[], float] = field(default=lambda: math.inf, compare=False)
 
     def __str__(self) -> str:
-        return f"{self.state}: {self.detail}" if self.detail else self.state
+        return self.detail or self.state
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import os
 import threading
@@ -14,13 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from flox.backends.base import RUNNING, Backend, Outcome, Progress, Report, Route, Task
-from flox.backends.task_log import log_task
 from flox.client.entry import execute_bytes, failure
 from flox.core.errors import BackendError, SettingsError
 from flox.core.messages import Reply
 from flox.workers.scratch import Scratch
 
-_log = logging.getLogger(__name__)
 _HANDED_OVER = Progress("waiting", "with the executor", starts_clock=True)
 _BROKEN = " (LocalBackend, or isolate in the config, survives a task that kills its process)"
 #: A task waits this many timeouts more for a thread that a task which was written off still holds.
@@ -183,7 +180,6 @@ class _ThreadQueue:
         if self._stuck and not self._running:
             detail = "a task that was written off holds the executor's thread"
             for task, report in self._untimed.items():
-                log_task(_log, task, detail)
                 grace = _PATIENCE * (task.request.timeout or math.inf)
                 report(Progress("waiting", detail, starts_clock=True, grace=grace))
             self._timed |= self._untimed

@@ -11,5 +11,5 @@ def log_task(
     log: logging.Logger, task: Task, message: str, *values: object, level: int = logging.INFO
 ) -> None:
     if log.isEnabledFor(level):
-        names = task.request.config.get("endpoint"), task.request.task_id
-        log.log(level, f"endpoint %r, task %s: {message}", *names, *values, stacklevel=2)
+        names = task.request.config.get("endpoint"), task.request.kind, task.request.task_id
+        log.log(level, f"endpoint %r, %s task %s: {message}", *names, *values, stacklevel=2)

@@ -21,7 +21,7 @@ def logged(caplog):
 def test_only_the_first_task_that_finds_no_free_worker_is_logged_at_info(federate, logged):
     run = federate(Shift(), "abcd", backend=flox.LocalBackend(1)).run(1)
     assert logged(r"started worker (\d+)") == [str(run.tasks[0]["train_pid"])]
-    assert logged(r"endpoint '.', task \S+: waiting for a free worker, behind (\d+)") == ["1"]
+    assert logged(r"endpoint '.', train task \S+: waiting for a free worker, behind (\d+)") == ["1"]
 
 
 def test_a_worker_that_dies_under_a_task_is_logged(federate, logged):
@@ -29,7 +29,7 @@ def test_a_worker_that_dies_under_a_task_is_logged(federate, logged):
     with pytest.raises(flox.FloxError, match="lost"):
         federate(Shift(), {"a": {"act": "exit"}}, backend=None, schedule=schedule).run(1)
     (pid,) = logged(r"started worker (\d+)")
-    assert logged(rf"endpoint 'a', task \S+: worker {pid} died: the worker process exited")
+    assert logged(rf"endpoint 'a', train task \S+: worker {pid} died: the worker process exited")
 
 
 def test_a_worker_that_dies_between_tasks_is_logged(federate, logged):

@@ -18,13 +18,14 @@ class Failing(DeltaTrainer):
 
 
 @pytest.mark.filterwarnings("ignore::flox.FloxWarning")
-def test_each_attempt_is_logged_on_one_line_below_warning(federate, caplog):
+def test_each_attempt_is_logged_without_its_error_below_warning(federate, caplog):
     with caplog.at_level(logging.DEBUG, "flox"):
         federate(Failing(), ["good", "bad"]).run(1, progress=False)
     assert {record.name.partition(".")[0] for record in caplog.records} == {"flox"}
     assert max(record.levelno for record in caplog.records) == logging.INFO
     assert all(message.isprintable() for message in caplog.messages)
-    ends = re.findall(r"endpoint '(\w+)', train task \S+?(-try2)?: (\w+) after", caplog.text)
+    assert "two" not in caplog.text
+    ends = re.findall(r"endpoint '(\w+)', train task \S+?(-try2)?: (\w+), .* after", caplog.text)
     assert sorted(ends) == [("bad", "", "error"), ("bad", "-try2", "error"), ("good", "", "ok")]
 
 
@@ -32,7 +33,9 @@ def test_a_long_wait_says_for_whom(federate, caplog, monkeypatch):
     monkeypatch.setattr("flox.controller.dispatch.dispatcher._REMINDER_SECONDS", 0)
     with caplog.at_level(logging.INFO, "flox"):
         federate(DeltaTrainer(), {"slow": {"sleep": 1}}).run(1, progress=False)
-    assert re.search(r"waiting for 1 task: 'slow' for .* \((running|waiting)", caplog.text)
+    assert re.search(
+        r"waiting for 1 task: 'slow' for .* \((running|waiting|its worker)", caplog.text
+    )
 
 
 def test_the_command_logs_only_with_verbose(tmp_path):
@@ -40,6 +43,6 @@ def test_the_command_logs_only_with_verbose(tmp_path):
     quiet, verbose = (flox_command("run", "f.yaml", *v, cwd=tmp_path) for v in ([], ["-v"]))
     assert (quiet.returncode, quiet.stderr, verbose.returncode) == (0, "", 0)
     assert re.search(
-        r"^\d\d:\d\d:\d\d endpoint 'a', train task \S+: ok after", verbose.stderr, re.M
+        r"^\d\d:\d\d:\d\d endpoint 'a', train task \S+: ok, .* after", verbose.stderr, re.M
     )
     assert flox.Run.open(next((tmp_path / "runs").iterdir())).rounds

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -10,7 +9,6 @@ from pathlib import Path
 
 from flox.backends.base import RUNNING, STARTING, Outcome, Task
 from flox.backends.local.batch_queue import QueuedTask
-from flox.backends.task_log import log_task
 from flox.core.atomic import Bytes
 from flox.core.errors import BackendError
 from flox.core.messages import Reply
@@ -20,7 +18,6 @@ from flox.workers.channel import PIPE_LIMIT
 from flox.workers.process import WorkerProcess
 from flox.workers.scratch import Scratch
 
-_log = logging.getLogger(__name__)
 #: Up to this size, a model goes out with its tasks, which is quicker than mapping it.
 INLINE_LIMIT = 2**15
 
@@ -42,7 +39,6 @@ class BatchTransfer:
     def send(self, entries: Sequence[QueuedTask], worker: WorkerProcess, *, isolated: bool) -> None:
         self._requests = {entry: entry.task.request.encode() for entry in entries}
         if not worker.has_built(self._package):
-            log_task(_log, entries[0].task, "worker %d is importing the code", worker.pid)
             entries[0].report(STARTING)
         worker.send(
             list(self._requests.values()),

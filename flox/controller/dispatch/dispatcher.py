@@ -22,7 +22,6 @@ from flox.core.errors import BackendError
 from flox.core.messages import Reply, Status
 from flox.display.watcher import TaskKey, Watcher
 from flox.display.wording import counted, duration, some_of
-from flox.runs.cells import one_line
 
 # A notebook's interrupt, Ctrl-C on Windows and a request to stop are noticed only between waits.
 _LONGEST_WAIT = 0.25
@@ -112,9 +111,8 @@ class Dispatcher:
         """Tell the display and the log how an attempt has ended."""
         status, error = attempt.reply.status, attempt.reply.error
         self._watcher.task_changed(_key_of(attempt), status, error)
-        if _log.isEnabledFor(logging.INFO):
-            cause = f": {one_line(error)}" if error else ""
-            _log.info("%s: %s after %s%s", attempt, status, duration(attempt.seconds), cause)
+        if _log.isEnabledFor(logging.INFO):  # Not the error, which may quote what a job printed.
+            _log.info("%s: %s, %s after submission", attempt, status, duration(attempt.seconds))
 
     def hand_back(self, attempts: Iterable[Attempt]) -> None:
         """Return attempts that were given out but not used, for `abort_all` to account for."""

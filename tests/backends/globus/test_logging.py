@@ -11,7 +11,7 @@ from tests.backends.globus.federating import TEN_KILOBYTES, eventually
 
 @pytest.fixture(autouse=True)
 def verbose(caplog):
-    caplog.set_level(logging.DEBUG, "flox.backends")
+    caplog.set_level(logging.DEBUG, "flox")
     yield
     ours = [record for record in caplog.get_records("call") if record.name.startswith("flox")]
     assert max(record.levelno for record in ours) == logging.INFO
@@ -40,8 +40,9 @@ def test_a_held_task_is_logged_once_with_the_services_status(
     finally:
         endpoint.resume()
         (task,) = background.wait().tasks
-    (line,) = lines(caplog, f"{reason} (call {task['backend_task_id']}: {status})")
-    assert line.startswith("endpoint 'a', task ")
+    (line,) = lines(caplog, f"call {task['backend_task_id']}: {status}")
+    assert len(lines(caplog, reason)) == 1
+    assert line.startswith("endpoint 'a', train task ")
     assert not lines(caplog, "went offline while the task ran")
     assert lines(caplog, "logging in to Globus")
 

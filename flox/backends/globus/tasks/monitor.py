@@ -95,8 +95,11 @@ class CallMonitor:
             in_our_queue = self._clock_runs and not accepted
             grace = math.inf if in_our_queue else 0.0
             progress = Progress(*_state_of(call, doing), grace=grace, last_seen=call.last_seen)
-            status = f" (call {call.id}: {call.state or 'submitted'})" if call.id else ""
-            if not result and (line := f"{progress.detail or 'running'}{status}") != logged:
+            if (
+                call.id
+                and not result
+                and (line := f"call {call.id}: {call.state or 'submitted'}") != logged
+            ):
                 log_task(_log, self._task, "%s", line)
                 logged = line
             self._report_change(progress, starts_clock=just_accepted or in_our_queue)
@@ -109,7 +112,6 @@ class CallMonitor:
 
     def note(self, doing: str) -> None:
         """Report a step that is no call. Once the clock runs, each step gets a whole timeout."""
-        log_task(_log, self._task, "%s", doing)
         self._report_change(Progress("waiting", doing), starts_clock=self._clock_runs)
 
     def raise_if_aborted(self) -> None:

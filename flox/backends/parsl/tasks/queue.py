@@ -46,7 +46,6 @@ class _TaskEntry:
     def update(self, progress: Progress) -> None:
         if progress != self.progress:
             self.progress = progress
-            log_task(_log, self.task, "%s", progress.detail or "running")
             self.report(progress)
 
 
