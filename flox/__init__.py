@@ -13,85 +13,56 @@ pays for a backend or a framework that they do not use.
 from typing import TYPE_CHECKING
 
 from flox.core.lazy import lazy_exports
-from flox.core.version import __version__
+from flox.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from flox import callbacks, datasets, strategies, trainers
-    from flox.backends.executor import ExecutorBackend
-    from flox.backends.globus.backend import GlobusBackend
-    from flox.backends.local import LocalBackend
-    from flox.backends.parsl.backend import ParslBackend
-    from flox.client.client import Client
-    from flox.client.context import current_task
-    from flox.controller.controller import Controller
-    from flox.controller.endpoint import Endpoint
-    from flox.controller.schedules.asynchronous import Asynchronous
-    from flox.controller.schedules.synchronous import Synchronous
-    from flox.core.errors import FloxError, FloxWarning
-    from flox.core.metrics.auc import LogitHistogram
-    from flox.core.trainer import Evaluation, Trainer, Update
-    from flox.core.weights import Weights
-    from flox.display.run import Run, plot_runs
-    from flox.runs.checkpoints import Checkpoint, CheckpointManager, Checkpoints
+    from flox import (
+        callbacks as callbacks,
+        datasets as datasets,
+        strategies as strategies,
+        trainers as trainers,
+    )
+    from flox.backends.executor import ExecutorBackend as ExecutorBackend
+    from flox.backends.globus.backend import GlobusBackend as GlobusBackend
+    from flox.backends.local import LocalBackend as LocalBackend
+    from flox.backends.parsl.backend import ParslBackend as ParslBackend
+    from flox.client.client import Client as Client
+    from flox.client.context import current_task as current_task
+    from flox.controller.controller import Controller as Controller
+    from flox.controller.endpoint import Endpoint as Endpoint
+    from flox.controller.schedules.asynchronous import Asynchronous as Asynchronous
+    from flox.controller.schedules.synchronous import Synchronous as Synchronous
+    from flox.core.errors import FloxError as FloxError, FloxWarning as FloxWarning
+    from flox.core.metrics.auc import LogitHistogram as LogitHistogram
+    from flox.core.trainer import Evaluation as Evaluation, Trainer as Trainer, Update as Update
+    from flox.core.weights import Weights as Weights
+    from flox.display.run import Run as Run, plot_runs as plot_runs
+    from flox.runs.checkpoints import (
+        Checkpoint as Checkpoint,
+        CheckpointManager as CheckpointManager,
+        Checkpoints as Checkpoints,
+    )
 else:
-    __getattr__, __dir__ = lazy_exports(
+    __getattr__, __dir__, __all__ = lazy_exports(
         __name__,
         {
-            "Asynchronous": "flox.controller.schedules.asynchronous",
-            "Checkpoint": "flox.runs.checkpoints",
-            "CheckpointManager": "flox.runs.checkpoints",
-            "Checkpoints": "flox.runs.checkpoints",
-            "Client": "flox.client.client",
-            "Controller": "flox.controller.controller",
-            "Endpoint": "flox.controller.endpoint",
-            "Evaluation": "flox.core.trainer",
-            "ExecutorBackend": "flox.backends.executor",
-            "FloxError": "flox.core.errors",
-            "FloxWarning": "flox.core.errors",
-            "GlobusBackend": "flox.backends.globus.backend",
-            "LocalBackend": "flox.backends.local",
-            "LogitHistogram": "flox.core.metrics.auc",
-            "ParslBackend": "flox.backends.parsl.backend",
-            "Run": "flox.display.run",
-            "Synchronous": "flox.controller.schedules.synchronous",
-            "Trainer": "flox.core.trainer",
-            "Update": "flox.core.trainer",
-            "Weights": "flox.core.weights",
-            "callbacks": "flox.callbacks",
-            "current_task": "flox.client.context",
-            "datasets": "flox.datasets",
-            "plot_runs": "flox.display.run",
-            "strategies": "flox.strategies",
-            "trainers": "flox.trainers",
+            "flox": ["callbacks", "datasets", "strategies", "trainers"],
+            "flox.backends.executor": ["ExecutorBackend"],
+            "flox.backends.globus.backend": ["GlobusBackend"],
+            "flox.backends.local": ["LocalBackend"],
+            "flox.backends.parsl.backend": ["ParslBackend"],
+            "flox.client.client": ["Client"],
+            "flox.client.context": ["current_task"],
+            "flox.controller.controller": ["Controller"],
+            "flox.controller.endpoint": ["Endpoint"],
+            "flox.controller.schedules.asynchronous": ["Asynchronous"],
+            "flox.controller.schedules.synchronous": ["Synchronous"],
+            "flox.core.errors": ["FloxError", "FloxWarning"],
+            "flox.core.metrics.auc": ["LogitHistogram"],
+            "flox.core.trainer": ["Evaluation", "Trainer", "Update"],
+            "flox.core.weights": ["Weights"],
+            "flox.display.run": ["Run", "plot_runs"],
+            "flox.runs.checkpoints": ["Checkpoint", "CheckpointManager", "Checkpoints"],
         },
     )
-
-__all__ = [
-    "Asynchronous",
-    "Checkpoint",
-    "CheckpointManager",
-    "Checkpoints",
-    "Client",
-    "Controller",
-    "Endpoint",
-    "Evaluation",
-    "ExecutorBackend",
-    "FloxError",
-    "FloxWarning",
-    "GlobusBackend",
-    "LocalBackend",
-    "LogitHistogram",
-    "ParslBackend",
-    "Run",
-    "Synchronous",
-    "Trainer",
-    "Update",
-    "Weights",
-    "__version__",
-    "callbacks",
-    "current_task",
-    "datasets",
-    "plot_runs",
-    "strategies",
-    "trainers",
-]
+    __all__ += ["__version__"]

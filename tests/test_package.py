@@ -1,5 +1,6 @@
 """The package as it is installed and imported."""
 
+import ast
 import shutil
 import subprocess
 import sys
@@ -63,6 +64,13 @@ def test_every_export_exists_and_is_in_the_manual(package):
     for name in package.__all__:
         assert getattr(package, name) is not None
         assert name in manual
+
+
+@pytest.mark.parametrize("package", [flox, flox.trainers, flox.strategies, flox.datasets])
+def test_type_checkers_see_every_lazy_export(package):
+    nodes = ast.walk(ast.parse(Path(package.__file__).read_text()))
+    exported = {node.name for node in nodes if isinstance(node, ast.alias) and node.asname}
+    assert exported == set(package.__all__)
 
 
 @pytest.fixture(scope="module")

@@ -5,57 +5,39 @@ from typing import TYPE_CHECKING
 from flox.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from flox.aggregation.krum import Krum
-    from flox.aggregation.private_mean import PrivateMean
-    from flox.aggregation.trimmed_mean import Median, TrimmedMean
-    from flox.aggregation.weighted_mean import WeightedMean
-    from flox.strategies.adaptive import FedAdagrad, FedAdam, FedYogi
-    from flox.strategies.fedavg import FedAvg
-    from flox.strategies.fedavgm import FedAvgM
-    from flox.strategies.fednova import FedNova
-    from flox.strategies.fedprox import FedProx
-    from flox.strategies.flars import Flars
-    from flox.strategies.scaffold import Scaffold
-    from flox.strategies.selectors.oort import OortSelector
-    from flox.strategies.selectors.random import RandomSelector
+    from flox.aggregation.krum import Krum as Krum
+    from flox.aggregation.private_mean import PrivateMean as PrivateMean
+    from flox.aggregation.trimmed_mean import Median as Median, TrimmedMean as TrimmedMean
+    from flox.aggregation.weighted_mean import WeightedMean as WeightedMean
+    from flox.strategies.adaptive import (
+        FedAdagrad as FedAdagrad,
+        FedAdam as FedAdam,
+        FedYogi as FedYogi,
+    )
+    from flox.strategies.fedavg import FedAvg as FedAvg
+    from flox.strategies.fedavgm import FedAvgM as FedAvgM
+    from flox.strategies.fednova import FedNova as FedNova
+    from flox.strategies.fedprox import FedProx as FedProx
+    from flox.strategies.flars import Flars as Flars
+    from flox.strategies.scaffold import Scaffold as Scaffold
+    from flox.strategies.selectors.oort import OortSelector as OortSelector
+    from flox.strategies.selectors.random import RandomSelector as RandomSelector
 else:
-    __getattr__, __dir__ = lazy_exports(
+    __getattr__, __dir__, __all__ = lazy_exports(
         __name__,
         {
-            "FedAdagrad": "flox.strategies.adaptive",
-            "FedAdam": "flox.strategies.adaptive",
-            "FedAvg": "flox.strategies.fedavg",
-            "FedAvgM": "flox.strategies.fedavgm",
-            "FedNova": "flox.strategies.fednova",
-            "FedProx": "flox.strategies.fedprox",
-            "FedYogi": "flox.strategies.adaptive",
-            "Flars": "flox.strategies.flars",
-            "Krum": "flox.aggregation.krum",
-            "Median": "flox.aggregation.trimmed_mean",
-            "OortSelector": "flox.strategies.selectors.oort",
-            "PrivateMean": "flox.aggregation.private_mean",
-            "RandomSelector": "flox.strategies.selectors.random",
-            "Scaffold": "flox.strategies.scaffold",
-            "TrimmedMean": "flox.aggregation.trimmed_mean",
-            "WeightedMean": "flox.aggregation.weighted_mean",
+            "flox.aggregation.krum": ["Krum"],
+            "flox.aggregation.private_mean": ["PrivateMean"],
+            "flox.aggregation.trimmed_mean": ["Median", "TrimmedMean"],
+            "flox.aggregation.weighted_mean": ["WeightedMean"],
+            "flox.strategies.adaptive": ["FedAdagrad", "FedAdam", "FedYogi"],
+            "flox.strategies.fedavg": ["FedAvg"],
+            "flox.strategies.fedavgm": ["FedAvgM"],
+            "flox.strategies.fednova": ["FedNova"],
+            "flox.strategies.fedprox": ["FedProx"],
+            "flox.strategies.flars": ["Flars"],
+            "flox.strategies.scaffold": ["Scaffold"],
+            "flox.strategies.selectors.oort": ["OortSelector"],
+            "flox.strategies.selectors.random": ["RandomSelector"],
         },
     )
-
-__all__ = [
-    "FedAdagrad",
-    "FedAdam",
-    "FedAvg",
-    "FedAvgM",
-    "FedNova",
-    "FedProx",
-    "FedYogi",
-    "Flars",
-    "Krum",
-    "Median",
-    "OortSelector",
-    "PrivateMean",
-    "RandomSelector",
-    "Scaffold",
-    "TrimmedMean",
-    "WeightedMean",
-]
