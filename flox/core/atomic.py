@@ -10,8 +10,8 @@ import platform
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 Bytes = bytes | bytearray | memoryview
@@ -73,32 +73,27 @@ def _pieces(chunks: Iterable[Bytes]) -> Iterator[Bytes]:
 
 
 def write_atomically(
-    path: Path, chunks: Iterable[Bytes], *, durable: bool = False, drafts_in: Path | None = None
+    path: Path,
+    chunks: Iterable[Bytes],
+    *,
+    durable: bool = False,
+    size: int = 0,
+    drafts_in: Path | None = None,
 ) -> None:
-    """Write a draft and rename it to `path`. `drafts_in` must be on the same file system."""
-    with _replacing(path, draft_of(drafts_in / path.name if drafts_in else path)) as draft:
-        write_file(draft, chunks, durable=durable)
-    if durable:
-        sync_path(path.parent)
+    """Write a draft and rename it to `path`. `drafts_in` must be on the same file system.
 
-
-def replace_in_cache(path: Path, chunks: Sequence[Bytes]) -> None:
-    """As `write_atomically`, for a file that will soon be replaced and need not reach the disk.
-
-    ext4 writes a file out when it replaces another, unless its room was reserved.
+    Give the `size` of a file that will soon be replaced, and need not reach the disk: ext4 writes
+    a file out when it replaces another, unless its room was reserved.
     """
-    with _replacing(path, draft_of(path)) as draft:
-        write_file(draft, chunks, size=sum(map(len, chunks)))
-
-
-@contextmanager
-def _replacing(path: Path, draft: Path) -> Iterator[Path]:
+    draft = draft_of(drafts_in / path.name if drafts_in else path)
     try:
-        yield draft
+        write_file(draft, chunks, durable=durable, size=size)
         draft.replace(path)
     except BaseException:
         draft.unlink(missing_ok=True)
         raise
+    if durable:
+        sync_path(path.parent)
 
 
 def copy_atomically(source: Path, target: Path) -> None:
@@ -124,14 +119,10 @@ DRAFTS = ".*.draft"
 def remove_abandoned_drafts(folder: Path) -> None:
     """Remove the drafts whose writers are gone, from a folder in which others may be writing."""
     with suppress(OSError):
-        for name in os.listdir(folder):  # noqa: PTH208  (quicker)
+        for draft in folder.glob(DRAFTS):
             with suppress(OSError):
-                if (
-                    name.startswith(".")
-                    and name.endswith(".draft")
-                    and _is_abandoned(folder / name)
-                ):
-                    remove_draft(folder / name)
+                if _is_abandoned(draft):
+                    remove_draft(draft)
 
 
 def remove_draft(draft: Path) -> None:

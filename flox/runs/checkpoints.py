@@ -186,13 +186,7 @@ class CheckpointManager:
             self._saved.remove(number)
         with suppress(FileNotFoundError):
             # Renamed first, so that a crash cannot leave half a checkpoint under a real name.
-            folder = self.path(number).rename(draft_of(self.path(number)))
-            try:
-                for name in (MODEL, MANIFEST, STRATEGY):
-                    (folder / name).unlink(missing_ok=True)
-                folder.rmdir()
-            except OSError:
-                remove_draft(folder)
+            remove_draft(self.path(number).rename(draft_of(self.path(number))))
 
     def mark_damaged(self, number: int) -> None:
         """Rename the checkpoint of round `number`, so that it no longer counts."""

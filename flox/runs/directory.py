@@ -14,12 +14,11 @@ from flox.core.atomic import (
     DRAFTS,
     copy_atomically,
     remove_draft,
-    replace_in_cache,
     sync_path,
     unshare,
     write_atomically,
 )
-from flox.core.encoding import encode
+from flox.core.encoding import encode, length_of
 from flox.core.errors import RunDirectoryError, warn
 from flox.core.sources import MODEL
 from flox.core.weights import Weights, as_weights
@@ -235,5 +234,6 @@ class RunDirectory:
             if weights is None:
                 copy_atomically(self.checkpoints.path(round_number) / MODEL, self.path / MODEL)
             else:
-                replace_in_cache(self.path / MODEL, encode(as_weights(weights)))
+                chunks = encode(as_weights(weights))
+                write_atomically(self.path / MODEL, chunks, size=length_of(chunks))
         self._model_file_round = round_number

@@ -8,7 +8,6 @@ from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 
@@ -19,7 +18,6 @@ from flox.trainers.torch.tensors import float_dtype
 #: The label of a position that does not count, in PyTorch and at Hugging Face.
 IGNORED = -100
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
-_methods: WeakKeyDictionary[object, tuple[frozenset[str], bool]] = WeakKeyDictionary()
 
 
 def on_device(batch: Any, device: torch.device) -> Any:
@@ -137,14 +135,6 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> A
 def _parameters(model: torch.nn.Module) -> tuple[frozenset[str], bool]:
     """The names that `forward` takes, and whether it takes any other too."""
     forward = unwrapped(model).forward
-    if inspect.ismethod(forward) and inspect.isfunction(function := forward.__func__):
-        if function not in _methods:  # Reading a signature is 1% of a small model's step.
-            _methods[function] = _parameters_of(forward)
-        return _methods[function]
-    return _parameters_of(forward)
-
-
-def _parameters_of(forward: Callable[..., Any]) -> tuple[frozenset[str], bool]:
     try:
         found = inspect.signature(forward).parameters
     except ValueError:  # TorchScript has no signature.
