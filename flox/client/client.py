@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from flox.client.context import running, task_or_idle
-from flox.client.data_files import data_is_loaded
+from flox.client.data_files.watch import data_is_loaded
 from flox.client.generators import repeatable, seeded
 from flox.client.machine.hardware import machine_facts, peak_memory, reset_peak_memory
 from flox.core.clock import utc_now

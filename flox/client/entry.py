@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from flox.client.context import AbortFile, Flag, TaskContext, running
-from flox.client.data_files import loads_with_own_code, watching_data
+from flox.client.data_files.watch import loads_with_own_code, watching_data
 from flox.client.failures import failure as failure
 from flox.client.guard import Guard, answers_to_another_party
 from flox.client.machine.hardware import gpu_is_lost, machine_facts
@@ -64,7 +64,10 @@ def execute(
             is_isolated = not fresh_process and (request.config.get("isolate") or gpu_is_lost())
             with using_modules(code.modules) if isinstance(code, Package) else nullcontext():
                 if is_isolated:
-                    return _run_isolated(request, guard, code, model, abort, on_start)
+                    from flox.client.isolation import execute_isolated
+
+                    package = code if isinstance(code, Package) else code.package()
+                    return execute_isolated(request, guard, package, model, abort, on_start)
                 return _run(operation, request, guard, code, model, abort, on_start)
         except BaseException as error:  # Even sys.exit() in a trainer must not end the worker.
             return guard.finish(failure(error), [], error)
@@ -86,24 +89,6 @@ def execute_bytes(
         on_start=on_start or (lambda: None),
     )
     return reply, b"".join(update)
-
-
-def _run_isolated(
-    request: Request,
-    guard: Guard,
-    code: Package | Program,
-    load_model: Callable[[], Weights] | None,
-    abort: Flag | None,
-    on_start: Callable[[], None],
-) -> tuple[str, list[Bytes]]:
-    from flox.client.isolation import execute_isolated
-
-    package = code if isinstance(code, Package) else code.package()
-    text, update = execute_isolated(request, package, load_model, abort=abort, on_start=on_start)
-    # A process that answered had a guard of its own.
-    reply = Reply.decode(text)
-    was_cut_off = reply.status in ("lost", "timeout", "aborted")
-    return guard.finish(reply, []) if was_cut_off else (text, update)
 
 
 def _run(

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 
 from flox.client.context import AbortFile, Flag, TaskContext
+from flox.client.guard import Guard
 from flox.core.atomic import Bytes
 from flox.core.encoding import encode
 from flox.core.messages import Reply, Request
@@ -20,9 +21,9 @@ from flox.workers.startup import limit_before_start
 
 def execute_isolated(
     request: Request,
+    guard: Guard,
     package: Package,
     load_model: Callable[[], Weights] | None,
-    *,
     abort: Flag | None,
     on_start: Callable[[], None],
 ) -> tuple[str, list[Bytes]]:
@@ -46,6 +47,10 @@ def execute_isolated(
                 on_start()
                 task, timed = TaskContext(timeout=request.timeout, abort=abort), True
             if task.aborted:
-                return Reply.given_up(request, overdue=task.overdue).encode(), []
-        reply, update = running.result()
-    return reply, [update] if update else []
+                text, update = Reply.given_up(request, overdue=task.overdue).encode(), bytearray()
+                break
+        else:
+            text, update = running.result()
+    if (reply := Reply.decode(text)).status in ("lost", "timeout", "aborted"):
+        return guard.finish(reply, [])
+    return text, [update] if update else []  # A process that answered had a guard of its own.

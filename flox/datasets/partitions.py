@@ -39,11 +39,13 @@ def partition(
     endpoints = whole_number("endpoints", endpoints)
     alpha = real_number("alpha", alpha, above=0)
     shards_per_endpoint = whole_number("shards_per_endpoint", shards_per_endpoint)
+    test_fraction = real_number("test_fraction", test_fraction, minimum=0, below=1)
     if method not in METHODS:
         raise SettingsError(f"unknown method {method!r}. {suggest(method, METHODS)}")
     rng = np.random.default_rng(whole_number("seed", seed, minimum=0))
 
-    test, train = np.split(rng.permutation(len(y)), [_test_rows(len(y), test_fraction)])
+    test_rows = max(1, round(len(y) * test_fraction)) if test_fraction else 0
+    test, train = np.split(rng.permutation(len(y)), [test_rows])
     if endpoints > len(train):
         held_out = f" (after {len(test)} are held out for testing)" if len(test) else ""
         raise DataError(
@@ -59,13 +61,6 @@ def partition(
         shares = _shards(_by_class(train, y, method), endpoints, shards_per_endpoint, rng)
     _fill_empty(shares)
     return Partition([np.sort(share) for share in shares], np.sort(test))
-
-
-def _test_rows(rows: int, test_fraction: float) -> int:
-    fraction = real_number("test_fraction", test_fraction, minimum=0)
-    if fraction >= 1:
-        raise SettingsError(f"test_fraction must be below 1, not {test_fraction!r}")
-    return max(1, round(rows * fraction)) if fraction else 0
 
 
 def _by_class(rows: Array, y: Array, method: str) -> list[Array]:

@@ -105,7 +105,7 @@ def test_more_endpoints_than_rows():
         ({"method": "dirichlit"}, "Did you mean 'dirichlet'"),
         ({"alpha": 0}, "alpha must be"),
         ({"shards_per_endpoint": 1.5}, "shards_per_endpoint must be"),
-        ({"test_fraction": 20}, "test_fraction must be below 1"),
+        ({"test_fraction": 20}, "test_fraction must be a number of at least 0 and below 1"),
         ({"test_fraction": -0.1}, "test_fraction must be"),
         ({"seed": -1}, "seed must be"),
     ],

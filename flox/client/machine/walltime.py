@@ -58,15 +58,11 @@ def seconds_in(text: str) -> int | None:
 def _slurm_job_end() -> float | None:
     if (granted := os.environ.get("SLURM_JOB_END_TIME", "")).isdecimal():  # Not in Slurm 22.05.
         return float(granted)
-    left = _seconds_left_by_squeue()
-    return None if left is None else time.time() + left
-
-
-def _seconds_left_by_squeue() -> int | None:
     if "SLURM_JOB_ID" not in os.environ:
         return None
     query = ["squeue", "--noheader", "--format=%L", f"--jobs={os.environ['SLURM_JOB_ID']}"]
     try:
-        return seconds_in(subprocess.run(query, capture_output=True, text=True, timeout=10).stdout)
+        left = seconds_in(subprocess.run(query, capture_output=True, text=True, timeout=10).stdout)
     except (OSError, subprocess.SubprocessError):
         return None
+    return None if left is None else time.time() + left

@@ -15,6 +15,8 @@ from typing import Any
 from flox.core.config import BUILT_IN_KEYS, Config
 from flox.core.disclosure import confidential
 from flox.core.errors import PolicyError
+from flox.datasets.listing import expanded
+from flox.transfer.code.decoding import strings_in
 
 
 class FileWatch:
@@ -34,23 +36,21 @@ class FileWatch:
         if config.get("path_dir") is None:
             folder = Path.cwd()
         else:
-            folder = _as_loaded(Path.cwd(), config["path_dir"])
+            folder = Path.cwd() / expanded(config["path_dir"])
             self._watch(folder, "path_dir")
         for key in BUILT_IN_KEYS:
             if key.endswith("_filename") and config.get(key):
-                self._watch(_as_loaded(folder, config[key]), key)
+                self._watch(folder / expanded(config[key]), key)
             elif key.endswith("_filename") and config.get("path_dir") is not None:
                 # Before the loader can say what a link leads to.
                 self._watch(folder / f"{key.removesuffix('_filename')}.npy", key)
 
     def distrust(self, values: Any) -> None:
         """Watch each text in the task's JSON that could be a path. Listed code may open it."""
-        if isinstance(values, dict | list):
-            for value in values.values() if isinstance(values, dict) else values:
-                self.distrust(value)
-        elif isinstance(values, str) and values.strip("/") and re.search("[/.~]", values[:4096]):
-            self._watched.add(path := _as_loaded(Path.cwd(), values[:4096].replace("\0", "")))
-            self._names_given.add(path.name)
+        for text in strings_in(values):
+            if text.strip("/") and re.search("[/.~]", text[:4096]):
+                self._watched.add(path := Path.cwd() / expanded(text[:4096].replace("\0", "")))
+                self._names_given.add(path.name)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -94,7 +94,3 @@ def _listen() -> None:
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "open" and (watch := _current.get()) and not isinstance(arguments[0], int):
         watch.opens(Path(os.fsdecode(arguments[0])).absolute())
-
-
-def _as_loaded(folder: Path, name: str) -> Path:
-    return folder / os.path.expanduser(name)  # noqa: PTH111  (as the loader does)

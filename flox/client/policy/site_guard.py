@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from flox.client.data_files import DATA_FINGERPRINT
+from flox.client.data_files.watch import DATA_FINGERPRINT
 from flox.client.guard import Guard, log_in_worker, pointing_to_log
 from flox.client.operations import OPERATIONS
 from flox.client.operations.base import Operation, Output, TaskInputs

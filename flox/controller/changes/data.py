@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from flox.client.data_files import DATA_FINGERPRINT
 from flox.client.data_files.manifest import Manifest, is_only_a_new_cache, key_of
+from flox.client.data_files.watch import DATA_FINGERPRINT
 from flox.controller.changes.fingerprints import Comparison
 from flox.controller.setup.federation import Federation
 from flox.core.config import Config

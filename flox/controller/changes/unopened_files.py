@@ -12,11 +12,11 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from flox.client.data_files import loads_with_own_code
 from flox.client.data_files.digests import Digester
 from flox.client.data_files.listing import files_under
 from flox.client.data_files.manifest import DataSource
 from flox.client.data_files.selection import UNSEEN_SUFFIXES
+from flox.client.data_files.watch import loads_with_own_code
 from flox.client.folders import state_root
 from flox.controller.changes.data import opened_files
 from flox.controller.setup.federation import Federation

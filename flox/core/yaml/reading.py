@@ -58,11 +58,11 @@ def read_yaml_file(path: Path) -> Entry:
     return read_yaml(_decoded(content, path), str(path))
 
 
-def read_yaml(text: str, source: str, key_path: str = "", *, numbered: bool = True) -> Entry:
+def read_yaml(text: str, source: str, *, numbered: bool = True) -> Entry:
     reader = _Reader(text, source, numbered)
     try:
         document = compose(text, reader.origin)
-        return reader.entry(document, key_path) if document else Entry(None, source, key_path)
+        return reader.entry(document, "") if document else Entry(None, source)
     except yaml.MarkedYAMLError as error:
         raise PlacedError(_explained(error, text, reader)) from None
     except yaml.reader.ReaderError as error:

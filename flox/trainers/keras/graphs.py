@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from flox.trainers.keras.models import stateful_layers
+from flox.trainers.keras.models import map_arrays, stateful_layers
 
 # The rows of a batch in a graph that is only read. No layer is likely to be of this size.
 _ROWS = 7919
@@ -34,7 +34,7 @@ class TracedStep:
         self._function: Any = function
 
     def __call__(self, arrays: Any) -> Any:
-        tensors = _each(tf.convert_to_tensor, arrays)
+        tensors = map_arrays(tf.convert_to_tensor, arrays)
         if self._needs_trace:
             _forget_global_seed()
             specs = tensors if self._has_fixed_size else _specs(tensors, None)
@@ -47,7 +47,7 @@ class TargetBroadcasts:
     """Finds where a step broadcasts the targets against the outputs. Raises if it cannot trace."""
 
     def __init__(self, step: Callable[[Any], Any], data: tuple[Any, ...]) -> None:
-        specs = _specs(_each(tf.convert_to_tensor, data), _ROWS)
+        specs = _specs(map_arrays(tf.convert_to_tensor, data), _ROWS)
         errors = []
 
         def attempt(tensors: Any) -> None:
@@ -138,8 +138,6 @@ def _forget_global_seed() -> None:
 
 
 def _specs(tensors: Any, rows: int | None) -> Any:
-    return _each(lambda tensor: tf.TensorSpec([rows, *tensor.shape[1:]], tensor.dtype), tensors)
-
-
-def _each(function: Callable[[Any], Any], parts: Any) -> Any:
-    return tf.nest.map_structure(lambda part: None if part is None else function(part), parts)
+    return map_arrays(
+        lambda tensor: tf.TensorSpec([rows, *tensor.shape[1:]], tensor.dtype), tensors
+    )

@@ -26,7 +26,34 @@ class Decoder:
     def decode(self, node: Any) -> Any:
         if not isinstance(node, dict):
             return node
-        return getattr(self, f"_decode_{node['kind']}")(node)
+        match node["kind"]:
+            case "ref":
+                # An object that its own arguments lead back to was made while they were decoded.
+                self.decode(node.get("after"))
+                return self._shared[node["to"]]
+            case "name":
+                return resolve(node["name"])
+            case "float":
+                return float(node["text"])
+            case "bytes":
+                return base64.b64decode(node["base64"])
+            case "tuple":
+                return tuple(map(self.decode, node["items"]))
+            case "list":
+                return self._fill([], node)
+            case "dict":
+                return self._fill({}, node)
+            case "set":
+                items = self._keep(node, set[Any]())
+                items.update(map(self.decode, node["items"]))
+                return items
+            case "instance":
+                cls, *arguments = map(self.decode, node["of"])
+                return self._fill(cls.__new__(cls, *arguments), node)
+            case "call":
+                function, *arguments = map(self.decode, node["of"])
+                return self._fill(function(*arguments), node)
+        raise ValueError(f"{node['kind']!r} is not a kind of node")
 
     def _keep(self, node: Node, value: T) -> T:
         if "id" in node:
@@ -36,47 +63,9 @@ class Decoder:
     def _pairs(self, pairs: list[list[Any]]) -> Iterator[tuple[Any, Any]]:
         return ((self.decode(key), self.decode(value)) for key, value in pairs)
 
-    def _decode_ref(self, node: Node) -> Any:
-        # An object that its own arguments lead back to was made while they were decoded.
-        self.decode(node.get("after"))
-        return self._shared[node["to"]]
-
-    def _decode_name(self, node: Node) -> Any:
-        return resolve(node["name"])
-
-    def _decode_float(self, node: Node) -> float:
-        return float(node["text"])
-
-    def _decode_bytes(self, node: Node) -> bytes:
-        return base64.b64decode(node["base64"])
-
-    def _decode_tuple(self, node: Node) -> tuple[Any, ...]:
-        return tuple(map(self.decode, node["items"]))
-
-    def _decode_list(self, node: Node) -> list[Any]:
-        items: list[Any] = self._keep(node, [])
-        items.extend(map(self.decode, node["items"]))
-        return items
-
-    def _decode_set(self, node: Node) -> set[Any]:
-        items: set[Any] = self._keep(node, set())
-        items.update(map(self.decode, node["items"]))
-        return items
-
-    def _decode_dict(self, node: Node) -> dict[Any, Any]:
-        mapping: dict[Any, Any] = self._keep(node, {})
-        mapping.update(self._pairs(node["pairs"]))
-        return mapping
-
-    def _decode_instance(self, node: Node) -> Any:
-        cls, *arguments = map(self.decode, node["of"])
-        return self._fill(self._keep(node, cls.__new__(cls, *arguments)), node)
-
-    def _decode_call(self, node: Node) -> Any:
-        function, *arguments = map(self.decode, node["of"])
-        return self._fill(self._keep(node, function(*arguments)), node)
-
     def _fill(self, value: Any, node: Node) -> Any:
+        """Give a new object its contents, which may refer to it."""
+        self._keep(node, value)
         for item in node.get("items", ()):
             value.append(self.decode(item))
         for key, item in self._pairs(node.get("pairs", ())):

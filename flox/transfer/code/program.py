@@ -115,7 +115,7 @@ class Program:
         try:
             objects = encoder.encode_all(self._objects)
         except Unsendable as error:
-            self.package()  # If it cannot be pickled either, the versions are not to copy_error.
+            self.package()  # If it cannot be pickled either, the versions are not to blame.
             remedy = "Define it in a module beside the script or notebook"
             raise _version_error(str(error), python, error.remedy or remedy) from error
         return _package(dependencies, objects=objects, definitions=encoder.definitions)

@@ -40,30 +40,30 @@ class SourceDecoder(Decoder):
                 texts = {number: f"{line}\n" for number, line in enumerate(lines, 1)}
                 show_in_tracebacks(definition["filename"], texts)
 
-    def _decode_namespace(self, node: Node) -> dict[str, Any]:
-        # A real module, because dataclasses and type hints look annotations up in `sys.modules`.
-        module = sys.modules[node["module"]] = ModuleType(node["module"])
-        module.__package__ = node["package"]
-        return self._keep(node, vars(module))
-
-    def _decode_cell(self, node: Node) -> CellType:
-        cell = self._keep(node, CellType())
-        if "value" in node:
-            cell.cell_contents = self.decode(node["value"])
-        return cell
-
-    def _decode_function(self, node: Node) -> Any:
-        namespace, cells = self.decode(node["of"])
-        variables = self._definitions[node["definition"]]["variables"]
-        code = self._run(node, namespace, dict.fromkeys(variables)).__code__
-        code = code.replace(co_name=node["name"])
-        closure = tuple(cells[name] for name in code.co_freevars)
-        return self._finish(FunctionType(code, namespace, closure=closure), node, namespace)
-
-    def _decode_statement(self, node: Node) -> Any:
-        namespace, variables, early_globals = self.decode(node["of"])
-        namespace.update(early_globals)
-        return self._finish(self._run(node, namespace, variables), node, namespace)
+    def decode(self, node: Any) -> Any:
+        match node:
+            case {"kind": "namespace"}:
+                # A real module: dataclasses and type hints look annotations up in `sys.modules`.
+                module = sys.modules[node["module"]] = ModuleType(node["module"])
+                module.__package__ = node["package"]
+                return self._keep(node, vars(module))
+            case {"kind": "cell"}:
+                cell = self._keep(node, CellType())
+                if "value" in node:
+                    cell.cell_contents = self.decode(node["value"])
+                return cell
+            case {"kind": "function"}:
+                namespace, cells = self.decode(node["of"])
+                variables = self._definitions[node["definition"]]["variables"]
+                code = self._run(node, namespace, dict.fromkeys(variables)).__code__
+                code = code.replace(co_name=node["name"])
+                closure = tuple(cells[name] for name in code.co_freevars)
+                return self._finish(FunctionType(code, namespace, closure=closure), node, namespace)
+            case {"kind": "statement"}:
+                namespace, variables, early_globals = self.decode(node["of"])
+                namespace.update(early_globals)
+                return self._finish(self._run(node, namespace, variables), node, namespace)
+        return super().decode(node)
 
     def _run(self, node: Node, namespace: dict[str, Any], variables: dict[str, Any]) -> Any:
         definition = self._definitions[node["definition"]]
