@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from pathlib import Path
@@ -30,6 +31,12 @@ def state_root(state_dir: str | None, run_dir: str | None = None) -> Path:
 
 def cache_dir(state_dir: str | None) -> Path:
     """The folder for what the controller can send again: code, and pieces of weights."""
+    names = (POLICY_VARIABLE, STATE_DIR_VARIABLE, "HOME")
+    return _cache_dir(state_dir, working_directory.anchored(""), *map(os.environ.get, names))
+
+
+@functools.lru_cache(maxsize=16)  # Every task asks, and most never look inside.
+def _cache_dir(state_dir: str | None, *environment: str | None) -> Path:
     return state_root(state_dir) / "cache"
 
 

@@ -36,6 +36,7 @@ DTYPE_CODES = {
 }
 METADATA_KEY = "__metadata__"
 _EXTRAS = "flox_extras"
+_USUAL_DTYPES = frozenset(map(np.dtype, ["float32", "float64", "int64"]))
 
 # Arithmetic goes through a tensor in blocks that stay in the processor's cache.
 BLOCK_ELEMENTS = 1 << 17
@@ -216,6 +217,8 @@ def as_weights(value: object, names: Sequence[str] | None = None) -> Weights:
 def _as_tensor(name: object, tensor: object) -> Array:
     if not isinstance(name, str) or name == METADATA_KEY:
         raise WeightsError(f"{name!r} cannot be the name of a tensor")
+    if type(tensor) is np.ndarray and tensor.dtype in _USUAL_DTYPES and tensor.flags.c_contiguous:
+        return tensor
     try:
         array = np.asarray(tensor, order="C")
     except (TypeError, ValueError, RuntimeError) as error:
@@ -256,6 +259,8 @@ def with_extras(weights: Weights, extras: Weights | None) -> Weights:
 
 
 def split_extras(both: Weights) -> tuple[Weights, Weights]:
+    if _EXTRAS not in "".join(both):
+        return both, {}
     weights = {name: array for name, array in both.items() if not name.startswith(f"{_EXTRAS}/")}
     return weights, section(both, _EXTRAS)
 

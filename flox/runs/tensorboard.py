@@ -6,6 +6,7 @@ messages whose field numbers can never change. The tests read the file with Tens
 
 from __future__ import annotations
 
+import functools
 import itertools
 import struct
 import time
@@ -46,7 +47,7 @@ class EventFile:
 
 def _scalars(row: Row) -> bytes:
     values = [
-        _bytes(1, name.encode()) + _key(2, 5) + struct.pack("<f", value)
+        _scalar_heading(name) + struct.pack("<f", value)
         for name, value in row.items()
         if name != "round" and isinstance(value, int | float) and not abs(value) > _FLOAT32_MAX
     ]
@@ -55,6 +56,11 @@ def _scalars(row: Row) -> bytes:
     except (KeyError, TypeError, ValueError):  # A spreadsheet has saved it in its own way.
         finished = time.time()
     return _event(finished, row["round"], _summary(values))
+
+
+@functools.lru_cache(maxsize=256)
+def _scalar_heading(name: str) -> bytes:
+    return _bytes(1, name.encode()) + _key(2, 5)
 
 
 def _hparams(hparams: Mapping[str, object]) -> bytes:
