@@ -16,11 +16,11 @@ from flox.client.machine.hardware import gpu_is_lost, machine_facts
 from flox.client.operations.base import Operation, TaskInputs
 from flox.client.policy.loading import new_guard
 from flox.client.state.endpoint_state import EndpointState
-from flox.core.atomic import Bytes
 from flox.core.config import TaskConfig
 from flox.core.disclosure import withholding
 from flox.core.encoding import decode, encode
 from flox.core.errors import WeightsError
+from flox.core.files.atomic import Bytes
 from flox.core.messages import Reply, Request
 from flox.core.weights import Weights, split_extras
 from flox.transfer.code.modules.importing import using_modules

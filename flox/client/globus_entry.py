@@ -25,10 +25,10 @@ from flox.client.folders import cache_dir, plain_name
 from flox.client.guard import Guard
 from flox.client.policy.globus import refuse_if_policy_is_lost
 from flox.client.policy.loading import new_guard
-from flox.core.atomic import Bytes
 from flox.core.disclosure import withholding
 from flox.core.encoding import checksum, decode, length_of
 from flox.core.errors import ProtocolError
+from flox.core.files.atomic import Bytes
 from flox.core.version import PROTOCOL_VERSION, __version__
 from flox.transfer.code.package import Package
 from flox.transfer.pieces import PieceCache, cut

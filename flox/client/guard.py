@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 from flox.client.folders import POLICY_VARIABLE, cache_dir
 from flox.client.operations import operation_in
 from flox.client.operations.base import Operation, Output, TaskInputs
-from flox.core.atomic import Bytes
 from flox.core.clock import utc_now
 from flox.core.disclosure import is_withholding, withheld
+from flox.core.files.atomic import Bytes
 from flox.core.messages import MAX_ERROR_CHARACTERS, Reply, Request
 from flox.transfer.code.package import Package
 

@@ -9,8 +9,8 @@ from contextlib import ExitStack
 
 from flox.client.context import AbortFile, Flag, TaskContext
 from flox.client.guard import Guard
-from flox.core.atomic import Bytes
 from flox.core.encoding import encode
+from flox.core.files.atomic import Bytes
 from flox.core.messages import Reply, Request
 from flox.core.weights import Weights
 from flox.transfer.code.package import Package

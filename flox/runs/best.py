@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from flox.core.atomic import write_atomically
 from flox.core.encoding import encode, read_weights
 from flox.core.errors import SettingsError, WeightsError
+from flox.core.files.atomic import write_atomically
 from flox.core.weights import Weights
 from flox.runs.cells import Row
 from flox.runs.checkpoints import Checkpoint, CheckpointManager

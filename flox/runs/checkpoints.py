@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from flox.core.arguments import boolean, whole_number
-from flox.core.atomic import draft_of, remove_draft, sync_path, write_file
 from flox.core.encoding import checksum, encode
 from flox.core.errors import RunDirectoryError, WeightsError
+from flox.core.files.atomic import draft_of, remove_draft, sync_path, write_file
 from flox.core.secrets import without_secrets
 from flox.core.sources import MODEL
 from flox.core.weights import Structure, Weights, as_weights, size_in_bytes, structure_of

@@ -10,7 +10,9 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from flox.core.atomic import (
+from flox.core.encoding import encode, length_of
+from flox.core.errors import RunDirectoryError, warn
+from flox.core.files.atomic import (
     DRAFTS,
     copy_atomically,
     remove_draft,
@@ -18,8 +20,6 @@ from flox.core.atomic import (
     unshare,
     write_atomically,
 )
-from flox.core.encoding import encode, length_of
-from flox.core.errors import RunDirectoryError, warn
 from flox.core.sources import MODEL
 from flox.core.weights import Weights, as_weights
 from flox.runs.cells import Row

@@ -16,10 +16,10 @@ from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
-from flox.core.atomic import draft_of, sync_path, write_atomically
-from flox.core.bounded import open_regular
 from flox.core.clock import utc_now
 from flox.core.errors import RunDirectoryError, warn
+from flox.core.files.atomic import draft_of, sync_path, write_atomically
+from flox.core.files.bounded import open_regular
 from flox.core.state_versions import RESTARTED, STATE_FOLDER, endpoint_folder, new_fork_id
 from flox.runs.best import BEST_MODEL, BestModels
 from flox.runs.checkpoints import CheckpointManager, Checkpoints

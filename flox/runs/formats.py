@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from flox.core.bounded import check_json_size, read_json
 from flox.core.errors import RunDirectoryError
+from flox.core.files.bounded import check_json_size, read_json
 from flox.core.version import __version__
 
 RUN_FORMAT = 1

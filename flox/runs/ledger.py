@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from pathlib import Path
 
-from flox.core.atomic import write_atomically
+from flox.core.files.atomic import write_atomically
 from flox.runs.formats import LEDGER_FORMAT, DamagedError, read_versioned, versioned, writing_to
 
 LEDGER = "privacy.json"

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from flox.core.bounded import open_regular, parse_json
 from flox.core.errors import RunDirectoryError
+from flox.core.files.bounded import open_regular, parse_json
 from flox.runs.cells import MAX_CELL_CHARACTERS, TEXT_COLUMNS, Row, as_value, from_cell, to_cell
 
 #: The column for a row's values that have none of their own, as a JSON object.

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, pairwise
 from pathlib import Path
 
-from flox.core.atomic import write_atomically, write_file
 from flox.core.errors import warn
+from flox.core.files.atomic import write_atomically, write_file
 from flox.runs.cells import MAX_CELL_CHARACTERS, Row
 from flox.runs.lines import (
     OVERFLOW,

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from pathlib import Path
 
-from flox.core.atomic import write_file
+from flox.core.files.atomic import write_file
 from flox.runs.cells import Row, Value, as_value
 
 _FLOAT32_MAX = 3.4e38

@@ -9,9 +9,9 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import cached_property
 from typing import Any, TypeVar, cast
 
-from flox.core.atomic import Bytes
 from flox.core.encoding import checksum, encode, length_of
 from flox.core.errors import BackendError
+from flox.core.files.atomic import Bytes
 from flox.core.weights import Weights
 
 T = TypeVar("T")

@@ -11,9 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Literal
 
-from flox.core.atomic import Bytes
 from flox.core.encoding import decode, length_of
 from flox.core.errors import WeightsError
+from flox.core.files.atomic import Bytes
 from flox.core.weights import Weights
 from flox.transfer import huge_pages
 

@@ -9,9 +9,9 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from flox.core.atomic import Bytes, write_atomically
 from flox.core.encoding import checksum
 from flox.core.errors import BackendError
+from flox.core.files.atomic import Bytes, write_atomically
 from flox.transfer.leftovers import DAY, remove_stale_folders
 
 FORMAT_FOLDER = "v1"

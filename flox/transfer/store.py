@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any, BinaryIO
 
-from flox.core.atomic import Bytes
 from flox.core.errors import BackendError
+from flox.core.files.atomic import Bytes
 from flox.transfer.pieces import cut
 
 #: Starts the name of every file of ours. No other file in the store is ever touched.

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from io import BufferedIOBase
 from typing import IO, Any
 
-from flox.core.atomic import Bytes
 from flox.core.encoding import length_of
+from flox.core.files.atomic import Bytes
 
 #: Ends whatever a worker's interpreter printed while it started.
 GREETING = b"flox worker ready\n"

@@ -14,8 +14,8 @@ from io import BufferedIOBase
 from pathlib import Path
 from typing import IO, Any, cast
 
-from flox.core.atomic import Bytes
 from flox.core.errors import BackendError
+from flox.core.files.atomic import Bytes
 from flox.core.messages import Reply
 from flox.transfer.code.package import Package
 from flox.workers import claims

@@ -15,9 +15,9 @@ from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
-from flox.core.atomic import Bytes
 from flox.core.encoding import length_of
 from flox.core.errors import BackendError
+from flox.core.files.atomic import Bytes
 from flox.transfer.broadcast import Broadcast
 from flox.transfer.encoded import SHARED_MEMORY, EncodedWeights, write_weights
 from flox.workers.cleanup import CleanupProcess

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import flox
-from flox.core.atomic import write_file
+from flox.core.files.atomic import write_file
 from flox.strategies import FedAdam
 from flox.trainers import DeltaTrainer
 from tests.backends.contract_trainers import Remembering, Shift

@@ -3,7 +3,7 @@ import os
 import numpy as np
 import pytest
 
-from flox.core.atomic import write_file
+from flox.core.files.atomic import write_file
 
 
 @pytest.mark.parametrize("sizes", [[], [0, 1, 0], [3, 2**21, 5], [5, 5_000_001, 2**20, 2**20, 7]])

@@ -1,7 +1,7 @@
 import os
 import time
 
-from flox.core.atomic import draft_of, remove_abandoned_drafts
+from flox.core.files.atomic import draft_of, remove_abandoned_drafts
 from flox.trainers import DeltaTrainer
 from tests.rigs.processes import run_script
 
@@ -9,7 +9,7 @@ from tests.rigs.processes import run_script
 def test_only_drafts_whose_writer_is_gone_are_removed(tmp_path):
     script = """
         from pathlib import Path
-        from flox.core.atomic import draft_of
+        from flox.core.files.atomic import draft_of
         draft_of(Path("drafts/file")).touch()
         (draft_of(Path("drafts/folder")) / "inner").mkdir(parents=True)
     """

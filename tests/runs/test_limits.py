@@ -82,7 +82,7 @@ def test_scaffolds_state_for_65_000_long_names_loads(tmp_path):
     "part", [{"strategy_state": {"n" * 2000: np.zeros(1)}}, {"config": {"n": "n" * 2000}}]
 )
 def test_what_would_not_load_is_not_saved(tmp_path, monkeypatch, part):
-    monkeypatch.setattr("flox.core.bounded.MAX_JSON_BYTES", 1500)
+    monkeypatch.setattr("flox.core.files.bounded.MAX_JSON_BYTES", 1500)
     with pytest.raises(flox.FloxError, match=r"cannot be saved.*limit of 1,500 bytes"):
         CheckpointManager(tmp_path).save(Checkpoint(1, {"w": np.zeros(1)}, **part))
     assert not list(tmp_path.iterdir())

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from flox.backends.base import RUNNING, STARTING, Outcome, Task
 from flox.backends.local.batch_queue import QueuedTask
-from flox.core.atomic import Bytes
 from flox.core.errors import BackendError
+from flox.core.files.atomic import Bytes
 from flox.core.messages import Reply
 from flox.transfer.broadcast import Broadcast
 from flox.transfer.encoded import EncodedWeights

@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from flox.core.atomic import draft_of
+from flox.core.files.atomic import draft_of
 
 _KEY_FILE = "fingerprint-v1.key"
 _KEY_BYTES = 32

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from flox.client.data_files.digests import Digester, FileVersion, version_of
 from flox.client.data_files.listing import files_under, visible_entries
-from flox.core.atomic import write_atomically
-from flox.core.bounded import read_json
+from flox.core.files.atomic import write_atomically
+from flox.core.files.bounded import read_json
 
 FOLDER = "data_files"
 _FORMAT = 1

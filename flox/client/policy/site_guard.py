@@ -18,12 +18,12 @@ from flox.client.policy.files import FileWatch
 from flox.client.policy.modules import SiteModules
 from flox.client.policy.releases import release_for
 from flox.client.policy.rules import Policy
-from flox.core.atomic import Bytes
 from flox.core.clock import utc_now
 from flox.core.config import checked_built_in_keys
 from flox.core.disclosure import withheld
 from flox.core.encoding import checksum, length_of
 from flox.core.errors import PolicyError, ProtocolError
+from flox.core.files.atomic import Bytes
 from flox.core.messages import Reply, Request
 from flox.core.profiles import PROFILE_KEY
 from flox.core.references import resolving_with

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from flox.client.folders import plain_name, state_root
-from flox.core.atomic import DRAFTS, Bytes, remove_abandoned_drafts, write_atomically
+from flox.core.files.atomic import DRAFTS, Bytes, remove_abandoned_drafts, write_atomically
 from flox.core.messages import Request
 from flox.core.state_versions import (
     STATE_FOLDER,

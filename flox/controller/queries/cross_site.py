@@ -11,8 +11,8 @@ from flox.controller.queries.evaluation import score_at_endpoints
 from flox.controller.queries.stored_run import refuse_another_trainer, reopened
 from flox.controller.records.endpoint_scores import EndpointScores
 from flox.controller.setup.federation import Federation
-from flox.core.atomic import write_atomically
 from flox.core.errors import SettingsError, suggest, warn
+from flox.core.files.atomic import write_atomically
 from flox.core.weights import Weights
 from flox.display.cross_evaluation import CrossEvaluation
 from flox.runs.cells import Row, column_name

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from flox.client.folders import state_root
 from flox.controller.roster import Roster
-from flox.core.atomic import remove_abandoned_drafts
-from flox.core.bounded import MAX_JSON_BYTES
 from flox.core.config import Config
 from flox.core.errors import SettingsError
+from flox.core.files.atomic import remove_abandoned_drafts
+from flox.core.files.bounded import MAX_JSON_BYTES
 from flox.core.state_versions import STATE_FOLDER, Upkeep
 from flox.runs.checkpoints import Checkpoint
 from flox.runs.directory import RunDirectory, read_record

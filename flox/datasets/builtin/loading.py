@@ -15,9 +15,9 @@ from pathlib import Path
 
 import numpy as np
 
-from flox.core.atomic import draft_of, remove_abandoned_drafts
 from flox.core.config import Config
 from flox.core.errors import DataError, SettingsError
+from flox.core.files.atomic import draft_of, remove_abandoned_drafts
 from flox.core.seeds import derive_seed
 from flox.core.weights import Array
 from flox.datasets.builtin.catalog import REGRESSIONS, TABULAR, BuiltInSet, find_set

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from flox.core.atomic import write_atomically
+from flox.core.files.atomic import write_atomically
 from flox.display import palette
 from flox.display.cross_evaluation import CrossEvaluation
 from flox.display.curves import Curves, is_drawable

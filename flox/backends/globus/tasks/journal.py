@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from flox.backends.base import Task
-from flox.core.atomic import write_atomically
-from flox.core.bounded import read_json
+from flox.core.files.atomic import write_atomically
+from flox.core.files.bounded import read_json
 from flox.core.messages import Reply
 from flox.transfer.encoded import EncodedWeights
 from flox.workers.scratch import Scratch

@@ -20,8 +20,8 @@ from flox.backends.globus.tasks.monitor import CallMonitor
 from flox.backends.globus.tasks.upload import PieceUpload, stored, upload_to_store
 from flox.backends.task_log import log_task
 from flox.client.entry import failure
-from flox.core.atomic import Bytes
 from flox.core.errors import BackendError
+from flox.core.files.atomic import Bytes
 from flox.core.messages import Reply
 from flox.transfer.broadcast import Broadcast
 from flox.transfer.code.package import Package

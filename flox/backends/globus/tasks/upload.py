@@ -12,8 +12,8 @@ from flox.backends.globus.calls import Call, CallError, CallResult
 from flox.backends.globus.service.connection import Connection
 from flox.backends.globus.site import Site
 from flox.backends.globus.tasks.monitor import CallMonitor
-from flox.core.atomic import Bytes
 from flox.core.encoding import checksum
+from flox.core.files.atomic import Bytes
 from flox.core.messages import Request
 from flox.transfer.broadcast import Broadcast
 from flox.transfer.pieces import cut

@@ -15,8 +15,8 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, ClassVar, TypedDict
 
-from flox.core.atomic import write_atomically
 from flox.core.errors import CodeError
+from flox.core.files.atomic import write_atomically
 from flox.transfer.leftovers import DAY, remove_stale_folders
 
 #: Seconds for which the cache keeps a set of modules that no task has used.

@@ -1,0 +1,1 @@
+"""Writing files so that a crash leaves them whole, and reading ones that may be damaged."""
