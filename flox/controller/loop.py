@@ -50,6 +50,8 @@ class RoundLoop:
         self._watcher = watcher
         self._recorder = Recorder(directory, watcher, start.latest)
         self.failures = self._recorder.failures
+        # Once, since a trainer may build its whole model to tell.
+        self._buffers = set(federation.trainer.buffer_names())
         privacy = federation.aggregation.privacy
         self._budget = PrivacyBudget(privacy, directory.path, start.latest.round)
         self._exchange = federation.exchange(
@@ -73,7 +75,9 @@ class RoundLoop:
     def _run_round(self) -> None:
         plan, start = self._plan, time.perf_counter()
         self._watcher.round_started(self.latest.round + 1)
-        round = Round(self._federation, plan, self.latest, self._exchange, self._recorder)
+        round = Round(
+            self._federation, plan, self.latest, self._exchange, self._recorder, self._buffers
+        )
         is_last, tasks = round.number == plan.rounds, round.stats.tasks
         with self._recorder.keeping_rows_on_error(tasks):
             members = round.select(self._schedule.busy)  # select

@@ -39,6 +39,7 @@ class Round:
         before: Checkpoint,
         exchange: Exchange,
         recorder: Recorder,
+        buffers: Set[str],
     ) -> None:
         self.number = before.round + 1
         self.stats = RoundStats(self.number, federation.trainer)
@@ -51,7 +52,7 @@ class Round:
         check_discards_are_past(federation, before, self._config)
         self._before = before = without_discarded_state(federation, before, self._config)
         self._training = TrainingPlan(federation, before, self._config, plan.rounds)
-        self._step = federation.server_step(before)
+        self._step = federation.server_step(before, buffers)
         self._sent: Counter[Member] = Counter()
 
         self.schedule_state = dict(before.schedule_state)

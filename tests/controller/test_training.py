@@ -182,3 +182,10 @@ def test_a_callback_sees_each_round_and_can_stop_the_run(federate):
     assert [row["test_r"] for row in run.rounds] == [None, None, 3]
     with pytest.raises(ValueError, match="read-only"):
         events[0].weights["values"][0] = 9
+
+
+def test_the_trainer_is_asked_for_its_buffers_once_in_a_run(federate, monkeypatch):
+    asked = []
+    monkeypatch.setattr(flox.Trainer, "buffer_names", lambda self: asked.append(self) or set())
+    federate(flox.trainers.DeltaTrainer()).run(3)
+    assert len(asked) == 1

@@ -48,7 +48,8 @@ def check(federation: Federation, *, timeout: float, progress: bool) -> CheckRep
     members = list(federation.roster.members.values())
     plan = TrainingPlan(federation, before, before.config, total_rounds=1)
     probe = Probe(structure_of(before.weights), vars(plan.operation()))
-    extras = federation.server_step(before).extras(len(members))
+    step = federation.server_step(before, set(federation.trainer.buffer_names()))
+    extras = step.extras(len(members))
     attempts: dict[Member, list[Attempt]] = defaultdict(list)
     with (
         federation.roster.holding_backends(),

@@ -68,9 +68,9 @@ class Federation(Combination):
             **(limits | options),
         )
 
-    def server_step(self, before: Checkpoint) -> ServerStep:
+    def server_step(self, before: Checkpoint, buffers: Set[str]) -> ServerStep:
         """The arithmetic of the round after `before`."""
-        state, buffers = before.strategy_state, set(self.trainer.buffer_names())
+        state = before.strategy_state
         return ServerStep(self.strategy, before.round + 1, before.weights, state, buffers)
 
     def task_config(
