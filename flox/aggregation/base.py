@@ -117,6 +117,10 @@ class RoundContext:
     #: The built-in aggregators that have begun a fold.
     begun: list[object] = field(default_factory=list)
 
+    @property
+    def has_begun_private(self) -> bool:
+        return any(traits_of(aggregator).privacy for aggregator in self.begun)
+
     @contextmanager
     def entered(self) -> Iterator[None]:
         token = current_round.set(self)

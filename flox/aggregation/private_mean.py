@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
-from flox.aggregation.base import Fold, current_round, note_begun, traits_of
+from flox.aggregation.base import Fold, current_round, note_begun
 from flox.aggregation.unrounded import PreciseFold, Unrounded
 from flox.aggregation.weighted_mean import WeightedMean
 from flox.core.arguments import real_number
@@ -61,7 +61,7 @@ class PrivateMean:
                 "PrivateMean is used inside another aggregator, where the run would keep no "
                 "budget for it. Give that aggregator the attribute `wraps`, set to the PrivateMean"
             )
-        if any(traits_of(other).privacy for other in context.begun):
+        if context.has_begun_private:
             raise SettingsError("PrivateMean was begun twice in a round, which pays for only one")
         note_begun(self)
         trained = [name for name in model if name in context.trained]

@@ -113,8 +113,7 @@ class ServerStep:
         return weights, state
 
     def _check_noise_was_added(self) -> None:
-        context = self._context
-        if context.privacy and not any(traits_of(one).privacy for one in context.begun):
+        if self._context.privacy and not self._context.has_begun_private:
             raise SettingsError(
                 f"{type(self._strategy.aggregator).__name__} stands for a PrivateMean, but did not "
                 f"use it in round {self._number}, so epsilon would not hold"

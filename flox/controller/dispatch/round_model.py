@@ -13,12 +13,15 @@ class RoundModel:
     """
 
     def __init__(self, made_in: int, weights: Weights, extras: Weights | None = None) -> None:
-        self.made_in = made_in
         self.weights = weights
         self.extras = extras or {}
         self.broadcast = Broadcast(both := with_extras(weights, extras), made_in)
         #: The bytes that the list of the arrays adds to them.
         self.header_bytes = self.broadcast.size - size_in_bytes(both)
+
+    @property
+    def made_in(self) -> int:
+        return self.broadcast.made_in
 
     def close(self) -> None:
         self.broadcast.close()
