@@ -18,6 +18,7 @@ from flox.core.errors import FloxError
 from flox.core.trainer import Update
 from flox.core.weights import Weights
 from flox.datasets.mapped import WatchedFiles
+from flox.privacy.accounting import NoisySteps
 
 
 class Flag(Protocol):
@@ -97,6 +98,8 @@ class TaskContext:
         self.mapped_files = WatchedFiles()
         # A site's policy may refuse the loaded data.
         self.check_loaded: Callable[[Any], None] = lambda data: None
+        # DP-SGD announces its steps before it takes them, and a budget may refuse them.
+        self.plan_private_steps: Callable[[NoisySteps], None] = lambda steps: None
         # What training gave, for `on_model_send`, whose arguments carry only the weights.
         self.update: Update | None = None
 

@@ -9,6 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from flox.core.config import Config, TaskConfig
+from flox.core.dpsgd import DPSGD
 from flox.core.errors import SettingsError
 from flox.core.metrics.auc import auc
 from flox.core.metrics.confusion import is_count_of_a_class, precision_recall_f1
@@ -99,6 +100,10 @@ class Trainer(ABC):
 
     #: False if the model may have buffers that `buffer_names` does not give.
     knows_buffers: bool = True
+
+    #: The settings with which `fit` makes each row private, if it does. Its scores then stay at
+    #: the endpoint, and it must announce its steps to the task's `plan_private_steps`.
+    record_privacy: DPSGD | None = None
 
     def initial_weights(self, seed: int) -> Weights:
         """Return the model before any training. Needed unless the controller is given one.

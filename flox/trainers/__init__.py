@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from flox.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from flox.core.dpsgd import DPSGD as DPSGD
     from flox.trainers.delta import DeltaTrainer as DeltaTrainer
     from flox.trainers.flower import FlowerTrainer as FlowerTrainer
     from flox.trainers.keras import KerasTrainer as KerasTrainer
@@ -15,6 +16,7 @@ else:
     __getattr__, __dir__, __all__ = lazy_exports(
         __name__,
         {
+            "flox.core.dpsgd": ["DPSGD"],
             "flox.trainers.delta": ["DeltaTrainer"],
             "flox.trainers.flower": ["FlowerTrainer"],
             "flox.trainers.keras": ["KerasTrainer"],
