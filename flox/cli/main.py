@@ -148,11 +148,16 @@ def fork(folder: Path, new: Path, round: int | None) -> None:
 
 @commands.command()
 @click.argument("folder", metavar="DIR", type=_PATH)
-def report(folder: Path) -> None:
+@click.option(
+    "--shareable",
+    is_flag=True,
+    help="Write report-shareable.html instead, which has no host names, paths or error texts.",
+)
+def report(folder: Path, shareable: bool) -> None:
     """Write report.html for the run in DIR, which may still be going."""
     from flox.display.html.report import write_report
 
-    click.echo(write_report(folder.expanduser().absolute()))
+    click.echo(write_report(folder.expanduser().absolute(), shareable=shareable))
 
 
 @commands.command()

@@ -15,12 +15,14 @@ from flox.controller.setup.federation import Federation
 from flox.controller.start import close_run, open_run
 from flox.core.errors import FloxError, warn
 from flox.core.weights import copy_of
-from flox.display.live.tracker import RunTracker
+from flox.display.live.tracker import Ending, RunTracker
 from flox.display.live.views import notebook_shell
+from flox.display.participation import never_contributed, participation_in
 from flox.display.run import Run
 from flox.display.watcher import Watcher
 from flox.display.wording import counted, duration, near_path
 from flox.runs.directory import REPORT, RunDirectory
+from flox.runs.snapshot import Snapshot
 
 
 class Session:
@@ -38,9 +40,11 @@ class Session:
         start = open_run(federation, plan, directory, progress=progress, in_background=watched)
         at_start = None if start.finished else start.fingerprints
         self._close = partial(close_run, federation, at_start, directory, in_background=watched)
-        done, watched = start.latest.round, watched or progress
         self.path = directory.path
         self.in_notebook = progress and notebook_shell() is not None
+        # Outside a notebook, a background run has a view only if somebody watches it.
+        self._has_view = self.in_notebook or (progress and not watched)
+        done, watched = start.latest.round, watched or progress
         history = directory.rounds_until(done) if watched else []
         self.tracker = RunTracker(federation.roster.members, done, plan.rounds, history)
         # A notebook is saved and passed on, and a log is read from anywhere.
@@ -92,29 +96,44 @@ class Session:
         if not was_finished or not (self.path / REPORT).exists():
             refresh_report(self.path)
         if was_finished:
-            self.tracker.run_ended(
-                "finished", [f"Already finished: {self._place} holds {last} rounds."]
-            )
+            self._end("finished", f"Already finished: {self._place} holds {last} rounds.")
             return
         is_whole = last == self.tracker.total_rounds
         verb = "Finished" if is_whole else "Stopped after"
-        words = [f"{verb} round {last} in {elapsed}. Results: {self._place}"]
-        missed = filter(None, [loop.failures.summary()])
-        self.tracker.run_ended("finished" if is_whole else "stopped", [*words, *missed])
+        words = f"{verb} round {last} in {elapsed}. Results: {self._place}"
+        self._end("finished" if is_whole else "stopped", words, loop.failures.summary())
 
     def _end_badly(self, error: BaseException) -> None:
         last = self._loop.latest.round
-        if isinstance(error, Exception):
-            kind = "" if isinstance(error, FloxError) else f"{type(error).__name__}: "
-            self.tracker.run_ended("failed", [kind + str(error).partition("\n")[0]])
-        else:
-            words = [f"Stopped. {self._place} holds {counted(last, 'round')}; run again to go on."]
-            is_told = isinstance(error, Stopped) or self.in_notebook
-            self.tracker.run_ended("stopped", words if is_told else [])
         with suppress(Exception):  # The first error says more.
+            if isinstance(error, Exception):
+                kind = "" if isinstance(error, FloxError) else f"{type(error).__name__}: "
+                self._end("failed", kind + str(error).partition("\n")[0])
+            else:
+                words = (
+                    f"Stopped. {self._place} holds {counted(last, 'round')}; run again to go on."
+                )
+                self._end(
+                    "stopped", words if isinstance(error, Stopped) or self.in_notebook else ""
+                )
+        with suppress(Exception):
             self._close(last)
         with suppress(Exception):
             _write_report(self.path)
+
+    def _end(self, ending: Ending, *messages: str) -> None:
+        """End the view with these messages, and say which endpoints never contributed."""
+        absent = ""
+        try:
+            # The report names a damaged table, and is no reason to lose the model either.
+            with suppress(FloxError, KeyError, TypeError, ValueError):
+                if self._loop.latest.round:
+                    absent = never_contributed(participation_in(Snapshot(self.path, weights={})))
+        finally:
+            self.tracker.run_ended(ending, list(filter(None, [*messages, absent])))
+        # After a failure, only a notebook's view shows its messages.
+        if absent and not (self.in_notebook if ending == "failed" else self._has_view):
+            warn(absent)
 
 
 def refresh_report(folder: Path) -> None:

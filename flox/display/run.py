@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Literal
 
+from flox.core.arguments import boolean
 from flox.core.errors import MissingExtraError, SettingsError
 from flox.display.cross_evaluation import CrossEvaluation
 from flox.display.tables import as_text, rounds_excerpt, text_table
@@ -77,6 +79,17 @@ class Run(Snapshot):
         from flox.display.plots import figures
 
         return figures.cross_site(CrossEvaluation(rows, {}), metric)
+
+    def write_report(self, *, shareable: bool = False) -> Path:
+        """Write the report of what the run directory holds now, and return the file's path.
+
+        Args:
+            shareable: Whether to write report-shareable.html, which has no host names, paths or
+                error texts, in place of report.html.
+        """
+        from flox.display.html.report import write_report
+
+        return write_report(self.path, shareable=boolean("shareable", shareable))
 
     def __repr__(self) -> str:
         return f"<Run of {counted(len(self.rounds), 'round')} in {self.path}>"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -50,20 +50,29 @@ def read_lines(path: Path) -> Iterator[bytes]:
         raise RunDirectoryError(f"{path} cannot be read: {error.strerror}") from error
 
 
-def parse(lines: Iterable[bytes], path: Path | str = "a table") -> Iterator[Row]:
-    """Typed rows, each with every column, and with what its `OVERFLOW` holds."""
+def parse(
+    lines: Iterable[bytes], path: Path | str = "a table", *, only: Collection[str] | None = None
+) -> Iterator[Row]:
+    """Typed rows, each with every column or `only` some, and with what its `OVERFLOW` holds."""
     records = _records(lines, path)
     columns = _columns(records, path)
-    empty: Row = dict.fromkeys(columns)
+    wanted = [
+        (place, column, column in TEXT_COLUMNS)
+        for place, column in enumerate(columns)
+        if only is None or column in only or column == OVERFLOW
+    ]
+    empty: Row = dict.fromkeys(column for _, column, _ in wanted)
     missing = 0
     for cells in records:
         missing += max(0, len(columns) - len(cells)) - len(cells)
         if missing > _MOST_MISSING_CELLS:
             raise altered(path, "its rows are far shorter than its header")
         row = empty.copy()
-        for column, cell in zip(columns, cells, strict=False):
-            if cell:
-                row[column] = from_cell(cell, text_column=column in TEXT_COLUMNS)
+        for place, column, is_text in wanted:
+            if place >= len(cells):
+                break
+            if cells[place]:
+                row[column] = from_cell(cells[place], text_column=is_text)
         if further := row.pop(OVERFLOW, None):
             row |= {name: v for name, v in _unpacked(further).items() if row.get(name) is None}
         yield row

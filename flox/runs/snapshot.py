@@ -6,6 +6,7 @@ import io
 import os
 import re
 from collections import deque
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -65,6 +66,11 @@ class Snapshot:
         """The rows of tasks.csv. An empty cell is None."""
         return list(parse(io.BytesIO(self._tables[TASKS]), self.path / TASKS))
 
+    @property
+    def last_round(self) -> int:
+        """The number of the last round that is finished, or 0."""
+        return int(self.rounds[-1]["round"]) if self.rounds else 0
+
     def weights_at(self, round: int) -> Weights:
         """Load the global model as it was after a round.
 
@@ -89,6 +95,14 @@ class Snapshot:
         number = self._last_saved if round is None else whole_number("round", round, minimum=0)
         fork_run(self.path, Path(path).expanduser().absolute(), number)
         return self.open(path)
+
+    def task_columns(self, columns: Collection[str]) -> Iterator[Row]:
+        """Some columns of all tasks, which is quicker than `tasks` and takes no memory.
+
+        Args:
+            columns: Their names. A row lacks those that tasks.csv lacks.
+        """
+        return parse(io.BytesIO(self._tables[TASKS]), self.path / TASKS, only=columns)
 
     def recent_tasks(self) -> tuple[list[Row], bool]:
         """As many of the last tasks as can be read quickly, and whether that is all of them."""

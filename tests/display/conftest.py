@@ -4,6 +4,13 @@ import pytest
 
 import flox
 from tests.display.troubled import CONFIGS, Troubled
+from tests.rigs.browser import chromium
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture(scope="session")

@@ -1,9 +1,7 @@
-import json
 import math
 import re
 import shutil
 import time
-from datetime import datetime, timedelta
 
 import pytest
 
@@ -11,21 +9,10 @@ import flox
 from flox.controller import session
 from flox.display.html.report import write_report
 from flox.display.live.notebook import live_view
-from flox.runs.table import Table
 from flox.trainers import DeltaTrainer
+from tests.display.reports import enlarged, section
 from tests.display.troubled import ERROR, FORMULA, NAME, Troubled
-from tests.rigs.browser import chromium
 from tests.rigs.processes import flox_command, run_script
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-def section(page, title):
-    return page.locator("section", has=page.get_by_role("heading", name=title))
 
 
 @pytest.mark.parametrize(("theme", "width"), [("light", 1200), ("dark", 400)])
@@ -168,30 +155,6 @@ def test_a_report_that_cannot_be_written_does_not_fail_the_run(federate, tmp_pat
     monkeypatch.setattr(session, "_write_report", lambda folder: 1 / 0)
     with pytest.warns(flox.FloxWarning, match="report.html was not written"):
         assert len(federate(DeltaTrainer()).run(2).rounds) == 2
-
-
-def enlarged(folder, rounds, endpoints):
-    """Repeat the first round and task of the run in `folder`. Every hundredth task fails."""
-    run = flox.Run.open(folder)
-    names, start = [f"pi-{index}" for index in range(endpoints)], datetime(2030, 1, 1)
-
-    def at(seconds):
-        return (start + timedelta(seconds=seconds)).isoformat() + "+00:00"
-
-    rows, tasks = [], []
-    for n in range(1, rounds + 1):
-        times = {"finish_timestamp": at(n + 1), "round_seconds": 1}
-        rows.append(run.rounds[0] | times | {"round": n, "test_loss": 1 / n})
-        for index, name in enumerate(names):
-            times = {"submit_timestamp": at(n), "receive_timestamp": at(n + 0.5 + (index == 1) / 3)}
-            fault = {} if len(tasks) % 100 else {"status": "lost", "error": f"fault {len(tasks)}"}
-            tasks.append(run.tasks[0] | times | fault | {"round": n, "endpoint": name})
-    Table(folder / "rounds.csv").rewrite(rows)
-    Table(folder / "tasks.csv").rewrite(tasks)
-    record = json.loads((folder / "run.json").read_text())
-    record["settings"]["endpoints"] = {name: {"path_dir": name} for name in names}
-    (folder / "run.json").write_text(json.dumps(record))
-    return folder
 
 
 @pytest.mark.parametrize(("rounds", "endpoints"), [(10_000, 2), (2, 10_000)])

@@ -1,9 +1,9 @@
-"""The parts of the report that go by endpoint: times, hardware, failures and privacy rules."""
+"""The parts of the report that go by endpoint: times, hardware and failures."""
 
 from __future__ import annotations
 
 import statistics
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from flox.display import palette, wording
@@ -115,31 +115,3 @@ def failures(failed: Iterable[Row]) -> Iterator[Html]:
 
 def _some_names(names: Iterable[str]) -> str:
     return some_of([short_name(name, 60) for name in sorted(names, key=natural_order)], 4)
-
-
-def site_privacy(tasks: Sequence[Row]) -> Iterator[Html]:
-    """A table of the sites' privacy rules. Those with the same numbers and rounds share a row."""
-    rounds = defaultdict(list)
-    for task in tasks:
-        norm, multiplier = task.get("site_clip_norm"), task.get("site_noise_multiplier")
-        if task["status"] == "ok" and is_drawable(norm):
-            rule = norm, multiplier if is_drawable(multiplier) else 0
-            rounds[task["endpoint"], rule].append(task["round"])
-    alike = grouped(((min(ns), max(ns), *rule), name) for (name, rule), ns in rounds.items())
-    if not alike:
-        return
-    yield paragraph(
-        "These sites' own privacy rules changed their updates before they left, so the model is "
-        "not the one that plain training would give."
-    )
-    rows = [
-        [_some_names(names), f"{first}" if first == last else f"{first} to {last}", _rule(*rule)]
-        for (first, last, *rule), names in alike.items()
-    ]
-    yield table(["endpoints", "rounds", "each update"], rows[:MOST_ROWS])
-    yield from left_out(len(rows), "rule", "tasks.csv")
-
-
-def _rule(norm: float, multiplier: float) -> str:
-    noise = f"got noise of deviation {norm * multiplier:g} in each value" if multiplier else ""
-    return f"had its change clipped to a norm of at most {norm:g}, and {noise or 'got no noise'}"
