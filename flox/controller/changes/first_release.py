@@ -33,6 +33,8 @@ def compare(past: dict[str, Any], federation: Federation, settings: dict[str, An
     old, new = past["settings"], dict(flattened(settings | without_secrets(described)))
     if "strategy.nesterov" in new:  # That release had only plain momentum.
         old = {"strategy.nesterov": False} | old
+    if "trainer.privacy.type" in new and federation.trainer.record_privacy:  # And no DP-SGD.
+        old = {"trainer.privacy": None} | old
     in_both = _with_parents(old) & _with_parents(new)
     is_same_python = past["versions"]["python"] == platform.python_version()
     for name, values in differences(old, new).items():
@@ -82,6 +84,9 @@ def _fingerprint(value: object) -> str | None:
         theirs = [kind for kind in type(value).__mro__ if not kind.__module__.startswith("flox.")]
         members = [member for kind in theirs for member in vars(kind).items()]
         members += getattr(value, "__dict__", {}).items()
+        if any(kind.__name__ == "TorchTrainer" for kind in type(value).__mro__):
+            # That release's TorchTrainer did not set this attribute.
+            members = [(n, m) for n, m in members if n != "privacy" or m is not None]
         functions = [member for _, member in members if isinstance(member, FunctionType)]
         constants = [(n, m) for n, m in members if not n.endswith("__") and _is_constant(m)]
     seen: set[FunctionType] = set()

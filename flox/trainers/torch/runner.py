@@ -37,11 +37,11 @@ class BatchRunner:
     def __init__(
         self, trainer: Any, model: torch.nn.Module, device: torch.device, overridden: set[str]
     ) -> None:
-        self._trainer, self.model, self.device = trainer, model, device
-        self._scorer = BatchScorer(trainer.loss_fn, device)
+        self.trainer, self.model, self.device = trainer, model, device
+        self.scorer = BatchScorer(trainer.loss_fn, device)
         self._integers = IntegerInputs(model)
         self.has_custom_step = "training_step" in overridden
-        self._may_have_own_loss = self._scorer.is_default and (
+        self.may_have_own_loss = self.scorer.is_default and (
             "forward" in overridden or takes_labels(model)
         )
         loss_name = "training_step" if self.has_custom_step else "the model's loss"
@@ -82,7 +82,7 @@ class BatchRunner:
         score.rows = rows
         if not needs_model:
             arguments = score.outputs, score.targets
-            score.replay = LossReplay(self._scorer.score, arguments, max(rows, 8))
+            score.replay = LossReplay(self.scorer.score, arguments, max(rows, 8))
         # In training, running the model again changes it.
         elif not training and self._can_replay and self._can_evaluate_step:
             score.replay = LossReplay(self._rescore, (batch, split_batch(batch)[1]), rows)
@@ -97,19 +97,19 @@ class BatchRunner:
 
     def _score_forward(self, batch: Any, rows: int) -> tuple[BatchScore, bool]:
         """The score through `forward`, and whether its loss is one that the model computed."""
-        if self._may_have_own_loss:
-            (outputs, targets), tracer = self._call_matched(self._trainer.forward, batch)
+        if self.may_have_own_loss:
+            (outputs, targets), tracer = self._call_matched(self.trainer.forward, batch)
         else:
-            (outputs, targets), tracer = self._trainer.forward(self.model, batch), None
-        is_models_own = self._scorer.own_loss_in(outputs) is not None
-        return self._scorer.score(outputs, targets, rows, tracer), is_models_own
+            (outputs, targets), tracer = self.trainer.forward(self.model, batch), None
+        is_models_own = self.scorer.own_loss_in(outputs) is not None
+        return self.scorer.score(outputs, targets, rows, tracer), is_models_own
 
     def _score_step(
         self, batch: Any, rows: int, outputs: Any = None, targets: Any = None
     ) -> BatchScore:
         with torch.enable_grad():  # A step may take gradients itself, as for a physical law.
-            loss, tracer = self._call_matched(self._trainer.training_step, batch)
-        return self._scorer.of_loss(loss, "training_step", tracer, outputs, targets, rows)
+            loss, tracer = self._call_matched(self.trainer.training_step, batch)
+        return self.scorer.of_loss(loss, "training_step", tracer, outputs, targets, rows)
 
     def _evaluate_with_step(self, batch: Any, rows: int) -> BatchScore:
         """Score a batch with the loss of a custom `training_step`, and all else from `forward`."""
@@ -124,8 +124,8 @@ class BatchRunner:
                     raise
                 self._can_evaluate_step = False
         if score is None:
-            if not self._scorer.is_default:
-                return self._scorer.score(outputs, targets, rows)
+            if not self.scorer.is_default:
+                return self.scorer.score(outputs, targets, rows)
             score = BatchScore(torch.zeros(()), 0.0, 0, outputs=outputs, targets=targets)
             in_step = []
         # A step that augments or mixes the rows does not show what the model predicts for them.
@@ -135,17 +135,17 @@ class BatchRunner:
                 score.predictions = plain
         if score.predictions is None and outputs is not None:
             with suppress(Exception):  # Only `loss_fn` may say what the classes are.
-                score.predictions = self._scorer.score(outputs, targets, rows).predictions
+                score.predictions = self.scorer.score(outputs, targets, rows).predictions
         return score
 
     def _outputs(self, batch: Any) -> tuple[Any, Any]:
         """The outputs and targets of `forward`. None for outputs that only the step can compute."""
         try:
-            outputs, targets = self._trainer.forward(self.model, batch)
+            outputs, targets = self.trainer.forward(self.model, batch)
         except (FloxError, torch.cuda.OutOfMemoryError):
             raise
         except (RuntimeError, TypeError, ValueError):
-            if self._trainer.metrics_fn or self._trainer.counts_fn:
+            if self.trainer.metrics_fn or self.trainer.counts_fn:
                 raise
             return None, split_batch(batch)[1]
         return logits_in(outputs, rows_in(batch)), targets

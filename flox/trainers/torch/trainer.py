@@ -17,6 +17,7 @@ from flox.client.context import current_task
 from flox.core.arguments import boolean
 from flox.core.config import Config, watched
 from flox.core.disclosure import library_message
+from flox.core.dpsgd import DPSGD
 from flox.core.errors import DataError, FloxError, SettingsError, WeightsError
 from flox.core.references import CallableOrName, resolved
 from flox.core.sources import MODEL, WeightsSource, weights_in
@@ -26,6 +27,9 @@ from flox.trainers.settings import TrainingSettings
 from flox.trainers.torch import devices
 from flox.trainers.torch.data.batch import call_model, describe_batch, rows_in
 from flox.trainers.torch.data.sources import BatchSource, batch_source
+from flox.trainers.torch.dpsgd.row_loss import default_row_step
+from flox.trainers.torch.dpsgd.settings import checked_privacy
+from flox.trainers.torch.dpsgd.training import PrivateTraining
 from flox.trainers.torch.global_state import (
     enabling_grad,
     limited_threads,
@@ -60,6 +64,7 @@ class TorchTrainer(Trainer):
         counts_fn: `counts_fn(outputs, targets)` gives a dict of totals, for `summarize`.
         private: The tensors that stay at each endpoint, by name, pattern, module or module class.
         share_frozen: If False, parameters that need no gradient are neither sent nor saved.
+        privacy: A `DPSGD`, or a dict of its arguments, to train with privacy for each row.
 
     Config keys:
         epochs: Passes over the data in each task. Default: 1.
@@ -84,6 +89,7 @@ class TorchTrainer(Trainer):
         counts_fn: CallableOrName | None = None,
         private: Sequence[str | type] = (),
         share_frozen: bool = True,
+        privacy: DPSGD | Mapping[str, float] | None = None,
     ) -> None:
         if isinstance(model_fn, torch.nn.Module):
             raise SettingsError(
@@ -107,6 +113,14 @@ class TorchTrainer(Trainer):
         self.counts_fn = None if counts_fn is None else resolved("counts_fn", counts_fn)
         self.private = list(rules)
         self.share_frozen = boolean("share_frozen", share_frozen)
+        self.privacy = checked_privacy(privacy)
+        self._refuse_own_fit()
+
+    @property
+    def record_privacy(self) -> DPSGD | None:  # type: ignore[override]
+        """The settings of DP-SGD if `fit` runs it, and otherwise None."""
+        is_dpsgd = isinstance(self.privacy, DPSGD) and not overrides(self, TorchTrainer, "fit")
+        return self.privacy if is_dpsgd else None
 
     def forward(self, model: torch.nn.Module, batch: Any) -> tuple[Any, Any]:
         """Return a batch's `(outputs, targets)`, for the loss and the metrics.
@@ -124,6 +138,8 @@ class TorchTrainer(Trainer):
             model: The task's model. The trainer calls `backward` and steps the optimizer.
             batch: A batch of the data, already on the model's device.
         """
+        if row_step := default_row_step.get():
+            return row_step(model, batch)
         scorer = BatchScorer(self.loss_fn, next(model.parameters()).device)
         return scorer.score(*self.forward(model, batch), rows_in(batch)).loss
 
@@ -195,6 +211,10 @@ class TorchTrainer(Trainer):
         config = watched(config)
         with self._task(weights, data, config) as (federated, source, runner):
             start_training(federated.model)
+            if private := self._private_training(runner, data, config):
+                update = private.run(federated, weights)
+                federated.save_private()
+                return update
             unsaved = UnsavedState(federated.model)
             optimizer = apply_config(self.make_optimizer(federated.model), config)
             totals = TrainingTotals(self.metrics_fn)
@@ -223,7 +243,8 @@ class TorchTrainer(Trainer):
             federated.check_fit(weights)
             if training:
                 start_training(federated.model)
-                apply_config(self.make_optimizer(federated.model), config)
+                if not self._private_training(runner, data, config):
+                    apply_config(self.make_optimizer(federated.model), config)
             else:
                 self._prepare_step(runner)
             model = federated.model if training else federated.model.eval()
@@ -259,6 +280,22 @@ class TorchTrainer(Trainer):
             source = batch_source(data, model, config)
             with seeded(seed, device), repeatable_cudnn(), devices.checking_indices(model):
                 yield federated, source, BatchRunner(self, model, device, self._overridden())
+
+    def _private_training(
+        self, runner: BatchRunner, data: Any, config: Config
+    ) -> PrivateTraining | None:
+        self._refuse_own_fit()
+        if (privacy := self.record_privacy) is None:
+            return None
+        optimizer = apply_config(self.make_optimizer(runner.model), config)
+        return PrivateTraining(privacy, runner, optimizer, data, config)
+
+    def _refuse_own_fit(self) -> None:
+        if isinstance(self.privacy, DPSGD) and overrides(self, TorchTrainer, "fit"):
+            raise SettingsError(
+                f"{type(self).__name__} overrides fit, so flox cannot tell that it runs DPSGD. "
+                "Override forward, training_step or make_optimizer instead"
+            )
 
     def _prepare_step(self, runner: BatchRunner) -> None:
         """Call `make_optimizer` before an evaluation, as a custom step may use what it sets up."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -76,14 +76,19 @@ class _IndexedBatches(ABC):
 
 
 class DatasetBatches(_IndexedBatches):
-    def __init__(self, dataset: Any, settings: TrainingSettings) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        settings: TrainingSettings,
+        collate: Callable[[Any], Any] = default_collate,
+    ) -> None:
         super().__init__(len(dataset), settings)
-        self._dataset = dataset
+        self._dataset, self._collate = dataset, collate
 
     def take(self, rows: Array) -> Any:
         if take_many := getattr(self._dataset, "__getitems__", None):
-            return default_collate(take_many(rows.tolist()))
-        return default_collate([self._dataset[row] for row in rows.tolist()])
+            return self._collate(take_many(rows.tolist()))
+        return self._collate([self._dataset[row] for row in rows.tolist()])
 
 
 class ArrayBatches(_IndexedBatches):

@@ -74,18 +74,20 @@ class BatchScorer:
         self.is_default = loss_fn is None
         self._matcher = TargetMatcher("loss_fn")
         loss = functional.cross_entropy if loss_fn is None else _loss_on_device(loss_fn, device)
-        self._loss_fn = loss
+        self.loss_fn = loss
         if isinstance(loss, torch.nn.Module):
-            self._kind = _CLASS_LOSSES.get(type(loss).forward)
+            self.class_loss = _CLASS_LOSSES.get(type(loss).forward)
             self._options = {n: getattr(loss, n, None) for n in ("weight", "reduction")}
             ignored = getattr(loss, "ignore_index", None)
         else:
             function, self._options = loss, {}
             if isinstance(loss, partial) and not loss.args:
                 function, self._options = loss.func, loss.keywords
-            self._kind = next((kind for kind in _CLASS_LOSSES.values() if kind is function), None)
+            self.class_loss = next(
+                (kind for kind in _CLASS_LOSSES.values() if kind is function), None
+            )
             ignored = self._options.get("ignore_index")
-        self._ignored = ignored if isinstance(ignored, int) else IGNORED
+        self.ignored = ignored if isinstance(ignored, int) else IGNORED
 
     def score(
         self, outputs: Any, targets: Any, rows: int, tracer: LossTracer | None = None
@@ -95,10 +97,10 @@ class BatchScorer:
             tracer = tracer or LossTracer()
             return self.of_loss(own_loss, "the model", tracer, logits_in(outputs), targets, rows)
         logits = logits_in(outputs, rows)
-        if self._kind:
+        if self.class_loss:
             _require_tensors(logits, targets)
             return self._score_classes(logits, targets, rows)
-        loss, tracer = self._matcher.call(self._loss_fn, logits, targets)
+        loss, tracer = self._matcher.call(self.loss_fn, logits, targets)
         lacks_gradient = isinstance(logits, torch.Tensor) and not logits.requires_grad
         if lacks_gradient and any(call.has_suspect_labels() for call in tracer.calls):
             with torch.enable_grad():  # For `LossCall.check_counted_labels`.
@@ -124,7 +126,7 @@ class BatchScorer:
         for call in (calls := tracer.calls):
             call.check_counted_labels(score.loss)
         by_class = next((call for call in calls if call.is_for_classes), None)
-        score.ignored = by_class.ignored if by_class else self._ignored
+        score.ignored = by_class.ignored if by_class else self.ignored
         score.predictions = predictions_of(calls, logits, targets, score.ignored)
 
         if whole := next((c for c in calls if c.result is loss and c.reduction != "none"), None):
@@ -144,14 +146,14 @@ class BatchScorer:
         return score
 
     def _score_classes(self, logits: torch.Tensor, targets: torch.Tensor, rows: int) -> BatchScore:
-        classes = checked_classes(logits, targets, self._ignored)
-        are_hard = classes.probabilities is None or self._kind is functional.nll_loss
+        classes = checked_classes(logits, targets, self.ignored)
+        are_hard = classes.probabilities is None or self.class_loss is functional.nll_loss
         wanted: torch.Tensor = classes.labels if are_hard else classes.probabilities
         scores = classes.scores.detach()
-        counted = ClassScores(scores, classes.labels).where(classes.labels != self._ignored)
+        counted = ClassScores(scores, classes.labels).where(classes.labels != self.ignored)
         weights = self._options.get("weight") if are_hard else None
         weight = len(counted.labels) if weights is None else float(weights[counted.labels].sum())
-        loss = self._loss_fn(classes.scores, wanted)
+        loss = self.loss_fn(classes.scores, wanted)
         loss, losses = _mean_and_rows(loss.sum() / weight if loss.ndim else loss, rows)
         if self._options.get("reduction") == "sum" and weight:
             losses = loss.item() / weight
@@ -160,7 +162,7 @@ class BatchScorer:
             logs = scores.log_softmax(1)
             each = logs.gather(1, wanted[:, None]) if are_hard else (logs * wanted).nansum(1)
             losses = as_array(-each.reshape(-1))
-        return BatchScore(loss, losses, weight, None, logits, targets, counted, self._ignored)
+        return BatchScore(loss, losses, weight, None, logits, targets, counted, self.ignored)
 
 
 def logits_in(outputs: Any, rows: int = 0) -> Any:

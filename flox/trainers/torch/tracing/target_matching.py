@@ -36,10 +36,7 @@ class TargetMatcher:
 
     def call(self, function: Callable[[Any, Any], Any], first: Any, targets: Any) -> TracedResult:
         """Call `function(first, targets)`. `first` is the outputs, or else the model's batch."""
-        layouts = _layouts(targets, first if self._model is None else None)
-        shapes = [layout[0] for layout in layouts if layout] + [t.shape for t in tensors_in(first)]
-        unit_axes = tuple(tuple(size == 1 for size in shape) for shape in shapes)
-        kind = getattr(targets, "dtype", None), len(layouts), unit_axes
+        layouts, kind = self._layouts_and_kind(first, targets)
         if chosen := self._chosen.get(kind):
             index, aligning = chosen
             matched = _in_layout(targets, layouts[index])
@@ -71,6 +68,20 @@ class TargetMatcher:
         if found:
             return found
         raise self._explained(failures[given])
+
+    def call_as_before(self, function: Callable[[Any, Any], Any], first: Any, targets: Any) -> Any:
+        """Like `call`, but it learns nothing from this batch, and traces only where it must."""
+        layouts, kind = self._layouts_and_kind(first, targets)
+        index, must_trace = self._chosen.get(kind, (0, True))
+        if must_trace:
+            return TargetMatcher(self._name, self._model).call(function, first, targets)[0]
+        return function(first, _in_layout(targets, layouts[index]))
+
+    def _layouts_and_kind(self, first: Any, targets: Any) -> tuple[list[_Layout], Hashable]:
+        layouts = _layouts(targets, first if self._model is None else None)
+        shapes = [layout[0] for layout in layouts if layout] + [t.shape for t in tensors_in(first)]
+        unit_axes = tuple(tuple(size == 1 for size in shape) for shape in shapes)
+        return layouts, (getattr(targets, "dtype", None), len(layouts), unit_axes)
 
     def _traced(
         self, function: Callable[[Any, Any], Any], first: Any, targets: Any, aligning: bool

@@ -33,9 +33,9 @@ def train(
 ) -> tuple[int, Any]:
     """Train on every batch of `source`. Return the number of steps, and the last batch."""
     task, trained, batch = task_or_idle(), federated.trained_parameters(), None
-    _check_parameters(optimizer, federated.model)
+    check_parameters(optimizer, federated.model)
     corrector = GradientCorrector(task.correction, trained) if task.correction else None
-    stepper = _OptimizerSteps(optimizer, corrector)
+    stepper = OptimizerSteps(optimizer, corrector)
     for batch in source.training():
         stepper.zero_grad()
         score = runner.train_on(batch)
@@ -52,7 +52,7 @@ def train(
     return stepper.steps, batch
 
 
-def _check_parameters(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> None:
+def check_parameters(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> None:
     own = set(model.parameters())
     for parameter in (each for group in optimizer.param_groups for each in group["params"]):
         is_trained = isinstance(parameter, torch.nn.Parameter) and parameter.requires_grad
@@ -64,7 +64,13 @@ def _check_parameters(optimizer: torch.optim.Optimizer, model: torch.nn.Module) 
             )
 
 
-class _OptimizerSteps:
+def needs_closure(optimizer: torch.optim.Optimizer) -> bool:
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    is_required = closure is not None and closure.default is closure.empty
+    return is_required or isinstance(optimizer, torch.optim.LBFGS)
+
+
+class OptimizerSteps:
     """Takes one task's optimizer steps, with a closure and a correction where they are needed."""
 
     def __init__(
@@ -73,9 +79,7 @@ class _OptimizerSteps:
         self.steps = 0
         self._optimizer = optimizer
         self._corrector = corrector
-        closure = inspect.signature(optimizer.step).parameters.get("closure")
-        is_required = closure is not None and closure.default is closure.empty
-        self._needs_closure = is_required or isinstance(optimizer, torch.optim.LBFGS)
+        self._needs_closure = needs_closure(optimizer)
         self._has_had_a_rate = False
         self._set_mode("train")
 
@@ -83,14 +87,15 @@ class _OptimizerSteps:
         """Clear the gradients through the optimizer, which keeps them if it accumulates them."""
         self._optimizer.zero_grad()
 
-    def step(self, loss: torch.Tensor, score_again: Callable[[], BatchScore]) -> None:
-        """Take a step from a batch's `loss`."""
+    def step(self, loss: torch.Tensor, score_again: Callable[[], BatchScore] | None = None) -> None:
+        """Take a step from a batch's `loss`. Only a closure calls `score_again`."""
         self._has_had_a_rate |= any(g.get("lr", 1) != 0 for g in self._optimizer.param_groups)
         first_loss = [self._backward(loss, first=True)]
 
         def closure() -> torch.Tensor:
             if first_loss:
                 return first_loss.pop()
+            assert score_again is not None
             self.zero_grad()
             with torch.enable_grad():
                 return self._backward(score_again().loss, first=False)

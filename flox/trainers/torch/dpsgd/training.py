@@ -1,0 +1,139 @@
+"""A task's DP-SGD, from the checks before it to its `Update`."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+import torch
+
+from flox.client.context import task_or_idle
+from flox.core.config import Config
+from flox.core.disclosure import library_message
+from flox.core.dpsgd import DPSGD
+from flox.core.errors import DataError, FloxError
+from flox.core.trainer import Update
+from flox.core.weights import Weights
+from flox.privacy.accounting import NoisySteps
+from flox.trainers.torch.data.batch import describe_batch, on_device
+from flox.trainers.torch.dpsgd import refusals
+from flox.trainers.torch.dpsgd.gradients import RowGradients
+from flox.trainers.torch.dpsgd.noisy_sum import NoisySum
+from flox.trainers.torch.dpsgd.randomness import poisson_sample, secretly_seeded
+from flox.trainers.torch.dpsgd.row_loss import RowLoss
+from flox.trainers.torch.dpsgd.rows import IndexedRows
+from flox.trainers.torch.model.weights import FederatedModel
+from flox.trainers.torch.runner import BatchRunner
+from flox.trainers.torch.tensors import as_real
+from flox.trainers.torch.training.correction import GradientCorrector
+from flox.trainers.torch.training.loop import OptimizerSteps, check_parameters
+
+_log = logging.getLogger(__name__)
+
+
+class PrivateTraining:
+    """DP-SGD on one endpoint's data. Making it raises for all that DP-SGD cannot make private.
+
+    Those checks use made-up rows, so that no value in the data decides whether a task fails.
+    """
+
+    def __init__(
+        self,
+        privacy: DPSGD,
+        runner: BatchRunner,
+        optimizer: torch.optim.Optimizer,
+        data: Any,
+        config: Config,
+    ) -> None:
+        self._privacy, self._optimizer = privacy, optimizer
+        self._model, self._device = model, device = runner.model, runner.device
+        check_parameters(optimizer, model)
+        refusals.refuse_optimizer(optimizer)
+        refusals.refuse_batch_norm(model)
+        self._rows = IndexedRows(data, model, config)
+        tensors = refusals.UnchangedTensors(model, with_trained=True)
+        made_up = _usable(runner, [on_device(row, device) for row in self._rows.made_up()])
+        loss = RowLoss(runner, made_up[0])
+        tensors.check()
+        refusals.refuse_memory(loss, made_up, device)
+        self._gradients = RowGradients(loss, self._rows, made_up, device)
+        model.zero_grad()
+        self._drawn = self._used = 0
+        self._scores = torch.zeros(3, dtype=torch.float64, device="cpu")
+
+    def run(self, federated: FederatedModel, start: Weights) -> Update:
+        task, rows, trained = task_or_idle(), self._rows, federated.trained_parameters()
+        corrector = GradientCorrector(task.correction, trained) if task.correction else None
+        stepper = OptimizerSteps(self._optimizer, corrector)
+        untrained = refusals.UnchangedTensors(self._model, with_trained=False)
+        noise = self._privacy.noise_multiplier
+        task.plan_private_steps(NoisySteps(noise, rows.steps, rows.sample_rate))
+        with secretly_seeded(self._device):
+            for _ in range(rows.steps):
+                stepper.zero_grad()
+                gradients = self._noisy_gradients()
+                if task.aborted:  # The sum may lack a part of its sample.
+                    break
+                # A loss with just these gradients, so that the step is that of any training.
+                pairs = zip(self._gradients.parameters, gradients, strict=True)
+                stepper.step(sum((as_real(p) * gradient).sum().cpu() for p, gradient in pairs))
+        untrained.check()
+        if corrector:
+            corrector.report_gradient_sums()
+        if not task.aborted:
+            stepper.finish(trained, start)
+            self._log_unused_rows()
+        return Update(federated.weights(), rows.count, self._metrics(), steps=stepper.steps)
+
+    def _noisy_gradients(self) -> list[torch.Tensor]:
+        parameters, rows = self._gradients.parameters, self._rows
+        total, sample = (
+            NoisySum(parameters, self._privacy),
+            poisson_sample(rows.count, rows.sample_rate),
+        )
+        # Should the user's code call `backward` itself, the optimizer must not see the result.
+        accumulated = [parameter.grad for parameter in parameters]
+        self._model.zero_grad()
+        for batch in self._gradients.of(sample):
+            scores = total.add(batch)
+            self._used += len(scores)
+            self._scores += scores.sum(0)
+        self._drawn += len(sample)
+        for parameter, gradient in zip(parameters, accumulated, strict=True):
+            parameter.grad = gradient
+        return total.mean(rows.expected_batch_size)
+
+    def _metrics(self) -> dict[str, float]:
+        """Exact scores of the rows that were drawn, which only a site's policy can let out."""
+        loss, right, labelled = self._scores.tolist()
+        metrics = {"loss": loss / self._used} if self._used else {}
+        return metrics | ({"accuracy": right / labelled} if labelled else {})
+
+    def _log_unused_rows(self) -> None:
+        if self._used < self._drawn:
+            _log.warning(
+                "DP-SGD left out %d of the %d rows that it drew: they have a label or an index out "
+                "of range, raise an error, or give a loss or a gradient that is not finite",
+                self._drawn - self._used,
+                self._drawn,
+            )
+
+
+def _usable(runner: BatchRunner, made_up: list[Any]) -> list[Any]:
+    """The made-up rows that the model and the loss take. If there is none, raise the cause."""
+    usable, failures = [], []
+    for row in made_up:
+        try:
+            runner.train_on(row)
+        except Exception as error:
+            failures.append(error)
+        else:
+            usable.append(row)
+    if usable:
+        return usable
+    if isinstance(failures[-1], FloxError | torch.cuda.OutOfMemoryError):
+        raise failures[-1]
+    raise DataError(
+        "DPSGD gives the model one row at a time, and it fails on made-up rows of "
+        f"{describe_batch(made_up[0])}, which hold zeros and ones: {library_message(failures[-1])}"
+    ) from failures[-1]
