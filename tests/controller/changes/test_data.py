@@ -387,4 +387,4 @@ def test_a_site_with_a_policy_names_no_file_and_with_privacy_sends_nothing(
     assert bool(run.tasks[0].get("data_fingerprint")) == (not privacy)
     assert not any(b"x_train" in f.read_bytes() for f in run.path.rglob("*") if f.is_file())
     page = (run.path / "report.html").read_text()
-    assert ("clipped to a norm of at most 1, and got no noise" in page) == bool(privacy)
+    assert ("clipped to a norm of at most 1, and gets no noise" in page) == bool(privacy)
