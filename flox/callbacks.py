@@ -9,9 +9,12 @@ from flox.controller.event import ProfilingCallback, ResumableCallback, RoundEve
 from flox.controller.records.best_round import BestRound, ScoresByEndpoint
 from flox.core.arguments import real_number, whole_number
 from flox.core.errors import SettingsError, suggest, warn
+from flox.display.curves import source_of
+from flox.display.withheld import ADVICE, who_withholds, withholding
 from flox.runs.best import BestModels
 from flox.runs.cells import Row
-from flox.runs.directory import ROUNDS, TASKS
+from flox.runs.directory import ROUNDS, TASKS, read_record
+from flox.runs.lines import parse, read_lines
 from flox.runs.table import Table, numbered_rows
 
 __all__ = ["EarlyStopping", "KeepBest", "Profiler"]
@@ -119,11 +122,24 @@ class Profiler(ProfilingCallback):
 
 def _follow(best: BestRound, event: RoundEvent) -> None:
     best.see(event.row, best.endpoint_scores(event.tasks))
-    if best.row is None and best.metric not in event.row and event.is_scored:
-        raise SettingsError(
-            f"a callback watches {best.metric!r}, which rounds.csv does not have. "
-            f"{suggest(best.metric, event.row)}"
-        )
+    if best.row is not None or best.metric in event.row or not event.is_scored:
+        return
+    source, hint = source_of(best.metric), suggest(best.metric, event.row)
+    if f"{source}_withheld" in event.row:
+        if source == "train" and _others_may_report(event.path):
+            return
+        cause = who_withholds(withholding(event.tasks))
+        hint = f"Unless it is misspelt, that is because {cause}. {ADVICE}"
+    raise SettingsError(
+        f"a callback watches {best.metric!r}, which rounds.csv does not have. {hint}"
+    )
+
+
+def _others_may_report(run: Path) -> bool:
+    """Whether some endpoint has yet to be asked to train, as under a selector."""
+    tasks = parse(read_lines(run / TASKS), run / TASKS, only=("endpoint", "kind"))
+    asked = {task["endpoint"] for task in tasks if task["kind"] == "train"}
+    return not asked.issuperset(read_record(run)["settings"]["endpoints"])
 
 
 def _recorded_scores(best: BestRound, run: Path) -> dict[int, ScoresByEndpoint]:

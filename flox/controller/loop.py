@@ -12,10 +12,13 @@ from flox.controller.event import Plan, RoundEvent
 from flox.controller.records.budget import PrivacyBudget
 from flox.controller.records.needed_states import check_names_fit, remove_state_drafts
 from flox.controller.records.recorder import Recorder
+from flox.controller.records.round_stats import RoundStats
 from flox.controller.records.task_rows import task_row
+from flox.controller.records.withheld_notice import WithheldNotice
 from flox.controller.round import Round
 from flox.controller.scoring import RoundScorer
 from flox.controller.setup.federation import Federation
+from flox.controller.spent_endpoints import SpentEndpoints
 from flox.controller.start import StartState
 from flox.core.clock import utc_now
 from flox.core.errors import RunDirectoryError
@@ -54,6 +57,7 @@ class RoundLoop:
         self._buffers = set(federation.trainer.buffer_names())
         privacy = federation.aggregation.privacy
         self._budget = PrivacyBudget(privacy, directory.path, start.latest.round)
+        self._spent, self._withheld = SpentEndpoints(federation), WithheldNotice()
         self._exchange = federation.exchange(
             start.run_id, watcher, directory.path, is_recorded=True
         )
@@ -61,29 +65,37 @@ class RoundLoop:
         self._scorer = RoundScorer(federation, self._exchange, self.failures, plan.rounds)
 
     def run(self) -> None:
-        """Run rounds until the plan, a callback or the privacy budget ends the run."""
+        """Run rounds until the plan, a callback or a privacy budget ends the run."""
         with self._saving_at_the_end():
+            unused: list[Row] = []
             while not self.finished and self._budget.allows(self.latest.round + 1):
                 raise_if_stopped()
-                with self._profiling(self.latest.round + 1):
-                    self._run_round()
+                stats = RoundStats(self.latest.round + 1, self._federation.trainer)
+                with self._profiling(stats.round):
+                    self._run_round(stats)
+                if self.latest.round < stats.round:
+                    unused = stats.tasks
+                    break
                 self.finished = self._call_back() or self.latest.round == self._plan.rounds
-            self._recorder.add_tasks(self._stop_tasks(self.latest.round))
-            if self._row and not self._is_scored():
-                self._score_last_round()
+            with self._recorder.keeping_rows_on_error(unused):
+                self._recorder.add_tasks(self._stop_tasks(self.latest.round))
+                if self._row and not self._is_scored():
+                    self._score_last_round()
+            self._recorder.add_tasks(unused)  # Last, since a resume cuts off all that follows them.
+            self._withheld.warn_of_new()
 
-    def _run_round(self) -> None:
+    def _run_round(self, stats: RoundStats) -> None:
+        """Run and record a round, unless the endpoints' privacy budgets do not suffice for it."""
         plan, start = self._plan, time.perf_counter()
-        self._watcher.round_started(self.latest.round + 1)
-        round = Round(
-            self._federation, plan, self.latest, self._exchange, self._recorder, self._buffers
-        )
-        is_last, tasks = round.number == plan.rounds, round.stats.tasks
+        self._watcher.round_started(stats.round)
+        is_last, tasks = stats.round == plan.rounds, stats.tasks
         with self._recorder.keeping_rows_on_error(tasks):
-            members = round.select(self._schedule.busy)  # select
-            with closing(self._schedule.run(round, members)) as replies:  # exchange
-                for attempt in replies:
-                    round.aggregate(attempt)  # aggregate
+            round = self._gather_updates(stats)
+            while self._spent.may_select_again(stats):
+                round = self._gather_updates(stats)
+            if round.shortfall() and self._spent.end_the_run(stats):
+                self._directory.clear_journal()  # Running again must ask anew, not replay.
+                return
             done = round.step()  # step
             row = round.stats.round_row() | self._budget.charge()
             if is_last:  # Now, so that they do not hold up the evaluation.
@@ -93,6 +105,17 @@ class RoundLoop:
         row |= {"round_seconds": time.perf_counter() - start, "finish_timestamp": utc_now()}
         self._record(round, done, row)  # record
 
+    def _gather_updates(self, stats: RoundStats) -> Round:
+        federation, before = self._federation, self.latest
+        round = Round(
+            federation, self._plan, before, self._exchange, self._recorder, self._buffers, stats
+        )
+        members = round.select(self._schedule.busy | self._spent.names)  # select
+        with closing(self._schedule.run(round, members)) as replies:  # exchange
+            for attempt in replies:
+                round.aggregate(attempt)  # aggregate
+        return round
+
     def _record(self, round: Round, done: Checkpoint, row: Row) -> None:
         is_last = done.round == self._plan.rounds
         save = is_last or done.round % self._federation.checkpoints.every == 0
@@ -101,6 +124,7 @@ class RoundLoop:
         self.latest, self._row, self._task_rows = done, row, round.stats.tasks
         _log.info("round %d: done in %.3g s", done.round, row["round_seconds"])
         self.failures.warn_of(round.stats)
+        self._withheld.see(round.stats.tasks)
 
     def _call_back(self) -> bool:
         """Tell the callbacks of the last round. Return whether one stopped the run."""
@@ -124,6 +148,7 @@ class RoundLoop:
         scores = self._scorer.score(self.latest, tasks)
         directory.amend_last_round(self._row, scores, tasks)
         self._watcher.round_scored(scores)
+        self._withheld.see(tasks)
         if self._plan.callbacks:  # It may be the best round.
             directory.save(self.latest)
             self._plan.remind_callbacks(directory.rounds_until(self.latest.round), directory.path)

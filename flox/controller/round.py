@@ -40,9 +40,10 @@ class Round:
         exchange: Exchange,
         recorder: Recorder,
         buffers: Set[str],
+        stats: RoundStats,
     ) -> None:
         self.number = before.round + 1
-        self.stats = RoundStats(self.number, federation.trainer)
+        self.stats = stats
         self._federation = federation
         self._exchange = exchange
         self._recorder = recorder
@@ -116,7 +117,7 @@ class Round:
     def step(self) -> Checkpoint:
         """The next model, with all the state that goes with it. Raises if too few succeeded."""
         federation, stats, before = self._federation, self.stats, self._before
-        if needed := self._shortfall():
+        if needed := self.shortfall():
             self._recorder.directory.clear_journal()  # Running again must ask anew, not replay.
             raise self._recorder.failures.too_few(stats, needed)
         start = time.perf_counter()
@@ -144,7 +145,7 @@ class Round:
         else:
             self.stats.aggregation_seconds += attempt.check_seconds + time.perf_counter() - start
 
-    def _shortfall(self) -> str | None:
+    def shortfall(self) -> str | None:
         """What the round needs, if it has less."""
         if len(self.stats.participants) < (least := self._federation.schedule.min_endpoints):
             return str(least)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from flox.core.arguments import is_finite_number
 from flox.display import palette
-from flox.display.tables import as_text, text_table
-from flox.display.wording import counted, duration, shortened, size
+from flox.display.policy_sentences import sentences, short_rules
+from flox.display.tables import as_text, grouped, text_table
+from flox.display.wording import counted, duration, shortened, size, some_of
 from flox.runs.cells import Row, one_line
 
 if TYPE_CHECKING:
@@ -46,9 +46,9 @@ class CheckReport:
 
         yield text_table(_HEADINGS, map(_cells, self.rows), separate_rows=True)
         for row in self.rows:  # A column would not fit a terminal.
-            if rules := "; ".join(_rules(row)):
+            if rules := "; ".join(short_rules(row["policy"])):
                 yield Text(one_line(f"endpoint {row['endpoint']!r} has a site policy. {rules}"))
-        for note in _privacy_notes(self.rows):
+        for note in _policy_notes(self.rows):
             yield Text(one_line(note))
         for problem in _problems(self.rows):
             yield Text(one_line(problem), style="red")
@@ -60,7 +60,10 @@ class CheckReport:
         from flox.display.html import markup
 
         def html_cells(row: Row) -> list[str]:
-            cells = [*_cells(row), _rules(row) or ["none" if row["reachable"] else ""]]
+            cells = [
+                *_cells(row),
+                short_rules(row["policy"]) or ["none" if row["reachable"] else ""],
+            ]
             (name, state, *more), *others = ([shortened(line, 200) for line in c] for c in cells)
             state = markup.coloured(state, palette.GREEN if row["ok"] else palette.RED)
             return list(map(markup.lines, [[markup.tag("b", name), state, *more], *others]))
@@ -73,7 +76,7 @@ class CheckReport:
             markup.table([*_HEADINGS, "policy"], map(html_cells, rows)),
             *(markup.paragraph(problem, colour=palette.RED) for problem in _problems(rows)),
             *(markup.paragraph(f"warning: {w}", colour=palette.ORANGE) for w in self.warnings),
-            markup.paragraph(" ".join([*_privacy_notes(rows), verdict])),
+            *map(markup.paragraph, [*_policy_notes(rows), verdict]),
         )
 
     def _verdict(self) -> str:
@@ -85,23 +88,13 @@ def _problems(rows: list[Row]) -> list[str]:
     return [f"endpoint {row['endpoint']!r}: {row['problem']}" for row in rows if not row["ok"]]
 
 
-def _rules(row: Row) -> list[str]:
-    policy = row["policy"] if isinstance(row["policy"], dict) else {}
-    return [f"{rule}: {value}" for rule, value in policy.items()]
-
-
-def _privacy_notes(rows: list[Row]) -> Iterator[str]:
-    for row in rows:
-        match row["policy"]:
-            case {"privacy": {"clip_norm": norm, "noise_multiplier": multiplier}} if all(
-                map(is_finite_number, (norm, multiplier))
-            ):
-                noise = f", and adds noise of deviation {float(norm) * multiplier:g} to each value"
-                yield (
-                    f"endpoint {row['endpoint']!r} clips each update's change to a norm of "
-                    f"{norm:g}{noise if multiplier else ''}. The model is not the plain mean of "
-                    "what the sites trained."
-                )
+def _policy_notes(rows: list[Row]) -> Iterator[str]:
+    """What the policies mean for a study. Endpoints whose policies say the same share a note."""
+    alike = grouped((tuple(sentences(row["policy"])), repr(row["endpoint"])) for row in rows)
+    for told, names in alike.items():
+        subject = "endpoint" if len(names) == 1 else "each of the endpoints"
+        if told:
+            yield f"{subject} {some_of(names, 10)} {' It '.join(told)}"
 
 
 def _cells(row: Row) -> list[list[str]]:

@@ -10,13 +10,22 @@ from flox.core.errors import SettingsError, suggest
 from flox.display import palette
 from flox.display.curves import is_drawable
 from flox.display.tables import as_text, wrapped_tables
+from flox.display.withheld import ADVICE, who_withholds, withholding
 from flox.display.wording import number, short_name, shortened
 from flox.runs.cells import Row, one_line
 
 if TYPE_CHECKING:
     from rich.console import Console, ConsoleOptions, RenderableType
 
-_NOT_METRICS = ("round", "model", "endpoint", "status", "error", "samples_count")
+_NOT_METRICS = (
+    "round",
+    "model",
+    "endpoint",
+    "status",
+    "error",
+    "samples_count",
+    "metrics_withheld",
+)
 _SHOWN_FIRST = ("accuracy", "f1", "loss")
 _MOST_SITES = 30
 _MOST_PROBLEMS = 10
@@ -41,7 +50,8 @@ class CrossEvaluation:
             metric: The name of a metric that the endpoints reported, such as "accuracy".
         """
         if metric not in (known := self._metrics()):
-            raise SettingsError(f"no endpoint reported {metric!r}. {suggest(metric, known)}")
+            hints = [suggest(metric, known)] if known else self._withheld()
+            raise SettingsError(". ".join([f"no endpoint reported {metric!r}", *hints]))
         matrix: dict[str, dict[str, Any]] = {}
         for row in self.rows:
             matrix.setdefault(row["model"], {})[row["endpoint"]] = row.get(metric)
@@ -89,9 +99,13 @@ class CrossEvaluation:
             for row in self.rows
             if row["status"] != "ok"
         )
-        problems = list(dict.fromkeys([*self.missing.values(), *failures]))
+        problems = list(dict.fromkeys([*self._withheld(), *self.missing.values(), *failures]))
         more = len(problems) - _MOST_PROBLEMS
         return problems[:_MOST_PROBLEMS] + [f"And {more:,} more."] * (more > 0)
+
+    def _withheld(self) -> list[str]:
+        names = withholding(self.rows)
+        return [f"{who_withholds(names)}. {ADVICE}"] if names else []
 
     def _excerpt(self, metric: str) -> tuple[dict[str, dict[str, Any]], str]:
         """As much of the matrix as a table can hold, and words for that if it is not all."""

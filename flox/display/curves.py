@@ -13,7 +13,7 @@ Point: TypeAlias = tuple[float, float]
 
 _SOURCES = ("train", "test", "eval")
 _FIRST = ("loss", "accuracy", "f1")
-_BOOKKEEPING = ("moving_loss", "statistical_utility", "participants", "samples_count")
+_BOOKKEEPING = ("moving_loss", "statistical_utility", "participants", "samples_count", "withheld")
 _MOST_COLUMNS = 100
 _LOWER_IS_BETTER = re.compile(
     r"loss|error|cross_?entropy|perplexity|seconds|divergence|deviance|distance|hausdorff|brier"
@@ -59,8 +59,23 @@ def measure_of(column: str) -> str:
 
 def is_metric(column: str) -> bool:
     return column == "epsilon" or (
-        source_of(column) != "" and measure_of(column) not in _BOOKKEEPING
+        source_of(column) != "" and measure_of(column).partition("/")[0] not in _BOOKKEEPING
     )
+
+
+def coverage(row: Row, column: str) -> str:
+    """Words such as "2 of 3 endpoints" for a score that some endpoints withheld. Else empty."""
+    source = source_of(column)
+    scoring, silent = row.get(f"{source}_participants"), row.get(f"{source}_withheld")
+    if source == "test" or type(scoring) is not int or type(silent) is not int:
+        return ""
+    given = row.get(f"{source}_participants/{measure_of(column)}") or scoring
+    return f"{given} of {scoring + silent} endpoints" if given != scoring + silent else ""
+
+
+def with_remarks(text: str, *remarks: str) -> str:
+    """The text, with those of the remarks that are not empty in brackets after it."""
+    return f"{text} ({', '.join(filter(None, remarks))})" if any(remarks) else text
 
 
 class Curves:
@@ -71,6 +86,7 @@ class Curves:
         self.points: dict[str, list[Point]] = {}
         #: Each metric's last score, even one that cannot be drawn.
         self.latest: dict[str, Point] = {}
+        self._coverage: dict[str, str] = {}
         self._last_round = 0
         for row in rows:
             self.add(row)
@@ -79,6 +95,9 @@ class Curves:
         for column, value in row.items():
             if not is_score(value) or not (column in self.latest or self._admits(column)):
                 continue
+            if (covered := coverage(row, column)) or column in self._coverage:
+                # The curve as a whole stays marked once any of its points lacks an endpoint.
+                self._coverage[column] = covered or "earlier of fewer endpoints"
             self.latest[column] = point = row["round"], value
             if is_drawable(value) and column in self.points:
                 self.points[column].append(point)
@@ -87,9 +106,10 @@ class Curves:
         self._last_round = row["round"]
 
     def last_score(self, column: str) -> str:
-        """The latest value as text, with its round if that is not the last one."""
+        """The latest value as text, with its round if that is not the last, and its coverage."""
         number, value = self.latest[column]
-        return f"{value:.4g}" + f" (round {number:,})" * (number < self._last_round)
+        when = f"round {number:,}" * (number < self._last_round)
+        return with_remarks(f"{value:.4g}", when, self._coverage.get(column, ""))
 
     def measures(self) -> list[str]:
         """The measures that have points, with loss, accuracy and F1 first."""

@@ -15,7 +15,8 @@ from flox.runs.cells import Row
 from flox.runs.snapshot import Snapshot
 
 _COLUMNS = {"round", "endpoint", "kind", "status", "error", "metrics_withheld", *RULE_COLUMNS}
-_REFUSAL = "refused by the site policy"
+# A site's policy and a trainer's DPSGD begin their refusals alike.
+_REFUSAL = "refused by the "
 _MOST_NAMED = 10
 
 
@@ -34,7 +35,7 @@ class Participation:
     contributed: set[int] = field(default_factory=set)
     #: The rounds for which it was asked to train, and gave no update that could be used.
     missed: set[int] = field(default_factory=set)
-    #: How its training tasks ended: their statuses, or "refused" by its own policy.
+    #: How its training tasks ended: their statuses, or "refused" by a rule at the site.
     outcomes: set[str] = field(default_factory=set)
     #: The key None stands for the updates that left under no rule.
     rules: dict[PrivacyRule | None, RuleUse] = field(default_factory=lambda: defaultdict(RuleUse))
@@ -51,7 +52,7 @@ class Participation:
             return "selected, but not done in time" if self.outcomes else "never selected"
         if "refused" not in faults:
             return "always failed"
-        return "always refused by the site's policy" if len(faults) == 1 else "failed or refused"
+        return "always refused" if len(faults) == 1 else "always failed or refused"
 
     def add(self, task: Row, *, is_finished: bool) -> None:
         """Take in a training task of a round that `is_finished`, or that never was."""

@@ -50,8 +50,9 @@ class PrivacyRule(NamedTuple):
         """What the rule does, as a clause."""
         norm, multiplier = self.clip_norm, self.noise_multiplier
         if self.kind == "record":
-            least = f" with a noise multiplier of at least {multiplier:g}" if multiplier else ""
-            return f"only training by DP-SGD{least} is allowed, which protects each row"
+            limits = [f"a noise multiplier of at least {multiplier:g}"] if multiplier else []
+            limits += [f"a clipping norm of at most {norm:g}"] if norm else []
+            return "the trainer must use DP-SGD" + f", with {' and '.join(limits)}" * bool(limits)
         clipped = "clipped" if norm is None else f"clipped to a norm of at most {norm:g}"
         noise = "no noise"
         if norm and multiplier:

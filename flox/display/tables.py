@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Literal, TypeVar
 
-from flox.display.curves import is_score
+from flox.display.curves import coverage, is_score, with_remarks
 from flox.display.wording import duration, headline_metrics, number, size
 from flox.runs.cells import Row, one_line
 
@@ -101,8 +101,13 @@ def rounds_excerpt(rounds: Sequence[Row], most: int = 6) -> tuple[list[str], lis
     filled = dict.fromkeys(name for row in shown for name in row if is_score(row[name]))
     metrics = headline_metrics(filled)
     headings = ["round", "participants", "failures", *metrics, "time"]
+
+    def cell(row: Row, name: str) -> str:
+        value = row.get(name)
+        return with_remarks(number(value), "" if value is None else coverage(row, name))
+
     cells = [
-        [*(number(row.get(name)) for name in headings[:-1]), duration(row["round_seconds"])]
+        [*(cell(row, name) for name in headings[:-1]), duration(row["round_seconds"])]
         for row in shown
     ]
     if len(shown) < len(rounds):

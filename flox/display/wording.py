@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from flox.display.curves import is_metric, is_score, measure_of, source_of
+from flox.display.curves import coverage, is_metric, is_score, measure_of, source_of, with_remarks
 from flox.runs.cells import Row, one_line
 
 _HEADLINE_METRICS = ("train_loss", "test_loss", "test_accuracy", "eval_loss", "eval_accuracy")
@@ -87,4 +87,5 @@ def headline_metrics(columns: Collection[str]) -> list[str]:
 def scores(row: Row) -> list[str]:
     """A round's headline metrics as text, each with its name."""
     numbers = [name for name, value in row.items() if is_score(value)]
-    return [f"{name} {row[name]:.4g}" for name in headline_metrics(numbers)]
+    names = headline_metrics(numbers)
+    return [with_remarks(f"{name} {row[name]:.4g}", coverage(row, name)) for name in names]

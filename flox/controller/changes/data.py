@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import re
 from bisect import bisect_right
 from collections import defaultdict
@@ -16,12 +15,13 @@ from flox.controller.changes.fingerprints import Comparison
 from flox.controller.setup.federation import Federation
 from flox.core.config import Config
 from flox.display.wording import some_of
-from flox.runs.cells import from_cell
 from flox.runs.directory import TASKS
-from flox.runs.lines import altered, read_lines
+from flox.runs.lines import parse, parse_header, read_lines
 
 _WELL_FORMED = re.compile(r"k[0-9a-f]{8}-[0-9a-f]{16}")
-_ROUND = re.compile("[0-9]{1,18}")
+_SIGNS_OF_PRIVACY = ("metrics_withheld", "site_clip_norm", "site_privacy_level", "dpsgd_clip_norm")
+_COLUMNS = {"round", "status", "kind", "receive_timestamp", "endpoint", DATA_FINGERPRINT}
+_COLUMNS |= set(_SIGNS_OF_PRIVACY)
 _SPLITS = {"train": "training", "evaluate": "test"}
 
 Change: TypeAlias = dict[str, Any]
@@ -35,6 +35,8 @@ class _DataReport(NamedTuple):
     endpoint: str
     split: str
     fingerprint: str | None
+    #: Whether a privacy rule may have kept the fingerprint at the site.
+    is_private: bool
 
     @property
     def name(self) -> str:
@@ -52,18 +54,26 @@ def data_changes(folder: Path, last_round: int, of_settings: Sequence[Change]) -
     for change in of_settings:
         for name in change["changed"]:
             moves[name].append(change["from_round"])
-    latest: dict[tuple[str, str, int], str] = {}
+    latest: dict[tuple[str, str, int], _DataReport] = {}
     first_keys: dict[str, str | None] = {}
     rounds: dict[int, Comparison] = defaultdict(Comparison)
     times = {}
-    for report in _reports(folder, last_round, with_fingerprint=True):
-        assert report.fingerprint is not None
+    unreported = set()
+    for report in _reports(folder, last_round, if_any_fingerprint=True):
+        if report.fingerprint is None:
+            unreported |= {report.name} if report.is_private else set()
+            continue
         now, key = report.fingerprint, key_of(report.fingerprint)
         moved = moves[f"endpoints.{report.endpoint}.path_dir"]
         series = report.name, key, bisect_right(moved, report.round)
-        before, latest[series] = latest.get(series, now), now
+        last, latest[series] = latest.get(series, report), report
+        before, since = last.fingerprint or now, ""
+        if report.name in unreported:  # It may have changed in any of the rounds between.
+            since = f" since round {last.round}"
+            unreported.remove(report.name)
         if before != now and not is_only_a_new_cache(folder, before, now):
-            rounds[report.round].add(report.name, before, now, f"{report.subject} has changed")
+            what = f"{report.subject} has changed{since}"
+            rounds[report.round].add(report.name, before, now, what)
         elif first_keys.setdefault(report.name, key) not in (key, None):
             first_keys[report.name] = None  # Once is enough.
             what = f"{report.subject} may have changed: its state folder is another"
@@ -77,7 +87,8 @@ def data_changes(folder: Path, last_round: int, of_settings: Sequence[Change]) -
 
 def opened_files(folder: Path, last_round: int) -> set[str]:
     """The paths of the files that each endpoint last read, where it has listed them."""
-    latest = {r.name: r.fingerprint for r in _reports(folder, last_round, with_fingerprint=True)}
+    reports = _reports(folder, last_round, if_any_fingerprint=True)
+    latest = {report.name: report.fingerprint for report in reports if report.fingerprint}
     manifests = (Manifest.load(folder, found) for found in set(latest.values()) if found)
     sources = (source for manifest in manifests if manifest for source in manifest.digests)
     # As when the files are looked at again, a relative name may mean what it means here.
@@ -90,8 +101,9 @@ def compare_data(
 ) -> None:
     """Look again at the files that each endpoint last read, where they can be seen from here."""
     latest: dict[str, _DataReport] = {}
-    for report in _reports(folder, last_round, with_fingerprint=False):
-        if report.fingerprint or report.name not in latest:
+    for report in _reports(folder, last_round, if_any_fingerprint=False):
+        # A fingerprint from before a privacy rule says nothing of what later rounds have read.
+        if report.fingerprint or report.is_private or report.name not in latest:
             latest[report.name] = report
     unseen: dict[str, None] = {}
     for report in latest.values():
@@ -109,26 +121,27 @@ def compare_data(
         result.unknown.append(f"the data of endpoint {some_of(list(unseen))}")
 
 
-def _reports(folder: Path, last_round: int, *, with_fingerprint: bool) -> Iterator[_DataReport]:
-    columns = ("round", "status", "kind", "receive_timestamp", "endpoint", DATA_FINGERPRINT)
-    rows = _cells(folder / TASKS, columns, only_if_whole=with_fingerprint)
-    for number, status, kind, time, name, given in rows:
-        if status == "ok" and kind in _SPLITS and _ROUND.fullmatch(number):
-            fingerprint = given if _WELL_FORMED.fullmatch(given) else None
-            if int(number) <= last_round and (fingerprint or not with_fingerprint):
-                endpoint = str(from_cell(name, text_column=True))
-                yield _DataReport(int(number), time, endpoint, _SPLITS[kind], fingerprint)
-
-
-def _cells(path: Path, columns: Sequence[str], *, only_if_whole: bool) -> Iterator[list[str]]:
-    """Some columns of a table, as text. Parsing every cell of a large run's tasks takes seconds."""
-    rows = csv.reader(line.decode("utf-8-sig", "replace") for line in read_lines(path))
-    try:
-        header = next(rows, [])
-        if only_if_whole and not set(header).issuperset(columns):
-            return
-        wanted = [header.index(name) if name in header else len(header) for name in columns]
-        for row in rows:
-            yield [row[index] if index < len(row) else "" for index in wanted]
-    except csv.Error as error:
-        raise altered(path, str(error)) from None
+def _reports(folder: Path, last_round: int, *, if_any_fingerprint: bool) -> Iterator[_DataReport]:
+    """A report for each good task. With `if_any_fingerprint`, none from a table without those."""
+    path = folder / TASKS
+    if if_any_fingerprint and DATA_FINGERPRINT not in parse_header(
+        next(read_lines(path), b""), path
+    ):
+        return
+    for task in parse(read_lines(path), path, only=_COLUMNS):
+        number, split = task.get("round"), _SPLITS.get(str(task.get("kind")))
+        if (
+            task.get("status") == "ok"
+            and split
+            and type(number) is int
+            and 0 <= number <= last_round
+        ):
+            given = str(task.get(DATA_FINGERPRINT))
+            yield _DataReport(
+                number,
+                task.get("receive_timestamp") or "",
+                str(task.get("endpoint")),
+                split,
+                given if _WELL_FORMED.fullmatch(given) else None,
+                is_private=any(map(task.get, _SIGNS_OF_PRIVACY)),
+            )

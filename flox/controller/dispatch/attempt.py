@@ -55,6 +55,11 @@ class Attempt:
         return self.outcome.reply
 
     @property
+    def withholds(self) -> bool:
+        """Whether the endpoint kept some or all of this task's metrics to itself."""
+        return self.reply.result.get("metrics_withheld") is True
+
+    @property
     def seconds(self) -> float:
         """The time from submission to the end."""
         return self.ended - self.submitted

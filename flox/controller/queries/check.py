@@ -103,8 +103,10 @@ def _row(member: Member, attempts: list[Attempt], model_bytes: int) -> Row:
     problems = [attempt.reply.error for attempt in attempts if attempt.reply.status != "ok"]
     if route and route.needs_shared_folder and shared is False:
         cause = facts.get("folder_error") or "its workers do not all see it"
+        folder = facts.get("state_folder")  # A site with a policy keeps its paths to itself.
+        place = f"the folder {folder}" if folder else "the endpoint's state folder"
         problems.append(
-            f"this model travels through the folder {facts.get('state_folder')}, but {cause}. "
+            f"this model travels through {place}, but {cause}. "
             "Set state_dir to a folder that they share, or give the backend a store"
         )
     return {

@@ -80,6 +80,8 @@ def _rows(model: str, scores: EndpointScores) -> list[Row]:
     rows = []
     for name, task in {task["endpoint"]: task for task in scores.tasks}.items():
         row = {"model": model, "endpoint": name, "status": task["status"], "error": task["error"]}
+        if task.get("metrics_withheld") is True:
+            row["metrics_withheld"] = True
         for metric, value in scores.by_endpoint.get(name, {}).items():
             row.setdefault(column_name("", metric), value)
         rows.append(row)

@@ -18,12 +18,14 @@ from flox.controller.queries.stored_run import (
     under_present_config,
 )
 from flox.controller.records.endpoint_scores import EndpointScores
+from flox.controller.records.withheld_notice import WithheldNotice
 from flox.controller.roster import Member
 from flox.controller.setup.federation import Federation
 from flox.core.errors import FloxError, RunDirectoryError, WeightsError, warn
 from flox.core.sources import WeightsSource
 from flox.display.live.views import exchange_watcher
 from flox.display.run import Run
+from flox.display.withheld import ADVICE, who_withholds, withholding
 from flox.runs.cells import Row
 from flox.runs.checkpoints import Checkpoint, CheckpointManager
 from flox.runs.directory import CHECKPOINTS, read_record
@@ -66,14 +68,18 @@ def evaluate(
     members = federation.roster.members.values()
     with _opened(federation, folder, weights, progress) as (at, exchange):
         scores = score_at_endpoints(federation, exchange, members, at, at.round)
-    if len(scores.by_endpoint) < (least := federation.schedule.min_endpoints):
+    columns, faults = scores.round_columns(), scores.faults()
+    if (count := columns["eval_participants"]) < (least := federation.schedule.min_endpoints):
+        names = withholding(scores.tasks)
+        causes = filter(None, [faults, f"{who_withholds(names)}. {ADVICE}" if names else ""])
         raise FloxError(
-            f"the evaluation failed: {len(scores.by_endpoint)} of {len(members)} endpoints gave "
-            f"scores, and it needs {least}: {scores.faults()}"
+            f"the evaluation failed: {count} of {len(members)} endpoints gave scores, and it needs "
+            f"{least}: {'; '.join(causes)}"
         )
-    if faults := scores.faults():
+    if faults:
         warn(faults)
-    return scores.round_columns()
+    WithheldNotice().see(scores.tasks)
+    return columns
 
 
 @contextmanager

@@ -69,7 +69,8 @@ class BestRound:
             if task.get("kind") == self._kind:
                 scores, name = rounds[task["round"]], (task["endpoint"], task.get("share"))
                 scores.setdefault(name, None)
-                if task["status"] == "ok":
+                is_withheld = task.get("metrics_withheld") and task.get(self.metric) is None
+                if task["status"] == "ok" and not is_withheld:
                     scores[name] = (task["samples_count"], task.get(self.metric))
         return rounds
 

@@ -20,7 +20,7 @@ class EndpointScores:
     def __init__(self, round_number: int, federation: Federation) -> None:
         self.tasks: list[Row] = []
         self.failed: list[Attempt] = []
-        #: For each endpoint that gave scores: those, and its `samples_count`.
+        #: For each endpoint that answered: the scores that it gave, and its `samples_count`.
         self.by_endpoint: dict[str, dict[str, Any]] = {}
         self._round = round_number
         self._federation = federation
@@ -43,23 +43,19 @@ class EndpointScores:
         return one_line(some_of(told, 5, "; "))
 
     def round_columns(self) -> Row:
-        totals = {
-            "participants": len(self.by_endpoint),
-            "samples_count": sum(scores["samples_count"] for scores in self.by_endpoint.values()),
-        }
-        return _as_columns(self._scores.result() | totals)
+        return _as_columns(self._scores.result() | self._scores.totals())
 
     def _take(self, attempt: Attempt) -> dict[str, Any]:
-        evaluation = attempt.value
-        summary, count = self._scores.summary(evaluation), evaluation.samples_count
-        self.by_endpoint[attempt.member.name] = {
+        evaluation, name, count = attempt.value, attempt.member.name, attempt.value.samples_count
+        summarize = self._scores.partial_summary if attempt.withholds else self._scores.summary
+        summary = summarize(evaluation)
+        self.by_endpoint[name] = {
             **evaluation.metrics,
             **summary,
             "samples_count": count,
         }
-        self._scores.add(
-            evaluation, Fraction(self._federation.capped(attempt.member, count), count)
-        )
+        share = Fraction(self._federation.capped(attempt.member, count), count)
+        self._scores.add(evaluation, share, endpoint=name, withholds=attempt.withholds)
         return summary
 
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from fractions import Fraction
+from itertools import compress
 from typing import Any
 
 from flox.client.operations.results import MAX_RESULT_ENTRIES
@@ -13,16 +15,34 @@ from flox.core.arguments import is_finite_number
 from flox.core.errors import WeightsError
 from flox.core.messages import plain_json
 from flox.core.trainer import Evaluation, Trainer, Update, summary_of
+from flox.display.tables import grouped
+
+_CONFUSION_COUNTS = ("true_positives", "false_positives", "false_negatives")
+
+
+@dataclass
+class _ScoreGroup:
+    """Endpoints that gave the same scores, with their rows and the sums of their counts."""
+
+    rows: Counter[str] = field(default_factory=Counter)
+    counts: dict[str, float] = field(default_factory=lambda: defaultdict(int))
+    #: The scores that they gave as means, and those that their own counts are enough for.
+    means: set[str] = field(default_factory=set)
+    counted: set[str] = field(default_factory=set)
 
 
 class PooledScores:
-    """A sum of scores. Means are weighted by their denominators or rows, and counts are added."""
+    """A sum of scores. Means are weighted by their denominators or rows, and counts are added.
+
+    An endpoint that withholds some of its scores counts only toward those that it gave.
+    """
 
     def __init__(self, trainer: Trainer, *, finite_only: bool = False) -> None:
         self._trainer = trainer
         self._finite_only = finite_only
         self._weighted: dict[str, list[tuple[Fraction, float]]] = defaultdict(list)
-        self._counts: dict[str, float] = defaultdict(int)
+        self._complete = _ScoreGroup()
+        self._partial: dict[Hashable, _ScoreGroup] = {}
 
     def summary(self, scored: Update | Evaluation) -> dict[str, Any]:
         """The metrics from one endpoint's counts. Raises `WeightsError` if they are unusable."""
@@ -36,24 +56,103 @@ class PooledScores:
             )
         return summary
 
-    def add(self, scored: Update | Evaluation, share: Fraction = Fraction(1)) -> None:
+    def add(
+        self,
+        scored: Update | Evaluation,
+        share: Fraction = Fraction(1),
+        *,
+        endpoint: str = "",
+        withholds: bool = False,
+    ) -> None:
         """Add an endpoint's scores, of whose rows only `share` count."""
-        denominators = scored.denominators or {}
+        denominators, means = scored.denominators or {}, set()
         for name, value in (scored.metrics or {}).items():
-            is_taken = is_finite_number(value) or (type(value) is float and not self._finite_only)
-            if is_taken and (weight := denominators.get(name, scored.samples_count)):
-                self._weighted[name].append((Fraction(weight) * share, value))
+            if is_finite_number(value) or (type(value) is float and not self._finite_only):
+                means.add(name)
+                if weight := denominators.get(name, scored.samples_count):
+                    self._weighted[name].append((Fraction(weight) * share, value))
+        group = self._complete
+        if withholds:
+            counted = set(self.partial_summary(scored))
+            key = frozenset(means), frozenset(counted)
+            group = self._partial.setdefault(key, _ScoreGroup(counted=counted))
+        group.means |= means
+        group.rows[endpoint] += scored.samples_count
         for name, total in (scored.counts or {}).items():
-            self._counts[name] += total if share == 1 else total * float(share)
+            group.counts[name] += total if share == 1 else total * float(share)
+
+    def partial_summary(self, scored: Update | Evaluation) -> dict[str, Any]:
+        """As `summary`, for counts of which a site has withheld some: too few give no metrics."""
+        try:
+            summary = self.summary(scored)
+        except WeightsError:
+            return {}
+        # These three take a count that is missing for zero.
+        if {name.partition("/")[0] for name in scored.counts or {}}.issuperset(_CONFUSION_COUNTS):
+            return summary
+        return {name: v for name, v in summary.items() if name not in ("precision", "recall", "f1")}
 
     def result(self) -> dict[str, Any]:
+        """The pooled scores. If any were withheld, further entries say what each one rests on."""
         means = {name: _mean(weighted) for name, weighted in self._weighted.items()}
-        return means | self._summary(self._counts, means)
+        summary = self._summary(self._complete.counts, means)
+        if not self._partial:
+            return means | summary
+        self._complete.counted = set(summary)
+        groups = [self._complete, *self._partial.values()]
+        scores, sources = dict(means), {n: [g for g in groups if n in g.means] for n in means}
+        # A ratio needs all its counts from the same endpoints, so each has a sum of its own.
+        alike = grouped(
+            (tuple(name in group.counted for group in groups), name)
+            for name in dict.fromkeys([*summary, *sorted(n for g in groups for n in g.counted)])
+        )
+        for are_in, names in alike.items():
+            some = list(compress(groups, are_in))
+            pooled = self._summary(_summed(group.counts for group in some), means)
+            for name in filter(pooled.__contains__, names):
+                scores[name], sources[name] = pooled[name], some
+        return scores | _coverage(groups, sources)
+
+    def totals(self) -> dict[str, int]:
+        """How many endpoints gave any score or withheld none, and their rows."""
+        return _totals(_scoring([self._complete, *self._partial.values()]))
 
     def _summary(
         self, counts: Mapping[str, float] | None, metrics: Collection[str]
     ) -> dict[str, Any]:
         return dict(plain_json(summary_of(self._trainer, counts, metrics))) if counts else {}
+
+
+def _scoring(groups: Sequence[_ScoreGroup]) -> list[_ScoreGroup]:
+    complete, *partial = groups
+    return [complete, *(group for group in partial if group.means or group.counted)]
+
+
+def _totals(groups: Sequence[_ScoreGroup]) -> dict[str, int]:
+    return {
+        "participants": len({name for group in groups for name in group.rows}),
+        "samples_count": sum(group.rows.total() for group in groups),
+    }
+
+
+def _coverage(
+    groups: Sequence[_ScoreGroup], sources: Mapping[str, Sequence[_ScoreGroup]]
+) -> dict[str, int]:
+    """The totals of those that gave any score, and of each score that rests on fewer."""
+    totals = _totals(_scoring(groups))
+    coverage = totals | {"withheld": _totals(groups)["participants"] - totals["participants"]}
+    for name, some in sources.items():
+        if (own := _totals(some)) != totals:
+            coverage |= {f"{total}/{name}": value for total, value in own.items()}
+    return coverage
+
+
+def _summed(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    sums: dict[str, float] = defaultdict(int)
+    for counts in parts:
+        for name, total in counts.items():
+            sums[name] += total
+    return sums
 
 
 def _mean(weighted: list[tuple[Fraction, float]]) -> float:

@@ -52,7 +52,7 @@ class RoundStats:
             self._scores.summary(update)
         except WeightsError:  # Bad counts are no reason to lose the weights.
             update = replace(update, counts=None)
-        self._scores.add(update)
+        self._scores.add(update, endpoint=name, withholds=attempt.withholds)
 
     def round_row(self) -> Row:
         accepted = [task for task in self.tasks if task["status"] == "ok"]

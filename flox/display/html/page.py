@@ -79,6 +79,8 @@ def learning_curves(run: Snapshot, curves: Curves) -> Iterator[Html]:
     if not run.rounds:
         yield paragraph("No round has finished.")
         return
+    if not curves.points and any(run.rounds[-1].get(f"{s}_withheld") for s in ("train", "eval")):
+        yield paragraph("There are no scores to draw, since the endpoints withheld their metrics.")
     charts = [line_chart(name, curves, run.last_round) for name in curves.measures()[:_MOST_CHARTS]]
     seconds = Curves(run.rounds, lambda column: column == "round_seconds")
     if seconds.points:

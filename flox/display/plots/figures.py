@@ -15,14 +15,16 @@ from flox.core.arguments import check_kind, whole_number
 from flox.core.errors import SettingsError, suggest
 from flox.display import palette
 from flox.display.cross_evaluation import CrossEvaluation
-from flox.display.curves import Curves, Point, is_drawable, lower_is_better
+from flox.display.curves import Curves, Point, coverage, is_drawable, lower_is_better
 from flox.display.plots.fonts import with_fallback_fonts
 from flox.display.timeline import ROUNDS_SHOWN, seconds_until, timeline_of
+from flox.display.withheld import ADVICE, who_withholds, withholding
 from flox.display.wording import short_name
 from flox.runs.snapshot import Snapshot
 
 _MOST_LABELLED_CELLS = 15
 _MOST_TICKS = 40
+_WITHHELD = ("endpoint", "metrics_withheld")
 
 
 class _PngFigure(Figure):
@@ -41,7 +43,7 @@ def curves(run: Snapshot, metrics: Sequence[str]) -> Figure:
         columns = _columns_of(measure, [run])
         for column in columns:
             _line(chart, _points(run, column, "round"), color=palette.colour_of(column))
-        _finish(chart, measure, "round", columns, [run])
+        _finish(chart, measure, "round", [_curve_label(c, run, c) for c in columns], [run])
     return with_fallback_fonts(figure)
 
 
@@ -57,7 +59,8 @@ def comparison(
         column = min(_columns_of(measure, snapshots), key=lambda name: name.startswith("train_"))
         for run in snapshots:
             _line(chart, _points(run, column, against))
-        _finish(chart, column, against, [label for label, _ in runs], snapshots)
+        labels = [_curve_label(label, run, column) for label, run in runs]
+        _finish(chart, column, against, labels, snapshots)
     return with_fallback_fonts(figure)
 
 
@@ -134,7 +137,10 @@ def _columns_of(metric: str, runs: Sequence[Snapshot]) -> list[str]:
     if found := [name for name in names if any(is_drawable(row.get(name)) for row in rows)]:
         return found
     known = dict.fromkeys(name for row in rows for name in row if is_drawable(row[name]))
-    raise SettingsError(f"rounds.csv has no numbers for {metric!r}. {suggest(metric, known)}")
+    hint = suggest(metric, known)
+    if silent := {name for run in runs for name in withholding(run.task_columns(_WITHHELD))}:
+        hint = f"{hint} Also, {who_withholds(silent)}. {ADVICE}"
+    raise SettingsError(f"rounds.csv has no numbers for {metric!r}. {hint}")
 
 
 def _points(run: Snapshot, column: str, against: str) -> list[Point]:
@@ -174,7 +180,12 @@ def _finish(
     # Set afterwards, as some versions of matplotlib leave out a label that starts with "_".
     legend = chart.legend(chart.lines, ["-"] * len(labels), frameon=False)
     for text, label in zip(legend.get_texts(), labels, strict=True):
-        text.set_text(_label(label))
+        text.set_text(label)
+
+
+def _curve_label(text: str, run: Snapshot, column: str) -> str:
+    lacks_some = any(coverage(row, column) for row in run.rounds if is_drawable(row.get(column)))
+    return _label(text) + " (not all endpoints)" * lacks_some
 
 
 def _label(text: str) -> str:

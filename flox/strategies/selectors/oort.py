@@ -19,6 +19,8 @@ from flox.strategies.selectors.base import LearningSelector, SelectorState
 _CLIP = 0.95
 #: An endpoint competes for a place if its score is at least this share of the last place's.
 _CONFIDENCE = 0.95
+#: The state is JSON, which has no infinity.
+_MOST_UTILITY = 1e300
 
 
 class OortSelector(LearningSelector):
@@ -74,8 +76,12 @@ class OortSelector(LearningSelector):
         for name, own in by_endpoint.items():
             record = state.get(name, {"utility": 0.0, "seconds": None, "failures": 0})
             if good := [task for task in own if task["status"] == "ok"]:
-                utility = min(sum(map(_utility, good)), 1e300)
-                record = {"utility": utility, "seconds": max(map(_seconds, good)), "failures": 0}
+                record = {
+                    "utility": _total_utility(good),
+                    "rows": sum(task["samples_count"] for task in good),
+                    "seconds": max(map(_seconds, good)),
+                    "failures": 0,
+                }
             else:
                 record = {**record, "failures": record["failures"] + 1}
             state[name] = {**record, "round": own[-1]["round"]}
@@ -86,11 +92,12 @@ class OortSelector(LearningSelector):
         if not heard:
             return {}
         now = max(record["round"] for record in known.values()) + 1
-        cap = float(np.quantile([record["utility"] for record in heard.values()], _CLIP))
+        utilities = _utilities(heard)
+        cap = float(np.quantile(list(utilities.values()), _CLIP))
         target = self.target_seconds or statistics.median(r["seconds"] for r in heard.values())
         scores = {}
         for name, record in heard.items():
-            utility = min(record["utility"], cap) / cap if cap else 0.0
+            utility = min(utilities[name], cap) / cap if cap else 0.0
             uncertainty = math.sqrt(0.1 * math.log(now) / record["round"])
             speed = (
                 (target / record["seconds"]) ** self.penalty if record["seconds"] > target else 1
@@ -107,6 +114,25 @@ def _draw(scores: dict[str, float], count: int, rng: np.random.Generator) -> dic
     # The first to arrive in a race of exponential clocks are such a sample.
     clocks = {name: rng.exponential() / s for name, s in scores.items() if s >= bar and s > 0}
     return dict.fromkeys(sorted(clocks, key=clocks.__getitem__)[:count])
+
+
+def _utilities(records: SelectorState) -> dict[str, float]:
+    """Each endpoint's utility. One that withholds its loss is taken to be typical, row for row."""
+    known = [r for r in records.values() if r["utility"] is not None and r.get("rows")]
+    typical = statistics.median([r["utility"] / r["rows"] for r in known] or [1.0])
+    return {
+        name: min(typical * r["rows"], _MOST_UTILITY) if r["utility"] is None else r["utility"]
+        for name, r in records.items()
+    }
+
+
+def _total_utility(tasks: Sequence[Mapping[str, Any]]) -> float | None:
+    """The utility of one endpoint's tasks in a round, or None if it withheld their losses."""
+    for task in tasks:
+        scores = task.get("train_statistical_utility"), task.get("train_loss")
+        if task.get("metrics_withheld") and not any(map(is_finite_number, scores)):
+            return None
+    return min(sum(map(_utility, tasks)), _MOST_UTILITY)
 
 
 def _utility(task: Mapping[str, Any]) -> float:
