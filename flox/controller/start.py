@@ -175,6 +175,12 @@ def _refuse_fixed(found: Comparison, directory: RunDirectory) -> None:
             f"{directory.path} holds a run with another seed or strategy "
             f"({history.listed(fixed)}). {_NEW_FOLDER}"
         )
+    kinds = found.changed.get("trainer.privacy.type", {})
+    if "DPSGD" in (kinds.get("from"), kinds.get("to")):
+        raise RunDirectoryError(
+            f"{directory.path} holds a run {'with' if kinds['from'] == 'DPSGD' else 'without'} "
+            f"DPSGD, and an epsilon must cover all of a run's rounds or none. {_NEW_FOLDER}"
+        )
 
 
 def _refuse_old_result(found: Comparison, directory: RunDirectory, rounds: int) -> None:

@@ -27,9 +27,9 @@ from flox.trainers.settings import TrainingSettings
 from flox.trainers.torch import devices
 from flox.trainers.torch.data.batch import call_model, describe_batch, rows_in
 from flox.trainers.torch.data.sources import BatchSource, batch_source
+from flox.trainers.torch.dpsgd.loop import DPSGDLoop
 from flox.trainers.torch.dpsgd.row_loss import default_row_step
 from flox.trainers.torch.dpsgd.settings import checked_privacy
-from flox.trainers.torch.dpsgd.training import PrivateTraining
 from flox.trainers.torch.global_state import (
     enabling_grad,
     limited_threads,
@@ -281,14 +281,12 @@ class TorchTrainer(Trainer):
             with seeded(seed, device), repeatable_cudnn(), devices.checking_indices(model):
                 yield federated, source, BatchRunner(self, model, device, self._overridden())
 
-    def _private_training(
-        self, runner: BatchRunner, data: Any, config: Config
-    ) -> PrivateTraining | None:
+    def _private_training(self, runner: BatchRunner, data: Any, config: Config) -> DPSGDLoop | None:
         self._refuse_own_fit()
         if (privacy := self.record_privacy) is None:
             return None
         optimizer = apply_config(self.make_optimizer(runner.model), config)
-        return PrivateTraining(privacy, runner, optimizer, data, config)
+        return DPSGDLoop(privacy, runner, optimizer, data, config)
 
     def _refuse_own_fit(self) -> None:
         if isinstance(self.privacy, DPSGD) and overrides(self, TorchTrainer, "fit"):

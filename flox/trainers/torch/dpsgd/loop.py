@@ -31,7 +31,7 @@ from flox.trainers.torch.training.loop import OptimizerSteps, check_parameters
 _log = logging.getLogger(__name__)
 
 
-class PrivateTraining:
+class DPSGDLoop:
     """DP-SGD on one endpoint's data. Making it raises for all that DP-SGD cannot make private.
 
     Those checks use made-up rows, so that no value in the data decides whether a task fails.
