@@ -17,7 +17,7 @@ from flox.core.errors import FloxError, warn
 from flox.core.weights import copy_of
 from flox.display.live.tracker import Ending, RunTracker
 from flox.display.live.views import notebook_shell
-from flox.display.participation import never_contributed, participation_in
+from flox.display.participation import have_all_contributed, never_contributed, participation_in
 from flox.display.run import Run
 from flox.display.watcher import Watcher
 from flox.display.wording import counted, duration, near_path
@@ -123,17 +123,21 @@ class Session:
 
     def _end(self, ending: Ending, *messages: str) -> None:
         """End the view with these messages, and say which endpoints never contributed."""
-        absent = ""
-        try:
-            # The report names a damaged table, and is no reason to lose the model either.
-            with suppress(FloxError, KeyError, TypeError, ValueError):
-                if self._loop.latest.round:
-                    absent = never_contributed(participation_in(Snapshot(self.path, weights={})))
-        finally:
-            self.tracker.run_ended(ending, list(filter(None, [*messages, absent])))
+        self.tracker.run_ended(ending, told := list(filter(None, messages)))
+        if absent := _never_contributed(self.path):
+            self.tracker.end_messages = [*told, absent]
         # After a failure, only a notebook's view shows its messages.
         if absent and not (self.in_notebook if ending == "failed" else self._has_view):
             warn(absent)
+
+
+def _never_contributed(folder: Path) -> str:
+    # Of a damaged table the user has heard, since the report could not be written from it either.
+    with suppress(FloxError, KeyError, TypeError, ValueError):
+        run = Snapshot(folder, weights={})
+        if run.last_round and not have_all_contributed(run):
+            return never_contributed(participation_in(run))
+    return ""
 
 
 def refresh_report(folder: Path) -> None:

@@ -14,7 +14,9 @@ from flox.display.wording import natural_order, short_name, some_of
 from flox.runs.cells import Row
 from flox.runs.snapshot import Snapshot
 
-_COLUMNS = {"round", "endpoint", "kind", "status", "error", "metrics_withheld", *RULE_COLUMNS}
+_HOST = "endpoint_platform_name"
+_OUTCOME_COLUMNS = {"round", "endpoint", "kind", "status"}
+_COLUMNS = {*_OUTCOME_COLUMNS, "error", "metrics_withheld", _HOST, *RULE_COLUMNS}
 # A site's policy and a trainer's DPSGD begin their refusals alike.
 _REFUSAL = "refused by the "
 _MOST_NAMED = 10
@@ -40,8 +42,15 @@ class Participation:
     #: The key None stands for the updates that left under no rule.
     rules: dict[PrivacyRule | None, RuleUse] = field(default_factory=lambda: defaultdict(RuleUse))
     withheld_metrics: bool = False
+    hosts: set[str] = field(default_factory=set)
     #: Each round from which a resumed run had the endpoint (True), or had it no longer (False).
     membership: list[tuple[int, bool]] = field(default_factory=list)
+
+    @property
+    def first_round(self) -> int:
+        """The round from which the run first had the endpoint."""
+        number, was_added = self.membership[0] if self.membership else (1, True)
+        return number if was_added else 1
 
     @property
     def why_never(self) -> str:
@@ -77,14 +86,29 @@ def participation_in(run: Snapshot) -> dict[str, Participation]:
     endpoints.update((name, Participation()) for name in run.record["settings"]["endpoints"])
     for name, number, is_member in _roster_changes(run.record["changes"]):
         endpoints[name].membership.append((number, is_member))
+    last_round = run.last_round
     for task in run.task_columns(_COLUMNS):
         own = endpoints[task["endpoint"]]
         own.withheld_metrics |= task.get("metrics_withheld") is True
+        if host := task.get(_HOST):
+            own.hosts.add(host)
         if task["kind"] == "train":
-            own.add(task, is_finished=task["round"] <= run.last_round)
+            own.add(task, is_finished=task["round"] <= last_round)
     for own in endpoints.values():
         own.missed -= own.contributed  # A retry, or another share, has succeeded.
     return dict(endpoints)
+
+
+def have_all_contributed(run: Snapshot) -> bool:
+    """Whether every endpoint has. As a rule, the first round's tasks are enough to tell."""
+    former = (name for name, _, _ in _roster_changes(run.record["changes"]))
+    awaited = {*run.record["settings"]["endpoints"], *former}
+    for task in run.task_columns(_OUTCOME_COLUMNS):
+        if (task["kind"], task["status"]) == ("train", "ok") and task["round"] <= run.last_round:
+            awaited.discard(task["endpoint"])
+            if not awaited:
+                return True
+    return False
 
 
 def never_contributed(endpoints: Mapping[str, Participation]) -> str:

@@ -7,6 +7,7 @@ import pytest
 
 import flox
 from flox.display.html.public_names import public_names
+from flox.display.participation import participation_in
 from flox.runs.table import Table
 from flox.strategies import FedAvg
 from flox.trainers import DeltaTrainer
@@ -79,15 +80,15 @@ def test_no_text_of_a_user_or_an_endpoint_is_in_the_file(shared_workers, browser
     for secret in ("zebra", "8443", GLOBUS_ID[:8], "OSError", str(tmp_path)):
         assert secret in full and secret.lower() not in text.lower()
     assert "base64" not in text and run.record["run_id"] not in text
-    assert "site #4 is gw.zebra.org" in full
+    assert "site #4 is gw.zebra.org" in full and "site #7 is old.zebra.org" in full
 
     page = browser.new_page(viewport={"width": 400, "height": 800})
     page.goto(file.as_uri())
     assert page.evaluate("document.documentElement.scrollWidth") <= 400
     assert [row[0] for row in rows_of(page, "Who contributed")] == [
         "down",
-        "site #8",
-        "north, site #3 to site #7",
+        "site #7",
+        "north, site #1, site #2, site #4, site #5, site #8",
     ]
     assert page.get_by_role("img", name="f1 by round").count() == 1
     assert "0.7500" in section(page, "Across sites").inner_text()
@@ -106,8 +107,11 @@ def test_only_a_name_that_cannot_be_a_hosts_is_shown(federate, monkeypatch):
     hidden = ["pi", "pi-2", "my_laptop_9", "ada", "ip-10-0-0-7", "localhost", "C:\\data", "a.b"]
     task = flox.Run.open(folder).tasks[0] | {"endpoint_platform_name": "pi.example.org"}
     Table(folder / "tasks.csv").rewrite([task | {"endpoint": name} for name in kept + hidden])
-    names = public_names(flox.Run.open(folder), [*kept, *hidden, "never-heard"])
-    assert [name for name, shown in names.items() if name == shown] == kept
+    run = flox.Run.open(folder)
+    run.record["settings"]["endpoints"] = {"never-heard": {"backend": {"type": "GlobusBackend"}}}
+    names = public_names(run, participation_in(run))
+    assert {name for name, shown in names.items() if name == shown} == set(kept)
+    assert len(set(names.values())) == len(kept) + len(hidden) + 1
 
 
 @pytest.mark.parametrize("name", ["v1", "v1-balanced", "v1-private"])

@@ -17,7 +17,7 @@ from flox.display.html.markup import MOST_ROWS, Html, bar, coloured, legend, par
 from flox.display.participation import Participation, never_contributed
 from flox.display.privacy_rules import PrivacyRule
 from flox.display.tables import grouped
-from flox.display.wording import counted, natural_order, some_of
+from flox.display.wording import counted, natural_order
 from flox.runs.snapshot import Snapshot
 
 #: A strip has this many parts at most, so that each is at least three pixels wide.
@@ -188,9 +188,9 @@ def _folded(ranges: Sequence[tuple[str, int]]) -> str:
     style = "overflow-wrap:anywhere;min-width:70px"
     if len(texts) <= _MOST_UNFOLDED:
         return tag("div", ", ".join(texts) or "-", style=style)
-    more = sum(count for _, count in ranges[3:])
-    summary = tag("summary", some_of(texts[:3]), coloured(f" and {more:,} more", palette.GREY))
-    return tag("details", summary, ", ".join(texts[3:]), style=style)
+    more = sum(count for _, count in ranges[2:])
+    summary = tag("summary", ", ".join(texts[:2]), coloured(f" and {more:,} more", palette.GREY))
+    return tag("details", summary, ", ".join(texts[2:]), style=style)
 
 
 def _further_rows(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[Html]:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import getpass
 import platform
 import re
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
 from typing import Any
 
+from flox.display.participation import Participation
+from flox.display.wording import natural_order
 from flox.runs.snapshot import Snapshot
 
-_HOST = "endpoint_platform_name"
 # Words alone: no address, path or URL can be written without a dot, a colon, a slash or an @.
 _PLAIN = re.compile(r"(?=.{1,40}\Z)[^\W_]+(?:[ _-][^\W_]+)*")
 # An id such as Globus's, or an IP address with hyphens for its dots, as clouds name their hosts.
@@ -20,17 +21,18 @@ _ID = re.compile(r"(?=[a-f]*\d)[0-9a-f]{8}|(?:\d+[ _-]){3}\d", re.IGNORECASE)
 _SHORTEST_INSIDE_A_WORD = 4
 
 
-def public_names(run: Snapshot, names: Iterable[str]) -> dict[str, str]:
+def public_names(run: Snapshot, endpoints: Mapping[str, Participation]) -> dict[str, str]:
     """Each endpoint's own name if that can be told to be a mere label, and otherwise a number.
 
     A label is plain words, among which is no known host's or user's name. So an endpoint whose
     host is unknown gets a number, since it may be named after that.
     """
     listed = run.record["settings"]["endpoints"]
-    hosts = {(task["endpoint"], task.get(_HOST)) for task in run.task_columns({"endpoint", _HOST})}
-    located = {name for name, host in hosts if host}
+    located = {name for name, own in endpoints.items() if own.hosts}
     located |= {name for name, own in listed.items() if _is_local(own)}
-    private = {_words(text.partition(".")[0]) for text in _private_names(hosts)} - {""}
+    private = {_words(text.partition(".")[0]) for text in _private_names(endpoints)} - {""}
+    # In this order, an endpoint keeps its number when others are added or removed.
+    names = sorted(endpoints, key=lambda name: (endpoints[name].first_round, natural_order(name)))
     return {
         name: name if name in located and _is_label(name, private) else f"site #{number}"
         for number, name in enumerate(names, 1)
@@ -41,8 +43,8 @@ def _is_local(settings: dict[str, Any]) -> bool:
     return bool(settings.get("backend", {}).get("type") == "LocalBackend")
 
 
-def _private_names(hosts: Iterable[tuple[str, str | None]]) -> Iterator[str]:
-    yield from (host for _, host in hosts if host)
+def _private_names(endpoints: Mapping[str, Participation]) -> Iterator[str]:
+    yield from (host for own in endpoints.values() for host in own.hosts)
     yield from ("localhost", platform.node())
     with suppress(KeyError, OSError):  # In a container, the user may have no name.
         yield getpass.getuser()
