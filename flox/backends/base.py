@@ -119,10 +119,15 @@ class Backend(ABC):
         outcome; this raises only if the backend cannot start.
         """
         with self._lifecycle:
-            if not self._running:
-                self._start()
-                self._running = True
+            self._ensure_started()
             self._submit(task, report)
+
+    def ask_user(self) -> None:  # noqa: B027
+        """Prompt for what the backend needs, such as a login. By default there is nothing.
+
+        It is called as each run begins, in the user's own thread, before the live view would draw
+        over a prompt.
+        """
 
     @abstractmethod
     def abort(self, task: Task) -> None:
@@ -157,6 +162,11 @@ class Backend(ABC):
             self._holders -= 1
             if not self._holders:
                 self.close()
+
+    def _ensure_started(self) -> None:
+        if not self._running:
+            self._start()
+            self._running = True
 
     @abstractmethod
     def _start(self) -> None:

@@ -7,8 +7,10 @@ import re
 import shlex
 import shutil
 import sys
+from contextlib import redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
+from uuid import UUID
 
 import click
 
@@ -49,14 +51,21 @@ def init(kind: str, name: str, output_dir: Path | None) -> None:
 
 
 @endpoint.command()
-def register() -> None:
+@click.option("--group", type=click.UUID, help="Let the members of this Globus group run it.")
+@click.option("--public", is_flag=True, help="Let anyone run it, at endpoints that admit them.")
+def register(group: UUID | None, public: bool) -> None:
     """Register flox's one function, and print its id for an endpoint's allowed_functions.
 
     Give the same id to GlobusBackend as function_id. Each registration makes a new one.
+    Only you can run the function, unless you give --group or --public.
     """
     from flox.backends.globus.service.api import register_function
 
-    click.echo(register_function())
+    if group and public:
+        raise click.UsageError("give --group or --public, not both")
+    with redirect_stdout(sys.stderr):  # A login's prompt must show inside $(...) too.
+        function_id = register_function(group=str(group) if group else None, public=public)
+    click.echo(function_id)
 
 
 def _configuration(kind: str) -> Path:

@@ -23,6 +23,7 @@ from flox.client.entry import execute
 from flox.client.failures import failure
 from flox.client.folders import cache_dir, plain_name
 from flox.client.guard import Guard
+from flox.client.machine.uptime import user_endpoint_uptime
 from flox.client.policy.globus import refuse_if_policy_is_lost
 from flox.client.policy.loading import new_guard
 from flox.core.disclosure import withholding
@@ -181,7 +182,7 @@ def _as_data(chunks: list[Bytes]) -> str:
 
 
 _OPERATIONS: dict[str, Callable[[Message], Message]] = {
-    "greet": lambda _: {},
+    "greet": lambda _: {"uptime": user_endpoint_uptime()},
     "put": _put,
     "get": _get,
     "tidy": _tidy,

@@ -9,6 +9,7 @@ import threading
 import time
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -16,10 +17,11 @@ from flox.backends.base import Backend, Report, Route, Task
 from flox.backends.globus import limits
 from flox.backends.globus.calls import Address, Call
 from flox.backends.globus.service.connection import Connection
+from flox.backends.globus.service.prompts import someone_can_answer
 from flox.backends.globus.tasks import journal
 from flox.backends.globus.tasks.monitor import CallMonitor
 from flox.backends.globus.tasks.runner import TaskRunner
-from flox.core.errors import SettingsError
+from flox.core.errors import BackendError, SettingsError
 from flox.transfer.store import Store, public_url
 
 if TYPE_CHECKING:
@@ -100,8 +102,22 @@ class GlobusBackend(Backend):
             "store": self._store and public_url(self._store.url),
         }
 
+    def ask_user(self) -> None:
+        if someone_can_answer():
+            # After a failure the first task tries again, and its endpoint gets the error.
+            with self._lifecycle, suppress(BackendError):
+                if self._running:
+                    self._connection.meet_login_demands(self.endpoint_id)
+                else:
+                    self._ensure_started()
+
     def _start(self) -> None:
         self._connection = Connection.acquire(self._client)
+        try:
+            self._connection.meet_login_demands(self.endpoint_id)
+        except BaseException:
+            self._connection.release()
+            raise
         self._site = self._connection.site(self._address)
         self._began = time.time()
         #: The journal of each run that has trained here, by its state folder and id.

@@ -117,6 +117,8 @@ class Call:
         self.waiters: set[Waiter] = set()
         self.sending = False
         self.id: str | None = None
+        #: When the service accepted it, by the wall clock, which outlasts a controller.
+        self.accepted_at = math.inf
         #: The service's status for the call.
         self.state = ""
         #: What holds it up, if we know more than `state` says.
@@ -140,9 +142,9 @@ class Call:
             return self.message
         return {**self.message, "data": base64.b64encode(b"".join(self.data)).decode()}
 
-    def accepted(self, task_id: str) -> None:
+    def accepted(self, task_id: str, at: float) -> None:
         self.id, self.sending, self.obstacle, self.data = task_id, False, "", ()
-        self.seen_unfinished = awake.now()
+        self.accepted_at, self.seen_unfinished = at, awake.now()
         self._wake_waiters()
 
     def note(self, *, state: str | None = None, obstacle: str = "") -> None:

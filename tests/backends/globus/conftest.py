@@ -2,7 +2,7 @@ import pytest
 
 from flox.backends.globus import limits
 from tests.backends.globus.federating import WINDOW, Federator
-from tests.rigs.globus import Engine, Limits, Service
+from tests.rigs.globus import Engine, Limits, Service, run_broker
 from tests.rigs.other_python import CHECKOUT
 
 JSON_AND_SOURCE_ONLY = [
@@ -19,6 +19,12 @@ def engine():
         workers=2, environment=environment, allowed_serializers=JSON_AND_SOURCE_ONLY
     ) as engine:
         yield engine
+
+
+@pytest.fixture(scope="module")
+def broker():
+    with run_broker() as url:
+        yield url
 
 
 @pytest.fixture

@@ -177,7 +177,7 @@ def test_a_refused_function_and_its_remedy(globus, service, bad, beside_a_good_o
     assert "`flox endpoint register`" in error_of(beside_a_good_one(bad), "bad")
 
     bad.allowed_functions = [function_id] = list(service.functions)
-    globus.client = service.client("another process")
+    globus.client = service.client()  # As another process would have.
     backend = globus.backend(bad, function_id=function_id)
     assert statuses(globus.controller({"a": backend}, folder="allowed").run(1), "a") == ["ok"]
     assert len(service.functions) == 1

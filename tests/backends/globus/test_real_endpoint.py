@@ -1,36 +1,66 @@
 """A user's first steps, with the real `globus-compute-endpoint start` and RabbitMQ."""
 
 import json
+import time
 import uuid
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from click.testing import CliRunner
 
 import flox
+from flox.backends.globus.service import restarts
 from flox.cli.endpoint import endpoint as endpoint_commands
 from flox.datasets.digits import load_digits
 from flox.trainers import DeltaTrainer, MLPTrainer
+from tests.backends.globus.federating import error_of, eventually, statuses
 from tests.rigs.globus import run_real_endpoint
 
 
-def test_the_workstation_configuration_checks_and_trains(globus, service, tmp_path):
+def test_the_workstation_configuration_checks_trains_and_outlasts_its_user_endpoint(
+    globus, service, broker, tmp_path, monkeypatch
+):
     arguments = ["init", "workstation", "--output-dir", str(tmp_path / "endpoints")]
     assert CliRunner().invoke(endpoint_commands, arguments).exit_code == 0
 
-    with run_real_endpoint(service, tmp_path / "endpoints" / "flox") as endpoint:
+    with run_real_endpoint(service, tmp_path / "endpoints" / "flox", broker) as endpoint:
         controller = globus.controller({"desk": endpoint}, DeltaTrainer(size=2_000_000))
         report = controller.check()
         run = controller.run(2)
+        interrupted = run_while_the_user_endpoint_stops(globus, endpoint, tmp_path, monkeypatch)
 
     assert report.ok, report
     assert report.rows[0]["transfer"] == "2 pieces"
     assert np.all(run.weights["values"] == 2)
     assert [task["status"] for task in run.tasks] == ["ok", "ok"]
+    assert statuses(interrupted, "desk") == ["lost", "ok"]
+    assert "user endpoint that held the task stopped" in error_of(interrupted, "desk")
+
+
+def run_while_the_user_endpoint_stops(globus, endpoint, folder, monkeypatch):
+    class HangingOnce(DeltaTrainer):
+        def fit(self, weights, data, config):
+            if not (began := Path(config["began"])).exists():
+                began.touch()
+                time.sleep(600)
+            return super().fit(weights, data, config)
+
+    monkeypatch.setattr(restarts, "_GREETING_PAUSE", 4.0)
+    monkeypatch.setattr(restarts, "_STARTUP_ALLOWANCE", 0.0)
+    config = {"began": str(folder / "began")}
+    controller = globus.controller({"desk": endpoint}, HangingOnce(), config=config, folder="stop")
+    with pytest.warns(flox.FloxWarning, match="needed a retry"):
+        background = controller.start(1, progress=False)
+        eventually((folder / "began").exists)
+        (pid_file,) = folder.glob("endpoints/uep.*/daemon.pid")
+        psutil.Process(int(pid_file.read_text())).terminate()
+        return background.wait()
 
 
 def test_the_locked_down_configuration_trains_what_is_listed_and_nothing_else(
-    globus, service, tmp_path, monkeypatch
+    globus, service, broker, tmp_path, monkeypatch
 ):
     class Shipped(MLPTrainer):
         pass
@@ -56,7 +86,7 @@ def test_the_locked_down_configuration_trains_what_is_listed_and_nothing_else(
         )
         return controller.run(2)
 
-    with run_real_endpoint(service, folder) as endpoint:
+    with run_real_endpoint(service, folder, broker) as endpoint:
         variables = folder / "user_environment.yaml"
         written = variables.read_text()
         stray_space = written.replace("\nFLOX_SITE", "\n FLOX_SITE")

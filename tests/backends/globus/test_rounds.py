@@ -48,11 +48,11 @@ def test_a_round_takes_one_submit_for_each_endpoint(globus, service, engine):
     run = globus.controller(places, flox.trainers.DeltaTrainer()).run(3, callbacks=[count_threads])
 
     assert globus.submitted() == [1] * 24
-    assert next(iter(service.functions.values())).endswith(function.SOURCE)
+    assert next(iter(service.functions.values())).code.endswith(function.SOURCE)
     assert len(service.functions) == 1
     assert len({task["backend_task_id"] for task in run.tasks}) == 24
     shared = [name for name in threads[0] if name != "flox-globus-task"]
-    assert shared == ["flox-globus-poller", "flox-globus-sender"]
+    assert shared == ["flox-globus-poller", "flox-globus-restarts", "flox-globus-sender"]
     assert not [thread for thread in threading.enumerate() if thread.name in shared]
 
 

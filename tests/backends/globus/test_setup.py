@@ -92,7 +92,7 @@ def test_a_person_is_asked_only_by_the_thread_that_runs(
     def log_in(app, auth_params=None):
         logins.append((threading.current_thread(), auth_params and auth_params.prompt))
         service.logins.restore()
-        authorizer = AccessTokenAuthorizer(service.logins.issue_token("person"))
+        authorizer = AccessTokenAuthorizer(service.logins.issue_token("user"))
         app.get_authorizer = lambda resource_server: authorizer
 
     monkeypatch.setattr(UserApp, "_run_login_flow", log_in)

@@ -23,8 +23,12 @@ class Endpoint:
     task's positional arguments, and `rewrite_result` that of a value that a task returned.
     """
 
-    def __init__(self, runner, tasks, *, allowed_functions=None):
+    def __init__(self, runner, tasks, owner, *, allowed_functions=None):
         self.id = str(uuid.uuid4())
+        self.runner = runner
+        self.owner = owner
+        self.multi_user = False
+        self.authentication_policy = None
         self.allowed_functions = allowed_functions
         self.user_endpoint_config = None  # of the latest task
         self.online = True
@@ -33,7 +37,6 @@ class Endpoint:
         self.failures = []
         self.rewrite_arguments = None
         self.rewrite_result = None
-        self._runner = runner
         self._tasks = tasks
         self._refusing = False
         self._holding_as = None
@@ -55,6 +58,20 @@ class Endpoint:
             self.online, self._refusing, self._holding_as = True, False, None
             while self._held:
                 self._dispatch(self._held.pop(0))
+
+    def access_forbidden(self):
+        reason = f"Unauthorized access to endpoint {self.id}"
+        return ApiError(403, "ENDPOINT_ACCESS_FORBIDDEN", reason)
+
+    def check_admits(self, account):
+        """To the service, a multi-user endpoint is open to all: its own mapping then decides."""
+        if not self.multi_user and self.owner not in account:
+            raise self.access_forbidden()
+
+    def start_user_endpoint(self, identity_set, options):
+        """The id of the user endpoint that takes a submit's tasks, if the runner has such."""
+        start = getattr(self.runner, "start_user_endpoint", None)
+        return start and start(identity_set, options)
 
     def check_accepts(self, function_id):
         if self._refusing:
@@ -86,12 +103,12 @@ class Endpoint:
             task.state, task.arguments = TaskState.RUNNING, ""
         elif self.tasks_to_repeat:
             self.tasks_to_repeat -= 1
-            self._runner.run(task, lambda _first_result: self._run(task))
+            self.runner.run(task, lambda _first_result: self._run(task))
         else:
             self._run(task)
 
     def _run(self, task):
-        self._runner.run(task, lambda result: self._finish(task, result))
+        self.runner.run(task, lambda result: self._finish(task, result))
 
     def _finish(self, task, result):
         if self.rewrite_result and not result.is_error:

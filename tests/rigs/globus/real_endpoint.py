@@ -3,12 +3,10 @@
 import os
 import sys
 import tempfile
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from tests.rigs.globus.broker import run_broker
 from tests.rigs.globus.processes import Program
-from tests.rigs.globus.queues import Queues
 from tests.rigs.processes import hide_modules
 
 # Run as root, the endpoint would drop the variables that keep it on loopback.
@@ -21,8 +19,26 @@ cli_run()
 
 
 @contextmanager
-def run_real_endpoint(service, configuration):
-    """Start a broker and an endpoint, and yield the service's `Endpoint` once it is online.
+def taking_real_endpoints(service, broker_url):
+    """Let real endpoints register with `service`, which reaches them through the broker."""
+    service.broker_url = broker_url
+    try:
+        yield
+    finally:
+        service.close_queues()
+
+
+def online_endpoint(service):
+    """The real endpoint that has registered and sent a heartbeat, or None."""
+    for endpoint in list(service.endpoints.values()):
+        if (heard := getattr(endpoint.runner, "heard_from_endpoint", None)) and heard.is_set():
+            return endpoint
+    return None
+
+
+@contextmanager
+def run_real_endpoint(service, configuration, broker_url):
+    """Start a single-user endpoint, and yield the service's `Endpoint` once it is online.
 
     The workers get a scratch `HOME` and `FLOX_STATE_DIR`.
     """
@@ -39,18 +55,15 @@ def run_real_endpoint(service, configuration):
             "PYTHONPATH": str(hide_modules(home / "hidden", "boto3", "kubernetes")),
         }
 
-        broker_url = stack.enter_context(run_broker())
-        identity = variables["GLOBUS_COMPUTE_CLIENT_ID"]
-        queues = stack.enter_context(closing(Queues(broker_url, identity)))
-        endpoint = service.add_endpoint(queues, registration=queues.registration)
+        stack.enter_context(taking_real_endpoints(service, broker_url))
         (home / "start.py").write_text(AS_A_PLAIN_USER)
         start = [sys.executable, home / "start.py", "start", configuration.name]
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
         program = Program(
-            [*start, "--endpoint-uuid", endpoint.id, "--log-to-console"],
+            [*start, "--log-to-console"],
             environment={"PATH": path, **variables},
             log=home / "console.log",
         )
         stack.callback(program.stop)
-        program.wait_until(queues.heard_from_endpoint.is_set)
-        yield endpoint
+        program.wait_until(lambda: online_endpoint(service))
+        yield online_endpoint(service)

@@ -20,6 +20,7 @@ class Task:
     arguments: str
     result_serializers: list[str]
     user_endpoint_config: dict
+    user_endpoint: str | None
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
     state: TaskState = TaskState.WAITING_FOR_EP
 

@@ -17,26 +17,18 @@ from globus_compute_sdk.sdk.batch import Batch, create_user_runtime
 from globus_compute_sdk.sdk.client import FunctionRegistrationData, FunctionRegistrationMetadata
 from globus_compute_sdk.serialize import ComputeSerializer, JSONData
 from globus_sdk import AuthAPIError, ComputeClientV2, ComputeClientV3, GlobusAPIError, NetworkError
-from globus_sdk.gare import GlobusAuthorizationParameters, to_gare
+from globus_sdk.gare import to_gare
 from globus_sdk.transport import RetryConfig
 
 from flox.backends.globus import limits
 from flox.backends.globus.calls import Address
-from flox.backends.globus.service import function
-from flox.backends.globus.service.errors import TRIES, RequestError
-from flox.backends.globus.service.login import log_in
+from flox.backends.globus.service import advice, function
+from flox.backends.globus.service.demands import SERVICE
+from flox.backends.globus.service.errors import LOGIN_TRIES, TRIES, LoginDemandError, RequestError
+from flox.backends.globus.service.login import Login
 from flox.core.version import __version__
 
 _LONGEST_PAUSE = 60.0
-_ADVICE = {
-    "ENDPOINT_NOT_ONLINE": "the endpoint is offline. Start it with `globus-compute-endpoint start`",
-    "ENDPOINT_NOT_FOUND": "the Globus service knows no such endpoint. "
-    "`globus-compute-endpoint list` shows its id",
-    "FUNCTION_NOT_PERMITTED": "the endpoint does not allow flox's function. Put the id that "
-    "`flox endpoint register` prints in its allowed_functions, and give it as function_id",
-    "FUNCTION_NOT_FOUND": "the Globus service knows no such function_id. "
-    "`flox endpoint register` prints a new one",
-}
 
 
 class Account:
@@ -44,19 +36,17 @@ class Account:
 
     #: The id of the function that this process registered, once it has.
     function_id: str | None = None
-    #: What the service wants of the next login, if it found the last one lacking.
-    demanded_login: GlobusAuthorizationParameters | None = None
 
 
 class ServiceAPI:
     """The service's web API. Raises `RequestError`. One thread may submit while another polls."""
 
     def __init__(self, client: globus_compute_sdk.Client | None, account: Account) -> None:
-        self.url, authorizer = log_in(client, account.demanded_login)
-        self.account, account.demanded_login = account, None
+        self.login = Login(client)
+        self.url, self.account = self.login.url, account
         shared: dict[str, Any] = {
             "base_url": self.url,
-            "authorizer": authorizer,
+            "authorizer": self.login,
             "app_name": f"flox/{__version__}",
         }
         self._v2 = ComputeClientV2(**shared, retry_config=RetryConfig(max_retries=0))
@@ -65,7 +55,7 @@ class ServiceAPI:
         self._runtime = create_user_runtime()
         self._has_answered = False
 
-    def register(self) -> str:
+    def register(self, *, group: str | None = None, public: bool = False) -> str:
         registration = FunctionRegistrationData(
             function_name=function.NAME,
             function_code=function.SOURCE,
@@ -74,9 +64,11 @@ class ServiceAPI:
                 platform.python_version(), globus_compute_sdk.__version__
             ),
             serialized=False,
+            group=group,
+            public=public,
         )
         body = registration.to_dict()  # type: ignore[no-untyped-call]
-        with self._translating_errors():
+        with self._translating_errors(SERVICE):
             self.account.function_id = str(self._v3.register_function(body)["function_uuid"])
         return self.account.function_id
 
@@ -93,15 +85,19 @@ class ServiceAPI:
         )
         for argument in arguments:
             batch.add(function_id, (argument,))
-        with self._translating_errors():
+        with self._translating_errors(address.endpoint_id):
             (ids,) = self._v3.submit(address.endpoint_id, batch.prepare())["tasks"].values()
+        self.login.demands.forget(address.endpoint_id)
         if len(ids) != len(batch):
             raise RequestError(f"the Globus service took {len(ids)} of {len(batch)} tasks")
         return list(map(str, ids))
 
-    def reports(self, task_ids: list[str]) -> dict[str, dict[str, Any]]:
-        """The report of each task that the service lists, without the fields that are null."""
-        with self._translating_errors():
+    def reports(self, task_ids: list[str], endpoint_id: str | None) -> dict[str, dict[str, Any]]:
+        """The report of each task that the service lists, without the fields that are null.
+
+        `endpoint_id` is given if all the tasks are at that endpoint.
+        """
+        with self._translating_errors(endpoint_id):
             listed = self._v2.get_task_batch(task_ids)["results"]
         return {
             task_id: {field: value for field, value in report.items() if value is not None}
@@ -110,7 +106,7 @@ class ServiceAPI:
         }
 
     def is_offline(self, endpoint_id: str) -> bool:
-        with self._translating_errors():
+        with self._translating_errors(None):
             return bool(self._v2.get_endpoint_status(endpoint_id)["status"] == "offline")
 
     def close(self) -> None:
@@ -118,7 +114,8 @@ class ServiceAPI:
         self._v3.close()
 
     @contextmanager
-    def _translating_errors(self) -> Iterator[None]:
+    def _translating_errors(self, subject: str | None) -> Iterator[None]:
+        """Raise `RequestError`. A demand for a new login is recorded as that of `subject`."""
         try:
             yield
         except NetworkError as error:
@@ -129,10 +126,10 @@ class ServiceAPI:
                 f"the Globus service cannot be reached ({cause})", tries=tries
             ) from None
         except GlobusAPIError as error:
-            raise self._request_error(error) from None
+            raise self._request_error(error, subject) from None
         self._has_answered = True
 
-    def _request_error(self, error: GlobusAPIError) -> RequestError:
+    def _request_error(self, error: GlobusAPIError, subject: str | None) -> RequestError:
         status = error.http_status
         body = error.raw_json if isinstance(error.raw_json, dict) else {}
         message = str(body.get("reason") or error.message or error.http_reason)[:500]
@@ -144,18 +141,27 @@ class ServiceAPI:
             return RequestError(reason, tries=TRIES, pause=pause)
         if status >= 500 or status == 408 or error.code == "RESOURCE_CONFLICT":
             return RequestError(f"the Globus service is failing ({said})", tries=TRIES)
-        if requirements := to_gare(error):
-            self.account.demanded_login = requirements.authorization_parameters
-        if requirements or status == 401 or isinstance(error, AuthAPIError):
+        requirements = to_gare(error)
+        if needs_login := requirements or isinstance(error, AuthAPIError):
+            self.login.reload()
+        if needs_login or status == 401:
             # A 401 makes the authorizer drop its token, so the next try may have a good one.
-            reason = f"the Globus login has expired or falls short. Run again to log in ({said})"
-            return RequestError(reason, tries=3, of_login=True)
-        return RequestError(
-            f"{_ADVICE.get(error.code or '', 'the Globus service refused')} ({said})"
-        )
+            reason = f"{advice.LOG_IN_AGAIN} ({said})"
+            if not requirements:
+                return RequestError(reason, tries=LOGIN_TRIES, of_login=True)
+            if subject:
+                self.login.demands.record(subject, requirements)
+            return LoginDemandError(reason, can_be_met=self.login.is_a_persons)
+        known = advice.for_refusal(error.code or "", message)
+        return RequestError(f"{known or 'the Globus service refused'} ({said})")
 
 
-def register_function() -> str:
+def register_function(*, group: str | None = None, public: bool = False) -> str:
     """Log in and register the function, outside any run."""
     with closing(ServiceAPI(None, Account())) as service:
-        return service.register()
+        service.login.meet_demands()
+        try:
+            return service.register(group=group, public=public)
+        except LoginDemandError:
+            service.login.meet_demands()
+            return service.register(group=group, public=public)

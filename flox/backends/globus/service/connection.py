@@ -10,6 +10,7 @@ from flox.backends.globus import limits
 from flox.backends.globus.calls import Address, Call, CallError, CallResult, Waiter
 from flox.backends.globus.service.poller import Poller
 from flox.backends.globus.service.rate_limit import limiter_of
+from flox.backends.globus.service.restarts import RestartWatch
 from flox.backends.globus.service.sender import Sender
 from flox.backends.globus.site import Site
 from flox.core.errors import BackendError
@@ -65,7 +66,9 @@ class Connection:
         self._lock = limiter.lock
         self._poller = Poller(service, limiter, self.scratch)
         self._sender = Sender(service, limiter, self._poller.add)
+        self._restarts = RestartWatch(limiter, self._poller, self.send, self.leave)
         self._threads = [
+            threading.Thread(target=self._restarts.run, name="flox-globus-restarts", daemon=True),
             threading.Thread(target=self._sender.run, name="flox-globus-sender", daemon=True),
             threading.Thread(target=self._poller.run, name="flox-globus-poller", daemon=True),
         ]
@@ -79,6 +82,7 @@ class Connection:
                 return
             del _connections[self._service.account]
         with self._lock:
+            self._restarts.stop()
             self._sender.stop()
             self._poller.stop()
             self._lock.notify_all()
@@ -86,6 +90,10 @@ class Connection:
             thread.join(timeout=2)  # A request in flight cannot be interrupted, only left.
         self._service.close()
         self.scratch.close()
+
+    def meet_login_demands(self, endpoint_id: str) -> None:
+        """Ask the user to log in again, if the service has demanded that for this endpoint."""
+        self._service.login.meet_demands(endpoint_id)
 
     def site(self, address: Address) -> Site:
         with self._lock:
@@ -106,11 +114,11 @@ class Connection:
             self._lock.wait_for(lambda: call.id or call.result or call.obstacle, patience)
             self.leave(call)
 
-    def adopt(self, call: Call, task_id: str, waiter: Waiter) -> None:
+    def adopt(self, call: Call, task_id: str, accepted_at: float, waiter: Waiter) -> None:
         """Watch a task that an earlier controller submitted."""
         with self._lock:
             call.waiters.add(waiter)
-            call.accepted(task_id)
+            call.accepted(task_id, accepted_at)
             self._poller.add(call)
             self._lock.notify_all()
 

@@ -8,19 +8,38 @@ from flox.core.errors import BackendError
 
 #: With the pauses between them, about 35 s.
 TRIES = 8
+#: Each try of a refused login has fresh tokens, where there are any.
+LOGIN_TRIES = 3
 
 
 class RequestError(BackendError):
     """A failed request. `tries` is how often in a row it may fail so before it is given up."""
 
     def __init__(
-        self, reason: str, *, tries: int = 1, of_login: bool = False, pause: float | None = None
+        self,
+        reason: str,
+        *,
+        tries: int = 1,
+        of_login: bool = False,
+        pause: float | None = None,
     ) -> None:
         super().__init__(reason)
         self.tries = tries
         self.of_login = of_login
         #: Set if the service wants fewer requests: the seconds that it asked for, or 0.
         self.pause = pause
+
+
+class LoginDemandError(RequestError):
+    """A request for which the tokens are valid, but the service wants a new login all the same.
+
+    An endpoint's authentication policy causes this, so it need not concern other endpoints.
+    """
+
+    def __init__(self, reason: str, *, can_be_met: bool) -> None:
+        super().__init__(reason, tries=LOGIN_TRIES, of_login=True)
+        #: Whether a person's `flox login` in another terminal would reach this process.
+        self.can_be_met = can_be_met
 
 
 class RetryCount:

@@ -9,6 +9,7 @@ from typing import Any
 
 from flox.backends.globus.calls import CallError, CallResult
 from flox.backends.globus.limits import RESULT_BYTES
+from flox.backends.globus.service import advice
 from flox.core.encoding import checksum
 from flox.core.messages import MAX_TRACEBACK_CHARACTERS, Reply, Status
 from flox.core.version import PROTOCOL_VERSION, __version__
@@ -112,6 +113,8 @@ def _failure_in(report: dict[str, Any]) -> CallError:
     if "MaxResultSizeExceeded" in text:
         reason = f"the result, weights aside, is over the service's limit of {RESULT_BYTES:,} bytes"
         return CallError("rejected", reason, text)
+    if known := advice.for_start_failure(text):
+        return CallError("error", known, text)
     last_line = text.rpartition("\n")[2]
     reason = f"the endpoint could not run the task: {last_line[:1000]}"
     return CallError("error", reason, text, foreseen=False)

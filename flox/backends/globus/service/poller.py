@@ -12,7 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 from flox.backends.globus import limits
 from flox.backends.globus.calls import RUNNING_STATES, Call, CallError, CallResult
-from flox.backends.globus.service.errors import RequestError, RetryCount, as_request_error
+from flox.backends.globus.service.errors import (
+    LoginDemandError,
+    RequestError,
+    RetryCount,
+    as_request_error,
+)
 from flox.backends.globus.service.function import read_report
 from flox.backends.globus.service.rate_limit import RateLimiter, RequestQuota
 from flox.core.clock import awake
@@ -28,6 +33,9 @@ _FIRST_PAUSE, _LONGEST_PAUSE, _SLOW_PAUSE, _UNWANTED_PAUSE = 0.025, 0.08, 0.2, 1
 _ONLINE_CHECK_PAUSE = 1.0
 #: To the SDK, a task that a poll's reply leaves out has no news yet. After this long it is lost.
 _LONGEST_OMISSION = 6.0
+#: Where a person could run `flox login`, a poll that needs it is tried this often, a window apart.
+#: Five minutes give them time to save the task's work, and hold the round up only once.
+_POLLS_UNTIL_LOGIN = 30
 
 
 @dataclass
@@ -51,6 +59,9 @@ class Poller:
         self._scratch = scratch
         self._polled: dict[Call, _PollState] = {}
         self._failures = RetryCount()
+        #: Endpoints that were in a poll for which the service demanded a new login. Each is polled
+        #: by itself until that works, and the number counts how often it has not.
+        self._demands: dict[str, int] = {}
         self._resume_at = 0.0
         self._last_online_check = 0.0
         self._stopped = False
@@ -66,6 +77,14 @@ class Poller:
 
     def withdraw(self, call: Call) -> None:
         self._polled.pop(call, None)
+
+    @property
+    def calls(self) -> list[Call]:
+        return list(self._polled)
+
+    def end(self, call: Call, result: CallResult | CallError) -> None:
+        del self._polled[call]
+        call.end(result)
 
     def run(self) -> None:
         while turn := self._next_turn():
@@ -94,7 +113,7 @@ class Poller:
 
     def _due(self, call: Call) -> float:
         polling, window = self._polled[call], self._limiter.window
-        if not call.wanted:
+        if not call.wanted or self._demands.get(call.address.endpoint_id):
             return polling.polled + _UNWANTED_PAUSE * window
         if call.slow:
             return polling.polled + _SLOW_PAUSE * window
@@ -106,6 +125,8 @@ class Poller:
         first, *others = sorted(self._polled, key=self._due)
         calls, size = [first], first.answer_bytes
         if not self._polled[first].suspect:
+            group = self._poll_group(first)
+            others = [call for call in others if self._poll_group(call) == group]
             for call in others[: limits.POLL_TASKS - 1]:
                 fits = size + call.answer_bytes <= limits.POLL_BYTES
                 if fits and not self._polled[call].suspect:
@@ -117,13 +138,21 @@ class Poller:
 
     def _poll(self, calls: list[Call]) -> None:
         asked_at = awake.now()
+        endpoint_ids = {call.address.endpoint_id for call in calls}
+        only = calls[0].address.endpoint_id if len(endpoint_ids) == 1 else None
         try:
-            reports = self._service.reports([str(call.id) for call in calls])
+            reports = self._service.reports([str(call.id) for call in calls], only)
+        except LoginDemandError as error:
+            with self._lock:
+                self._record_demand(endpoint_ids, error)
+            return
         except Exception as error:
             with self._lock:
                 self._record_failure(calls, as_request_error(error))
             return
         self._failures = RetryCount()
+        if only:
+            self._demands.pop(only, None)
         for call in calls:
             report = reports.get(str(call.id), {})
             state = str(report.get("status", "unknown")).lower() if report else None
@@ -157,7 +186,7 @@ class Poller:
         if now - (polling.omitted_since or now) > _LONGEST_OMISSION * self._limiter.window:
             result = CallError("lost", "the Globus service does not know the task")
         if result:
-            self._end(call, result)
+            self.end(call, result)
         else:
             call.note(state=state, obstacle=_offline_note(state) if polling.offline else "")
 
@@ -169,10 +198,26 @@ class Poller:
         login_lapsed = error.of_login and gives_up
         for call in filter(self._polled.__contains__, calls):
             if login_lapsed or (is_final and self._polled[call].suspect):
-                self._end(call, CallError("error", str(error)))
+                self.end(call, CallError("error", str(error)))
             else:
                 self._polled[call].suspect |= is_final
                 call.note(obstacle=f"no news: {error}")
+
+    def _record_demand(self, endpoint_ids: set[str], error: LoginDemandError) -> None:
+        """Find out which endpoint demands a new login, and hold up only its calls."""
+        if len(endpoint_ids) > 1:
+            self._demands |= dict.fromkeys(endpoint_ids, 0)
+            return
+        (endpoint_id,) = endpoint_ids
+        failures = self._demands.pop(endpoint_id, 0) + 1
+        if waits := failures < (_POLLS_UNTIL_LOGIN if error.can_be_met else error.tries):
+            self._demands[endpoint_id] = failures
+        for call in [call for call in self._polled if call.address.endpoint_id == endpoint_id]:
+            if waits:
+                self._polled[call].polled = time.monotonic()
+                call.note(obstacle=f"no news: {error}")
+            else:
+                self.end(call, CallError("error", str(error)))
 
     def _next_online_check(self, now: float) -> str | None:
         """The endpoint to ask about, if one is due. Its tasks stay "running" after it stops."""
@@ -199,9 +244,9 @@ class Poller:
     def _states_at(self, endpoint_id: str) -> list[_PollState]:
         return [w for call, w in self._polled.items() if call.address.endpoint_id == endpoint_id]
 
-    def _end(self, call: Call, result: CallResult | CallError) -> None:
-        del self._polled[call]
-        call.end(result)
+    def _poll_group(self, call: Call) -> str | None:
+        """Only calls of one group share a poll."""
+        return call.address.endpoint_id if call.address.endpoint_id in self._demands else None
 
 
 def _offline_note(state: str | None) -> str:

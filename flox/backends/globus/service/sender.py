@@ -113,7 +113,7 @@ class Sender:
         queue.failures = RetryCount()
         for call, task_id in zip(batch, ids or (), strict=False):
             self.withdraw(call)
-            call.accepted(task_id)
+            call.accepted(task_id, time.time())
             self._on_accepted(call)
             if call.message["op"] == "put":  # No task waits for a piece, so none would log it.
                 _log.info("sent a piece of the model to endpoint %s", call.address.endpoint_id)

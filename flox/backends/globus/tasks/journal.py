@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -25,6 +26,7 @@ class Submitted(NamedTuple):
     task_id: str
     #: The name under which the task leaves an update that is too large for its result.
     update_name: str
+    accepted_at: float
 
 
 class Journal:
@@ -43,8 +45,9 @@ class Journal:
 
     def submitted(self) -> Submitted | None:
         match self._read():
-            case {"task_id": str(task_id), "update_name": str(update_name)}:
-                return Submitted(task_id, update_name)
+            case {"task_id": str(task_id), "update_name": str(update_name), **others}:
+                at = others.get("accepted_at")
+                return Submitted(task_id, update_name, at if type(at) is float else time.time())
         return None
 
     def received(self, scratch: Scratch) -> tuple[Reply, EncodedWeights] | None:
@@ -62,7 +65,7 @@ class Journal:
         return None
 
     def record_submitted(self, update_name: str, task_id: str) -> None:
-        self._write(Submitted(task_id, update_name)._asdict())
+        self._write(Submitted(task_id, update_name, time.time())._asdict())
 
     def record_received(self, reply: Reply, update: EncodedWeights) -> None:
         if self.entry:

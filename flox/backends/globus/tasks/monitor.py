@@ -64,8 +64,8 @@ class CallMonitor:
         self.bytes_sent += call.size
         return call
 
-    def adopt(self, call: Call, task_id: str) -> Call:
-        self._connection.adopt(call, task_id, self._waiter)
+    def adopt(self, call: Call, task_id: str, accepted_at: float) -> Call:
+        self._connection.adopt(call, task_id, accepted_at, self._waiter)
         self._calls.append(call)
         return call
 

@@ -110,7 +110,8 @@ class TaskRunner:
 
         call = Call(self._site.address, {}, answer_bytes=download.answer_bytes)
         with suppress(BackendError):  # It has expired, or failed for a cause that may be gone.
-            answer = self._await_result(self.monitor.adopt(call, submitted.task_id))
+            self.monitor.adopt(call, submitted.task_id, submitted.accepted_at)
+            answer = self._await_result(call)
             result = self._collect(answer, download, journal)
             if result and result[0].status == "ok":
                 return result

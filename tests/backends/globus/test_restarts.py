@@ -1,0 +1,78 @@
+"""A user endpoint that stops takes its tasks along, while the service calls the endpoint online."""
+
+import os
+import time
+
+import pytest
+
+import flox
+from flox.backends.globus.service import restarts
+from tests.backends.globus.federating import error_of, eventually, statuses
+from tests.rigs.globus import on_json
+
+
+@pytest.fixture(autouse=True)
+def frequent_greetings(monkeypatch):
+    monkeypatch.setattr(restarts, "_GREETING_PAUSE", 1.0)
+    monkeypatch.setattr(restarts, "_STARTUP_ALLOWANCE", 0.2)
+
+
+@pytest.fixture
+def start_file(engine):
+    """What Globus writes when it starts a user endpoint. This one started an hour ago."""
+    file = engine.folder / "endpoint.json"
+    file.touch()
+    os.utime(file, (time.time() - 3600,) * 2)
+    yield file
+    file.unlink(missing_ok=True)
+
+
+def run_with_a_loss(controller):
+    with pytest.warns(flox.FloxWarning, match="needed a retry"):
+        return controller.run(1)
+
+
+@pytest.mark.parametrize("silent", [False, True], ids=["known uptime", "unknown uptime"])
+def test_a_task_is_given_up_only_once_its_user_endpoint_is_newer(
+    globus, endpoint, start_file, silent
+):
+    def restart_after_two_greetings(answer):
+        answers.append(answer)
+        if len(answers) == 2:
+            start_file.touch()
+        return answer
+
+    if silent:
+        start_file.unlink()
+    answers, endpoint.tasks_to_lose = [], 1
+    endpoint.rewrite_result = on_json(restart_after_two_greetings)
+    run = run_with_a_loss(globus.controller({"a": endpoint}, schedule=flox.Synchronous(retries=0)))
+
+    assert statuses(run, "a") == ["lost", "ok"]
+    assert "user endpoint that held the task stopped" in error_of(run, "a")
+    assert sum("uptime" in answer for answer in answers) >= 3
+
+
+def test_a_user_endpoint_that_cannot_start_again_has_lost_its_tasks(globus, endpoint):
+    def react(progress):
+        if progress.starts_clock and not backend.endings:
+            endpoint.failures = ["Unable to start user endpoint process for flox [exit code: 73]"]
+
+    endpoint.tasks_to_lose = 1
+    backend = globus.backend(endpoint)
+    backend.on_progress = react
+    assert statuses(run_with_a_loss(globus.controller({"a": backend})), "a") == ["lost", "ok"]
+
+
+def test_a_resumed_run_notices_a_restart_that_came_before_it(globus, endpoint, start_file):
+    endpoint.tasks_to_lose = 1
+    backend = globus.backend(endpoint)
+    background = globus.controller({"a": backend}).start(1, progress=False)
+    eventually(lambda: any(progress.starts_clock for progress in backend.progress))
+    background.stop()
+    time.sleep(1)
+    start_file.touch()
+
+    backend = globus.backend(endpoint)
+    assert statuses(globus.controller({"a": backend}).run(1), "a")[-1] == "ok"
+    assert len({progress.backend_task_id for progress in backend.progress} - {None}) == 2
