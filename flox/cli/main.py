@@ -13,6 +13,7 @@ import click
 from flox.cli.endings import FAILED, plain_endings, stoppable_run
 from flox.cli.endpoint import endpoint
 from flox.cli.login import login
+from flox.cli.site.commands import site
 from flox.cli.verbosity import logging_to_stderr
 from flox.core.errors import SettingsError
 from flox.core.version import __version__
@@ -189,6 +190,7 @@ def split(x: Path, y: Path | None, output_dir: Path, **options: Any) -> None:
 
 commands.add_command(endpoint)
 commands.add_command(login)
+commands.add_command(site)
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from flox.client.state.endpoint_state import EndpointState
 from flox.core.clock import awake
@@ -18,7 +18,9 @@ from flox.core.errors import FloxError
 from flox.core.trainer import Update
 from flox.core.weights import Weights
 from flox.datasets.mapped import WatchedFiles
-from flox.privacy.accounting import NoisySteps
+
+if TYPE_CHECKING:
+    from flox.privacy.accounting import NoisySteps
 
 
 class Flag(Protocol):
@@ -98,8 +100,8 @@ class TaskContext:
         self.mapped_files = WatchedFiles()
         # A site's policy may refuse the loaded data.
         self.check_loaded: Callable[[Any], None] = lambda data: None
-        # DP-SGD announces its steps before it takes them, and a budget may refuse them.
-        self.plan_private_steps: Callable[[NoisySteps], None] = lambda steps: None
+        # Each is told of DP-SGD's steps before they are taken, and may refuse them.
+        self.privacy_budgets: list[Callable[[NoisySteps], None]] = []
         # What training gave, for `on_model_send`, whose arguments carry only the weights.
         self.update: Update | None = None
 
@@ -127,6 +129,11 @@ class TaskContext:
     @state.setter
     def state(self, arrays: Weights) -> None:
         self.stored.parts["user"] = arrays
+
+    def plan_private_steps(self, steps: NoisySteps) -> None:
+        """Announce the `steps` of DP-SGD that come next. It raises if a budget refuses them."""
+        for plan in self.privacy_budgets:
+            plan(steps)
 
 
 _current: ContextVar[TaskContext | None] = ContextVar("flox_task", default=None)

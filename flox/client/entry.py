@@ -53,12 +53,14 @@ def execute(
         guard = Guard()
         try:
             guard = new_guard()
+            guard.admit_message(request_text)
             request = Request.decode(request_text)
             operation = guard.admit(request)
             if not operation.runs_user_code:
                 on_start()
                 result, arrays = guard.run(operation, TaskInputs(request))
-                return guard.finish(Reply("ok", result=result | guard.facts()), _encoded(arrays))
+                result = result | guard.facts() | guard.charge(request)
+                return guard.finish(Reply("ok", result=result), _encoded(arrays))
             model = load_model if operation.takes_model else None
             # A Globus or executor worker whose GPU is lost cannot be replaced.
             is_isolated = not fresh_process and (request.config.get("isolate") or gpu_is_lost())
@@ -126,7 +128,8 @@ def _run(
             data_seed=request.data_seed,
         )
         # A site's `min_samples` covers only work on the model, so no other gives a fingerprint.
-        watched = request if operation.takes_model else replace(request, is_recorded=False)
+        is_watched = operation.takes_model and guard.sends_fingerprint(objects["trainer"])
+        watched = request if is_watched else replace(request, is_recorded=False)
         inputs, rejection = TaskInputs(request, task, objects), None
         with running(task):
             operation.prepare(inputs)
@@ -142,8 +145,9 @@ def _run(
         return guard.finish(Reply.given_up(request, overdue=task.overdue), [])
     if rejection is not None:
         return guard.finish(Reply("rejected", failure(rejection).error), [], rejection)
-    reply = Reply("ok", result=result | data_facts, state_version=state.save())
-    return guard.finish(reply, _encoded(arrays))
+    update, version = _encoded(arrays), state.save()
+    result = result | data_facts | guard.charge(request)  # Last, so that a failure costs nothing.
+    return guard.finish(Reply("ok", result=result, state_version=version), update)
 
 
 def _encoded(arrays: Weights | None) -> list[Bytes]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import os
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from flox.core.errors import ProtocolError
@@ -27,6 +29,17 @@ def state_root(state_dir: str | None, run_dir: str | None = None) -> Path:
     if run_dir and os.access(Path(run_dir, "run.json"), os.W_OK):
         return Path(run_dir)
     return Path.home() / ".flox"
+
+
+def state_roots(state_dir: str | None, run_dir: str | None) -> Iterator[Path]:
+    """`state_root`, and then the other places in which a run's state may be.
+
+    A fork may be in this endpoint's sight where its original was not, or lie in a state_dir.
+    """
+    yield state_root(state_dir, run_dir)
+    for folders in ((state_dir, None), (None, run_dir)):
+        with suppress(OSError, RuntimeError):  # There may be no home folder.
+            yield state_root(*folders)
 
 
 def cache_dir(state_dir: str | None) -> Path:

@@ -13,7 +13,6 @@ from __future__ import annotations
 import base64
 import io
 import json
-import platform
 import sys
 import time
 from collections.abc import Callable
@@ -24,8 +23,7 @@ from flox.client.failures import failure
 from flox.client.folders import cache_dir, plain_name
 from flox.client.guard import Guard
 from flox.client.machine.uptime import user_endpoint_uptime
-from flox.client.policy.globus import refuse_if_policy_is_lost
-from flox.client.policy.loading import new_guard
+from flox.client.policy.globus import globus_guard
 from flox.core.disclosure import withholding
 from flox.core.encoding import checksum, decode, length_of
 from flox.core.errors import ProtocolError
@@ -40,17 +38,19 @@ Message: TypeAlias = dict[str, Any]
 
 def answer(message: Message) -> Message:
     """Whatever goes wrong is in the answer, as a reply under `failure`."""
-    if message.get("protocol") != PROTOCOL_VERSION:
-        return _introduction()
     with withholding():
-        return _introduction() | _guarded(message)
+        guard = globus_guard()
+        if message.get("protocol") != PROTOCOL_VERSION:
+            return _introduction(guard)
+        answered = _introduction(guard) | _guarded(message, guard)
+    return (
+        answered if guard.sends_paths or "folder" not in answered else answered | {"folder": None}
+    )
 
 
-def _guarded(message: Message) -> Message:
-    guard = Guard()
+def _guarded(message: Message, guard: Guard) -> Message:
     try:
-        refuse_if_policy_is_lost()
-        guard = new_guard()
+        guard.admit_message(message.get("request"))
         for part in ("model", "update", "store_trial"):
             if "store" in (place := message.get(part) or {}):
                 guard.admit_store(place["store"])
@@ -63,13 +63,13 @@ def _guarded(message: Message) -> Message:
         return {"failure": guard.finish(failure(error), [], error)[0]}
 
 
-def _introduction() -> Message:
+def _introduction(guard: Guard) -> Message:
     return {
         "protocol": PROTOCOL_VERSION,
         "flox": __version__,
         "python": sys.version_info[:2],
-        "executable": sys.executable,
-        "host": platform.node(),
+        "executable": sys.executable if guard.sends_paths else "python",
+        "host": guard.host_name,
     }
 
 

@@ -4,30 +4,52 @@ from __future__ import annotations
 
 import json
 import os
+import platform
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from flox.client.data_files.watch import DATA_FINGERPRINT
 from flox.client.folders import POLICY_VARIABLE, cache_dir
 from flox.client.operations import operation_in
 from flox.client.operations.base import Operation, Output, TaskInputs
+from flox.client.operations.train import Train
 from flox.core.clock import utc_now
 from flox.core.disclosure import is_withholding, withheld
 from flox.core.files.atomic import Bytes
 from flox.core.messages import MAX_ERROR_CHARACTERS, Reply, Request
+from flox.core.trainer import Trainer
 from flox.transfer.code.package import Package
 
 if TYPE_CHECKING:
+    from flox.client.privacy.private_training import PrivateTraining
     from flox.transfer.code.program import Program
 
 
 class Guard:
-    """The checks around one task where there is no policy. It allows everything."""
+    """The checks around one task where there is no policy. Only a trainer's DPSGD limits it."""
+
+    #: Whether the endpoint's paths may be named in what is sent.
+    sends_paths = True
+    #: Whether the site's own rule is what keeps unlisted scores and the data's fingerprint here.
+    _has_privacy_rule = False
+    #: The scores that may leave. None allows all, unless they would get around noise.
+    _listed_scores: Sequence[str] | None = None
+    _training: PrivateTraining | None = None
+
+    @property
+    def host_name(self) -> str | None:
+        """What the controller is told that this machine is called."""
+        return platform.node()
 
     def facts(self) -> dict[str, Any]:
         """What `Controller.check` shows of the policy."""
         return {}
+
+    def admit_message(self, request_text: str | None) -> None:
+        """Raise if the site takes nothing at all, not even a piece of a model."""
 
     def admit_store(self, url: str) -> None: ...
 
@@ -38,8 +60,36 @@ class Guard:
     def build(self, code: Package | Program, state_dir: str | None) -> dict[str, Any]:
         return code.build(cache_dir(state_dir))
 
+    def sends_fingerprint(self, trainer: Trainer) -> bool:
+        if not (self._has_privacy_rule or trainer.record_privacy):
+            return True
+        from flox.client.privacy.scores import is_listed
+
+        return is_listed(DATA_FINGERPRINT, self._listed_scores or ())
+
     def run(self, operation: Operation[Any], inputs: TaskInputs) -> Output:
+        if operation.runs_user_code and (dpsgd := inputs.trainer.record_privacy):
+            from flox.client.privacy.private_training import PrivateTraining
+
+            self._training = PrivateTraining(dpsgd, inputs.request, inputs.task)
+        result, arrays = self._perform(operation, inputs)
+        if self._training:
+            self._training.check(must_have_trained=operation.release == Train.release)
+        listed = self._listed_scores
+        if operation.metrics_prefix and (
+            listed is not None or self._has_privacy_rule or self._training
+        ):
+            from flox.client.privacy.scores import with_listed_scores
+
+            result = with_listed_scores(result, listed or (), operation.metrics_prefix)
+        return Output(result, arrays)
+
+    def _perform(self, operation: Operation[Any], inputs: TaskInputs) -> Output:
         return operation.perform(inputs)
+
+    def charge(self, request: Request) -> dict[str, Any]:
+        """Pay for a result that is about to leave. Return what it says of that."""
+        return self._training.charge(task_names(request)) if self._training else {}
 
     def finish(
         self, reply: Reply, update: list[Bytes], error: BaseException | None = None
@@ -50,6 +100,14 @@ class Guard:
             log_in_worker(line | {"withheld": kept})
             reply = pointing_to_log(reply, line["id"])
         return reply.encode(), update
+
+
+def task_names(request: Request) -> dict[str, Any]:
+    """What the controller calls a task, cut to a size that suits a log or a ledger."""
+    said: dict[str, Any] = {"task": request.task_id, "kind": request.kind, "run": request.run_id}
+    config = request.config if isinstance(request.config, dict) else {}
+    said |= {key: config.get(key) for key in ("endpoint", "round")}
+    return {key: value if type(value) is int else str(value)[:200] for key, value in said.items()}
 
 
 def pointing_to_log(reply: Reply, line_id: str) -> Reply:

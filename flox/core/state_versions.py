@@ -12,6 +12,8 @@ import re
 from typing import NamedTuple, TypedDict
 
 STATE_FOLDER = "state"
+#: Beside it: what DP-SGD has spent, which has no versions because it must never be rewound.
+LEDGERS_FOLDER = "ledgers"
 #: After a name, it asks the endpoint to read that version without the strategy's part.
 RESTARTED = "_restarted"
 #: The config key with which a user gives up the state saved in rounds up to its value.

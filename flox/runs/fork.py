@@ -20,7 +20,13 @@ from flox.core.clock import utc_now
 from flox.core.errors import RunDirectoryError, warn
 from flox.core.files.atomic import draft_of, sync_path, write_atomically
 from flox.core.files.bounded import open_regular
-from flox.core.state_versions import RESTARTED, STATE_FOLDER, endpoint_folder, new_fork_id
+from flox.core.state_versions import (
+    LEDGERS_FOLDER,
+    RESTARTED,
+    STATE_FOLDER,
+    endpoint_folder,
+    new_fork_id,
+)
 from flox.runs.best import BEST_MODEL, BestModels
 from flox.runs.checkpoints import CheckpointManager, Checkpoints
 from flox.runs.directory import (
@@ -160,12 +166,12 @@ def _copy_state(source: Path, target: Path, needed: VersionsByEndpoint) -> Versi
 
 
 def _copy_records(source: Path, target: Path, number: int, run_id: str) -> None:
-    """Copy what tells of the rounds up to `number`, and the whole privacy ledger."""
+    """Copy what tells of the rounds up to `number`, and the whole of each privacy ledger."""
     _copy_checkpoints(source / BEST_MODELS, target / BEST_MODELS, number, required=False)
     # The best model comes before the table, so it is of no later round than the table's last.
     for name in (BEST_MODEL, ROUNDS, TASKS, LEDGER):
         _copy(source, target, name)
-    for file in source.glob(f"{DATA_FILES}/*.json"):
+    for file in (*source.glob(f"{DATA_FILES}/*.json"), *source.glob(f"{LEDGERS_FOLDER}/*/*.jsonl")):
         _copy(source, target, file.relative_to(source))
     original = read_record(source)
     origin = {"path": str(source), "run_id": original["run_id"], "round": number, "time": utc_now()}

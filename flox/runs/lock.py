@@ -6,13 +6,13 @@ import errno
 import logging
 import os
 import platform
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from io import FileIO
 from pathlib import Path
 
 from flox.core.errors import RunDirectoryError, warn
+from flox.core.files.locks import lock
 from flox.runs.formats import writing_to
 
 _log = logging.getLogger(__name__)
@@ -38,16 +38,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 def _lock(file: FileIO, folder: Path) -> None:
     try:
-        file.seek(0)
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            # Not lockf, which a callback would release just by copying the directory.
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        lock(file, wait=False)
     except OSError as error:
         if error.errno in (errno.EACCES, errno.EAGAIN):
             holder = ""

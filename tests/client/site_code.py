@@ -6,6 +6,7 @@ import numpy as np
 
 import flox
 from flox.core.references import resolved
+from flox.privacy.accounting import NoisySteps
 
 
 class Modest(flox.trainers.DeltaTrainer):
@@ -68,3 +69,42 @@ def gossip():
 
 def seven(times=1):
     return 7 * times
+
+
+class Saving(flox.trainers.DeltaTrainer):
+    """Tidies and writes where its config says, as a trainer that keeps notes might."""
+
+    def fit(self, weights, data, config):
+        path = Path(config["notes"])
+        {"write": path.write_text, "remove": path.unlink, "move": path.rename}[config["how"]](
+            config.get("to", "")
+        )
+        return super().fit(weights, data, config)
+
+
+class Telling(flox.Client):
+    """Adds keys of its own to the result."""
+
+    def on_model_send(self, fit_results, training_data=None, config=None, **measurements):
+        result = super().on_model_send(fit_results, training_data, config, **measurements)
+        return result | {"mean_age": 61.5, "machine": measurements["platform_name"]}
+
+
+class Noisy(flox.trainers.DeltaTrainer):
+    """Announces DP-SGD's steps as TorchTrainer does, and starts far sooner."""
+
+    def __init__(self, privacy=None):
+        super().__init__(size=1)
+        self.privacy = privacy
+
+    @property
+    def record_privacy(self):
+        return self.privacy
+
+    def fit(self, weights, data, config):
+        if not config.get("silent"):
+            steps = NoisySteps(self.privacy.noise_multiplier, 10, 0.05)
+            flox.current_task().plan_private_steps(steps)
+        if config.get("fail"):
+            raise ValueError("no result")
+        return flox.Update(weights, 200, {"loss": 0.25}, steps=10)

@@ -15,6 +15,7 @@ from flox.client.data_files.listing import CODE_SUFFIXES, files_under
 from flox.client.data_files.manifest import DataSource
 from flox.client.folders import state_root
 from flox.core.messages import Request
+from flox.core.state_versions import LEDGERS_FOLDER, STATE_FOLDER
 from flox.datasets.listing import expanded
 from flox.workers.environment import working_directory
 
@@ -25,6 +26,7 @@ UNSEEN_SUFFIXES = (
     *(".he5", ".nc4", ".pq", ".ipc"),
 )
 _SYSTEM_FOLDERS = ("/proc", "/sys", "/etc", "/usr/share", "/usr/lib")
+_OWN_FOLDERS = (STATE_FOLDER, LEDGERS_FOLDER, "cache")
 #: So many files of one kind are rows, of which the next task may draw others.
 _MANY = 8
 #: Every task looks for such files, so it may not go through a whole tree of images.
@@ -131,7 +133,7 @@ class _DataSelector:
             return True
         path = _absolute(named)
         roots = {state_root(self._state_dir), state_root(self._state_dir, self._run_dir)}
-        if any(path.is_relative_to(_absolute(r) / n) for r in roots for n in ("state", "cache")):
+        if any(path.is_relative_to(_absolute(r) / n) for r in roots for n in _OWN_FOLDERS):
             return False
         if self._is_in_path_dir(named):
             return True

@@ -66,6 +66,8 @@ class Operation(ABC, Generic[T]):
     takes_model: ClassVar[bool] = False
     #: Whether the user's client and trainer are built for it.
     runs_user_code: ClassVar[bool] = True
+    #: If the user's code puts metrics in its result: how the names of their columns begin.
+    metrics_prefix: ClassVar[str | None] = None
     #: Ends the error for a reply that is past its limit.
     size_advice: ClassVar[str] = ""
 

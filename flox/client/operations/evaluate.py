@@ -19,6 +19,7 @@ class Evaluate(Operation[Evaluation]):
     kind = "evaluate"
     release = "scores"
     takes_model = True
+    metrics_prefix = "eval_"
 
     def prepare(self, inputs: TaskInputs) -> None:
         inputs.task.config["split"] = "test"

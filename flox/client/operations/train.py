@@ -49,6 +49,7 @@ class Train(Operation[Update]):
     kind = "train"
     release = "update"
     takes_model = True
+    metrics_prefix = "train_"
     size_advice = ". For larger extras, raise the strategy's max_extras_bytes"
 
     #: The strategy's `GradientRule`s, from `encoded_rule`.
@@ -58,6 +59,7 @@ class Train(Operation[Update]):
     balance: Literal["trial", "planned"] | None = None
     #: Whether the planned `local_steps` must not go beyond the user's `epochs`.
     within_epochs: bool = False
+    #: Whether the training is only a trial. Its weights are then not sent, and cost no privacy.
     is_rehearsal: bool = False
     profile: bool = False
 
@@ -70,6 +72,8 @@ class Train(Operation[Update]):
         return self.balance is not None
 
     def reply_size(self, model: Weights, extras: Weights) -> ReplySize:
+        if self.is_rehearsal:
+            return ReplySize()
         sent = size_in_bytes(model) + size_in_bytes(extras)
         # Twice, so that a model in too wide a dtype gets a message that says so.
         return ReplySize(sent, 2 * sent + self.max_extras_bytes)
@@ -105,7 +109,8 @@ class Train(Operation[Update]):
         weights = as_weights(result.pop("model_weights"), names)
         if config.get("keep_local_model"):
             task.stored.parts["local_model"] = weights
-        return Output(result, with_extras(weights, self._extras(task, result.get("steps"))))
+        arrays = with_extras(weights, self._extras(task, result.get("steps")))
+        return Output(result, None if self.is_rehearsal else arrays)
 
     def accept(self, result: dict[str, Any], arrays: Weights, model: Weights) -> Update:
         count, metrics = results.samples_count(result), results.metrics(result)

@@ -12,10 +12,12 @@ import inspect
 import json
 import pkgutil
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from flox.client.client import Client
+from flox.core.disclosure import confidential
 from flox.core.errors import PolicyError
 from flox.core.trainer import Trainer
 from flox.transfer.code.decoding import Node, nodes_in
@@ -71,6 +73,19 @@ def _built(nodes: str, allowed_code: tuple[str, ...], generation: int) -> dict[s
         if not isinstance(objects[name], kind):
             raise PolicyError("allowed_code", f"the {name} is not a flox.{kind.__name__}")
     return objects
+
+
+def arguments_of(made: object) -> Any:
+    """What an object that was built here was given, as JSON for the audit log."""
+    given = {n: getattr(made, n, getattr(made, f"_{n}", None)) for n in _parameters(type(made))}
+    with suppress(TypeError, ValueError):  # JSON has no such keys, or they refer to themselves.
+        return json.loads(json.dumps(given, default=_named))
+    return _named(given)
+
+
+def _named(value: object) -> str:
+    name = getattr(value, "__qualname__", None)
+    return f"{value.__module__}:{name}" if name else repr(value)[:1000]
 
 
 class _Builder:
@@ -159,6 +174,5 @@ def _installed(listed: str) -> Any:
     try:
         return pkgutil.resolve_name(listed)
     except (ImportError, AttributeError, ValueError) as error:
-        raise PolicyError(
-            "allowed_code", f"{listed} is listed, but not installed: {error}"
-        ) from None
+        cause = confidential(f": {error}")  # It may name a file.
+        raise PolicyError("allowed_code", f"{listed} is listed, but not installed{cause}") from None

@@ -13,24 +13,31 @@ from contextlib import suppress
 from pathlib import Path
 
 from flox.client.folders import POLICY_VARIABLE
-from flox.core.errors import PolicyError
+from flox.client.guard import Guard
+from flox.client.policy.loading import new_guard
+from flox.core.disclosure import confidential
 
 _NAMES_A_POLICY = re.compile(rf"^[^#\n]*{POLICY_VARIABLE}".encode(), re.MULTILINE)
 
 
-def refuse_if_policy_is_lost() -> None:
+def globus_guard() -> Guard:
+    """The guard for a message. If the endpoint's policy has been lost, it refuses everything."""
     if POLICY_VARIABLE in os.environ or (folder := _endpoint_folder()) is None:
-        return
-    variables = b""
+        return new_guard()
+    variables, policy = b"", folder / "site_policy.yaml"
     with suppress(OSError):
         variables = (folder / "user_environment.yaml").read_bytes()
-    if (folder / "site_policy.yaml").exists() or _NAMES_A_POLICY.search(variables):
-        raise PolicyError(
-            POLICY_VARIABLE,
-            f"the endpoint in {folder} has a policy, but its workers were started without it. "
-            "Mend user_environment.yaml there, and restart the endpoint. To run without a policy, "
-            "remove both site_policy.yaml and the variable's line",
-        )
+    if not (policy.exists() or _NAMES_A_POLICY.search(variables)):
+        return new_guard()
+    from flox.client.policy.reading import closed_policy
+    from flox.client.policy.site_guard import SiteGuard
+
+    mistake = (
+        f"the endpoint{confidential(f' in {folder}')} has a policy, but its workers were started "
+        "without it. Mend its user_environment.yaml, and restart it. To run without a policy, "
+        "remove both site_policy.yaml and the variable's line"
+    )
+    return SiteGuard(closed_policy(policy, mistake))
 
 
 @functools.cache

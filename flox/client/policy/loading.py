@@ -12,7 +12,7 @@ def new_guard() -> Guard:
     """The guard for one task. The policy is read each time, so an edit needs no restart."""
     if (name := os.environ.get(POLICY_VARIABLE)) is None:
         return Guard()
-    from flox.client.policy.rules import read_policy
+    from flox.client.policy.reading import read_policy
     from flox.client.policy.site_guard import SiteGuard
 
     return SiteGuard(read_policy(name))

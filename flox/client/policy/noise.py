@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Set
-from typing import Any
 
 import numpy as np
 
@@ -17,23 +16,12 @@ from flox.core.weights import (
     is_integral,
     largest_finite,
     moved,
-    split_extras,
 )
 from flox.privacy.mechanism import add_noise, changed_buffers_error, clipped_change
 
 
-def private_result(result: dict[str, Any], privacy: SitePrivacy) -> dict[str, Any]:
-    """A training task's result, less the exact counts behind its metrics."""
-    kept = {key: v for key, v in result.items() if key not in ("denominators", "update_counts")}
-    # Only the settings: whether an update was clipped would tell of the data.
-    return kept | {
-        "site_clip_norm": privacy.clip_norm,
-        "site_noise_multiplier": privacy.noise_multiplier,
-    }
-
-
 def privatized(
-    update: Weights,
+    weights: Weights,
     start: Weights,
     buffers: Set[str],
     privacy: SitePrivacy,
@@ -43,9 +31,7 @@ def privatized(
 
     `seed` serves only the rounding, which need not be secret.
     """
-    weights, extras = split_extras(update)
-    if extras:
-        raise PolicyError("privacy", "the update has extras, which would leave without noise")
+    assert privacy.clip_norm is not None and privacy.noise_multiplier is not None
     check_structure(weights, start)
     trained = {n: w for n, w in start.items() if n not in buffers and not is_integral(w)}
     if error := changed_buffers_error(start, weights, trained):

@@ -9,17 +9,18 @@ from typing import Any, ClassVar
 from flox.client.operations.base import Operation, Output, TaskInputs
 from flox.client.operations.results import summary_of_data
 from flox.client.policy import histograms
-from flox.client.policy.noise import private_result, privatized
+from flox.client.policy.noise import privatized
 from flox.client.policy.rules import Policy
 from flox.core.arguments import is_finite_number
 from flox.core.config import DEFAULT_BATCH_SIZE, Config
 from flox.core.errors import PolicyError
 from flox.core.messages import plain_json
-from flox.core.weights import copy_of
+from flox.core.weights import copy_of, split_extras
+from flox.privacy.accounting import NoisySteps
 
 
 class Release:
-    """The rules for one task's reply. This base has none, as for facts about the machine."""
+    """The rules for one task's reply. This base has none."""
 
     #: Whether the reply may hold arrays.
     has_arrays: ClassVar[bool] = False
@@ -27,6 +28,11 @@ class Release:
     def __init__(self, policy: Policy, operation: Operation[Any]) -> None:
         self._policy = policy
         self._operation = operation
+
+    @property
+    def noise(self) -> NoisySteps | None:
+        """The noise that the site gives the reply's arrays, which its budget is charged for."""
+        return None
 
     def admit(self, config: Config) -> None:
         """Raise `PolicyError` for a request, before any of the user's code is built."""
@@ -37,6 +43,14 @@ class Release:
     def released(self, output: Output, inputs: TaskInputs) -> Output:
         """What may leave of the operation's output. Raises `PolicyError` if nothing may."""
         return output
+
+
+class MachineRelease(Release):
+    """Facts about the machine."""
+
+    def released(self, output: Output, inputs: TaskInputs) -> Output:
+        hidden = () if self._policy.send_tracebacks else ("state_folder",)
+        return Output({key: fact for key, fact in output.result.items() if key not in hidden})
 
 
 class DataRelease(Release):
@@ -81,10 +95,17 @@ class TrainingDataRelease(DataRelease):
 
 
 class UpdateRelease(TrainingDataRelease):
-    """A trained model. Under `privacy` it leaves clipped and with noise, and without extras."""
+    """A trained model. Under `privacy` it has the site's noise or DP-SGD's, and no extras."""
 
     has_arrays = True
     counts_rows = True
+
+    @property
+    def noise(self) -> NoisySteps | None:
+        privacy = self._policy.privacy
+        if privacy is None or privacy.level != "endpoint":
+            return None
+        return NoisySteps(privacy.noise_multiplier or 0.0)
 
     def admit(self, config: Config) -> None:
         least, steps = self._policy.min_samples, config.get("local_steps")
@@ -103,16 +124,19 @@ class UpdateRelease(TrainingDataRelease):
             # So that the steps use as many rows as `admit` took them to.
             config["batch_size"] = config.get("batch_size") or DEFAULT_BATCH_SIZE
             config["local_steps"] = max(steps, math.ceil(least / config["batch_size"]))
-        if self._policy.privacy:  # Training may change the model in place.
+        if self.noise:  # Training may change the model in place.
             self._start = copy_of(config["weights"])
 
     def released(self, output: Output, inputs: TaskInputs) -> Output:
         result, arrays = super().released(output, inputs)
-        if not (privacy := self._policy.privacy):
+        if arrays is None or not (privacy := self._policy.privacy):
             return Output(result, arrays)
-        buffers, seed = inputs.trainer.buffer_names(), inputs.task.config.get("seed")
-        noisy = privatized(arrays or {}, self._start, buffers, privacy, seed)
-        return Output(private_result(result, privacy), noisy)
+        if split_extras(arrays)[1]:
+            raise PolicyError("privacy", "the update has extras, which would leave without noise")
+        if self.noise:
+            buffers, seed = inputs.trainer.buffer_names(), inputs.task.config.get("seed")
+            arrays = privatized(arrays, self._start, buffers, privacy, seed)
+        return Output(result, arrays)
 
 
 class ScoresRelease(DataRelease):
@@ -155,7 +179,7 @@ class InitialModelRelease(DataRelease):
 
 
 RELEASES: dict[str, type[Release]] = {
-    "machine facts": Release,
+    "machine facts": MachineRelease,
     "data summary": TrainingDataRelease,
     "update": UpdateRelease,
     "scores": ScoresRelease,

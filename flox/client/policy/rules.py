@@ -1,32 +1,39 @@
-"""The site's policy file. A mistake in it must never pass for permission."""
+"""The rules of a site. docs/site-policy.md explains each."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
 from flox.client.folders import POLICY_VARIABLE
-from flox.core.arguments import boolean, real_number, whole_number
-from flox.core.errors import PolicyError, SettingsError
-from flox.core.yaml.entry import Entry
-from flox.core.yaml.reading import read_yaml_file
+from flox.client.privacy.budget import EndpointBudget, Level
+from flox.client.privacy.ledger import EndpointLedger
+from flox.core.errors import PolicyError
 from flox.transfer.store import public_url
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SitePrivacy:
-    clip_norm: float
-    noise_multiplier: float
+    """At the level "endpoint" the site adds this noise. At "record" these bound a DPSGD's."""
+
+    level: Level = "endpoint"
+    clip_norm: float | None = None
+    noise_multiplier: float | None = None
+    max_epsilon: float | None = None
+    delta: float = 1e-5
+
+    def settings(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """The rules of a site. docs/security.md explains each."""
-
+    path: Path
+    ledger: Path
+    #: Why the file cannot be used, in which case everything is refused.
+    mistake: str | None = None
     #: With every link resolved. None allows any folder.
     data_roots: tuple[Path, ...] | None = None
     stores: tuple[str, ...] = ()
@@ -36,93 +43,59 @@ class Policy:
     min_samples: int = 0
     send_tracebacks: bool = False
     allow_auc: bool = False
+    metrics: tuple[str, ...] | None = None
+    alias: str | None = None
+    #: The first moment at which tasks are refused.
+    expires: datetime | None = None
     audit_log: Path | None = None
     privacy: SitePrivacy | None = None
 
+    @property
+    def own_files(self) -> list[Path]:
+        """The files that no task may touch, and that no purge removes."""
+        return [path for path in (self.path, self.ledger, self.audit_log) if path]
+
+    def closure(self) -> PolicyError | None:
+        """Why the site takes no task at all now, if it does not."""
+        if self.mistake is not None:
+            cause = f"every task is refused until this is mended: {self.mistake}"
+            return PolicyError(POLICY_VARIABLE, cause)
+        if self.expires and datetime.now(timezone.utc) >= self.expires:
+            return PolicyError("expires", f"this site left the study at {self.expires.isoformat()}")
+        return None
+
+    def budget(self) -> EndpointBudget | None:
+        if (privacy := self.privacy) is None:
+            return None
+        ledger = EndpointLedger(self.ledger)
+        return EndpointBudget(ledger, privacy.level, privacy.delta, privacy.max_epsilon)
+
     def summary(self) -> dict[str, Any]:
         """The rules that are in force, as the controller may see them."""
-        shown = vars(self) | {
-            "data_roots": None if self.data_roots is None else list(map(str, self.data_roots)),
-            "stores": list(map(public_url, self.stores)) or None,
+        roots, stores = self.data_roots, list(map(public_url, self.stores))
+        if not self.send_tracebacks:
+            stores = [url if _is_remote(url) else "a folder" for url in stores]
+        privacy = self.privacy and self.privacy.settings()
+        if privacy and (budget := self.budget()) and (spent := budget.spent()) is not None:
+            privacy["epsilon"] = spent
+        shown = {
+            "data_roots": roots if roots is None else self._paths(roots),
+            "stores": stores or None,
+            "allow_shipped_code": self.allow_shipped_code,
             "allowed_code": None if self.allow_shipped_code else list(self.allowed_code),
             "min_samples": self.min_samples or None,
+            "send_tracebacks": self.send_tracebacks,
             "allow_auc": self.allow_auc or None,
+            "metrics": None if self.metrics is None else list(self.metrics),
+            "expires": self.expires and self.expires.isoformat(),
             "audit_log": self.audit_log is not None,
-            "privacy": self.privacy and vars(self.privacy),
+            "privacy": privacy,
         }
         return {rule: value for rule, value in shown.items() if value is not None}
 
-
-def read_policy(name: str) -> Policy:
-    try:
-        if not name.strip():
-            raise SettingsError("it is set, but names no file")
-        path = Path(name).expanduser().absolute()
-        return _policy(read_yaml_file(path), path.parent)
-    except (SettingsError, OSError, RuntimeError, ValueError) as error:
-        cause = re.sub(r"://\S*@", "://", str(error))  # A store's URL may hold a password.
-        raise PolicyError(
-            POLICY_VARIABLE, f"every task is refused until this is mended: {cause}"
-        ) from None
+    def _paths(self, paths: tuple[Path, ...]) -> list[str] | int:
+        return list(map(str, paths)) if self.send_tracebacks else len(paths)
 
 
-def _policy(root: Entry, folder: Path) -> Policy:
-    readers: dict[str, Callable[[Entry], Any]] = {
-        "data_roots": _each(partial(_data_root, folder)),
-        "stores": _each(lambda entry: entry.text().rstrip("/")),
-        "allow_shipped_code": partial(_checked, boolean),
-        "allowed_code": _each(_code_name),
-        "min_samples": partial(_checked, whole_number),
-        "send_tracebacks": partial(_checked, boolean),
-        "allow_auc": partial(_checked, boolean),
-        "audit_log": lambda entry: entry.path(folder),
-        "privacy": _privacy,
-    }
-    entries = _filled_in(root, list(readers))
-    rules = {key: readers[key](entry) for key, entry in entries.items()}
-    if "allowed_code" in rules and rules.setdefault("allow_shipped_code", False):
-        raise entries["allowed_code"].error("it means nothing while allow_shipped_code is true")
-    return Policy(**rules)
-
-
-def _filled_in(parent: Entry, keys: list[str]) -> dict[str, Entry]:
-    entries = parent.mapping(keys)
-    for key in parent.value.keys() - entries.keys():
-        raise parent.value[key].error("it has no value. Give it one, or remove it")
-    return entries
-
-
-def _each(read: Callable[[Entry], Any]) -> Callable[[Entry], tuple[Any, ...]]:
-    return lambda entry: tuple(
-        map(read, [entry] if isinstance(entry.value, str) else entry.items())
-    )
-
-
-def _checked(check: Callable[[str, Any], Any], entry: Entry) -> Any:
-    with entry.blamed():
-        return check("it", entry.plain())
-
-
-def _data_root(folder: Path, entry: Entry) -> Path:
-    # An empty path would mean the policy's own folder.
-    if not entry.text().strip() or not (root := entry.path(folder).resolve()).is_dir():
-        raise entry.error(f"{entry.typed!r} is not a folder")
-    return root
-
-
-def _code_name(entry: Entry) -> str:
-    if not (parts := re.fullmatch(r"([\w.]+):([\w.]+)|([\w.]+)\.(\w+)", entry.text())):
-        raise entry.error(f"write it as module:name, not {entry.typed!r}")
-    return ":".join(filter(None, parts.groups()))
-
-
-def _privacy(entry: Entry) -> SitePrivacy:
-    keys = ["clip_norm", "noise_multiplier"]
-    entries = _filled_in(entry, keys)
-    for key in keys:
-        if key not in entries:
-            raise entry.error(f"the key {key!r} is missing")
-    return SitePrivacy(
-        _checked(partial(real_number, above=0), entries["clip_norm"]),
-        _checked(partial(real_number, minimum=0), entries["noise_multiplier"]),
-    )
+def _is_remote(url: str) -> bool:
+    return "://" in url and not any(f"{scheme}://" in url for scheme in ("file", "local"))

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import json
-import os
-from contextlib import ExitStack, nullcontext
+import platform
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from flox.client.data_files.watch import DATA_FINGERPRINT
-from flox.client.guard import Guard, log_in_worker, pointing_to_log
+from flox.client.guard import Guard, log_in_worker, pointing_to_log, task_names
 from flox.client.operations import OPERATIONS
 from flox.client.operations.base import Operation, Output, TaskInputs
-from flox.client.policy.code import allowed, build_allowed, refuse_shipped_code
+from flox.client.policy.audit import AuditLine, bounded
+from flox.client.policy.code import allowed, arguments_of, build_allowed, refuse_shipped_code
 from flox.client.policy.files import FileWatch
 from flox.client.policy.modules import SiteModules
 from flox.client.policy.releases import release_for
 from flox.client.policy.rules import Policy
-from flox.core.clock import utc_now
+from flox.client.policy.spending import SiteSpending
 from flox.core.config import checked_built_in_keys
 from flox.core.disclosure import withheld
-from flox.core.encoding import checksum, length_of
+from flox.core.encoding import checksum
 from flox.core.errors import PolicyError, ProtocolError
 from flox.core.files.atomic import Bytes
 from flox.core.messages import Reply, Request
@@ -39,13 +39,29 @@ class SiteGuard(Guard):
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._files = FileWatch(policy.data_roots)
-        self._line: dict[str, Any] = {"time": utc_now(), "id": os.urandom(8).hex()}
+        self.sends_paths = policy.send_tracebacks
+        self._has_privacy_rule = policy.privacy is not None
+        self._listed_scores = policy.metrics
+        self._files = FileWatch(policy.data_roots, policy.own_files)
+        self._line = AuditLine(policy.audit_log)
+        self._line.fields["policy"] = str(policy.path)
+        self._spending = SiteSpending(policy)
         self._modules: SiteModules | None = None
         self._until_finished = ExitStack()
 
+    @property
+    def host_name(self) -> str | None:
+        # A policy that cannot be read may have an alias.
+        return None if self._policy.mistake else self._policy.alias or super().host_name
+
     def facts(self) -> dict[str, Any]:
         return {"policy": self._policy.summary()}
+
+    def admit_message(self, request_text: str | None) -> None:
+        if closure := self._policy.closure():
+            with suppress(ProtocolError, TypeError, ValueError):
+                self._line.note_request(Request.decode(request_text or ""))
+            raise closure
 
     def admit_store(self, url: str) -> None:
         if url.rstrip("/") not in self._policy.stores:
@@ -53,28 +69,23 @@ class SiteGuard(Guard):
 
     def admit(self, request: Request) -> Operation[Any]:
         policy, config = self._policy, request.config
-        said: dict[str, Any] = {
-            "task": request.task_id,
-            "kind": request.kind,
-            "run": request.run_id,
-        }
-        said |= {key: config.get(key) for key in ("endpoint", "round")}
-        self._line |= {key: v if type(v) is int else str(v)[:200] for key, v in said.items()}
-        self._write_line("")  # No work is done that could not be logged.
+        self._line.note_request(request)
+        self._line.check_writable()  # No work is done that could not be logged.
         if request.kind not in OPERATIONS:
             raise PolicyError("release", f"this site knows no operation {request.kind!r:.80}")
         operation = super().admit(request)
         self._release = release_for(operation, policy)
-        self._line["release"] = operation.release
+        self._line.fields["release"] = operation.release
         if operation.runs_user_code:
             checked_built_in_keys(config, "the task's config")
             if config.get("data_source") == "framework":
                 raise PolicyError("data_roots", "built-in data sets are not loaded under a policy")
             self._files.admit(config)
             self._files.distrust(config)
-        self._release.admit(config)
-        for previewed in operation.previews(config):
-            release_for(previewed, policy).admit(config)
+        previews = (release_for(previewed, policy) for previewed in operation.previews(config))
+        for release in (self._release, *previews):
+            release.admit(config)
+            self._spending.admit(release.noise)
         return operation
 
     def build(self, code: Package | Program, state_dir: str | None) -> dict[str, Any]:
@@ -84,7 +95,7 @@ class SiteGuard(Guard):
         # The digests of the controller's modules say what ran only where they are compared.
         ran = package._replace(inventory=None) if self._policy.allow_shipped_code else package
         digest = checksum([json.dumps(ran.to_json(), sort_keys=True).encode()])
-        self._line["code"] = {"route": route, "digest": digest, "names": names}
+        self._line.fields["code"] = {"route": route, "digest": digest, "names": names}
         self._files.distrust(package.objects)
         if self._policy.allow_shipped_code:
             return super().build(code, state_dir)
@@ -93,52 +104,75 @@ class SiteGuard(Guard):
         self._modules = SiteModules(package, allowed_code)
         self._until_finished.enter_context(self._modules.importable())
         with self._resolving(), self._files.watching():
-            return build_allowed(package, allowed_code, SiteModules.generation)
+            objects = build_allowed(package, allowed_code, SiteModules.generation)
+        self._line.fields["code"]["arguments"] = {
+            name: bounded(arguments_of(made)) for name, made in objects.items()
+        }
+        return objects
 
-    def run(self, operation: Operation[Any], inputs: TaskInputs) -> Output:
+    def _perform(self, operation: Operation[Any], inputs: TaskInputs) -> Output:
+        if operation.runs_user_code:
+            self._spending.prepare(inputs)
         self._release.prepare(inputs)
         with (
             self._resolving(),
             self._files.watching() if operation.runs_user_code else nullcontext(),
         ):
-            output = super().run(operation, inputs)
+            output = super()._perform(operation, inputs)
         if output.arrays is not None and not self._release.has_arrays:
             raise PolicyError("release", f"a release of {operation.release!r} may hold no arrays")
-        return self._release.released(output, inputs)
+        output = self._release.released(output, inputs)
+        if output.arrays is not None:
+            self._spending.plan(self._release.noise)
+        return output
+
+    def charge(self, request: Request) -> dict[str, Any]:
+        if refusal := self._policy.closure() or (self._modules and self._modules.refusal):
+            raise refusal
+        # The site's own budget comes last, so that another's refusal does not use it up.
+        told = super().charge(request) | {"site_policy": True}
+        return told | self._spending.charge({"id": self._line.id, **task_names(request)})
 
     def finish(
         self, reply: Reply, update: list[Bytes], error: BaseException | None = None
     ) -> tuple[str, list[Bytes]]:
         self._until_finished.close()
+        line = self._line
         if self._modules is not None:
-            self._line["code"]["modules"] = self._modules.digests
+            line.fields["code"]["modules"] = self._modules.digests
             if refusal := self._modules.refusal:  # The user's own `except` may have caught it.
                 reply, update, error = Reply("rejected", str(refusal), foreseen=True), [], refusal
-        if self._policy.privacy:
-            reply.result.pop(DATA_FINGERPRINT, None)
-        details: dict[str, Any] = {}
         if reply.error:
-            details = {"error": reply.error, "traceback": reply.traceback, "withheld": withheld()}
-        keeps_details = bool(details.get("withheld"))
-        if not self._policy.send_tracebacks:
-            reply.result.pop(PROFILE_KEY, None)
-            reply = replace(reply, traceback="")
-            # These two tell only of the policy and of what the controller sent.
-            if error is not None and not isinstance(error, PolicyError | ProtocolError):
-                reply = replace(reply, error=type(error).__name__, foreseen=True)
-                keeps_details = True
-        if keeps_details:
-            reply = pointing_to_log(reply, self._line["id"])
-        text = reply.encode()
-        line = self._line | {"status": reply.status, "files": list(self._files.read)}
-        line |= {"bytes_out": len(text) + length_of(update), **details}
+            line.fields |= {"error": reply.error, "traceback": reply.traceback}
+            line.fields["withheld"] = withheld()
+        reply, keeps_details = self._as_sent(reply, error)
+        text = (pointing_to_log(reply, line.id) if keeps_details else reply).encode()
+        line.note_reply(text, update)
+        line.fields["files"] = list(self._files.read)
         try:
-            self._write_line(json.dumps(line) + "\n")
+            line.write()
         except PolicyError as refusal:
-            return Reply("rejected", str(refusal), foreseen=True).encode(), []
+            log_in_worker(line.fields | {"status": "rejected", "error_sent": str(refusal)})
+            closure = self._policy.closure()
+            return Reply("rejected", str(closure or refusal), foreseen=True).encode(), []
         if keeps_details and not self._policy.audit_log:
-            log_in_worker(line)
+            log_in_worker(line.fields)
         return text, update
+
+    def _as_sent(self, reply: Reply, error: BaseException | None) -> tuple[Reply, bool]:
+        """The reply that the controller gets, and whether the site keeps more of its error."""
+        result, keeps_details = reply.result, bool(reply.error and withheld())
+        if alias := self._policy.alias:
+            host = platform.node()
+            result = {k: alias if type(v) is str and v == host else v for k, v in result.items()}
+        if self._policy.send_tracebacks:
+            return replace(reply, result=result), keeps_details
+        result = {key: value for key, value in result.items() if key != PROFILE_KEY}
+        reply = replace(reply, result=result, traceback="")
+        # These two tell only of the policy and of what the controller sent.
+        if error is None or isinstance(error, PolicyError | ProtocolError):
+            return reply, keeps_details
+        return replace(reply, error=type(error).__name__, foreseen=True), True
 
     def _resolving(self) -> Any:
         policy = self._policy
@@ -146,16 +180,3 @@ class SiteGuard(Guard):
         return resolving_with(
             None if is_open else partial(allowed, allowed_code=policy.allowed_code)
         )
-
-    def _write_line(self, line: str) -> None:
-        if (path := self._policy.audit_log) is None:
-            return
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            # In one write, so that the lines of two workers do not mix.
-            with open(path, "ab", buffering=0, opener=partial(os.open, mode=0o600)) as log:
-                if line and log.write(line.encode()) != len(line):
-                    raise OSError(0, "the disk is full")
-                os.fsync(log.fileno())
-        except OSError as error:
-            raise PolicyError("audit_log", f"it cannot be written: {error.strerror}") from None

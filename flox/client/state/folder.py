@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from flox.client.folders import plain_name, state_root
+from flox.client.folders import plain_name, state_root, state_roots
 from flox.core.files.atomic import DRAFTS, Bytes, remove_abandoned_drafts, write_atomically
 from flox.core.messages import Request
 from flox.core.state_versions import (
@@ -39,14 +40,11 @@ class StateFolder:
 
     def find(self, version: StateVersion) -> Path:
         """Where the version is, or should be. A stored run may have all in the top folder."""
-        state_dir, run_dir = self._request.state_dir, self._request.run_dir
-        # A fork may be in this endpoint's sight where its original was not, or lie in a state_dir.
-        for folders in ((state_dir, run_dir), (state_dir, None), (None, run_dir)):
-            with suppress(OSError, RuntimeError):  # There may be no home folder.
-                folder = state_root(*folders) / self._subfolder
-                for path in (folder / _file_name(version), folder / f"{version}{_SUFFIX}"):
-                    if path.exists():
-                        return path
+        for root in state_roots(self._request.state_dir, self._request.run_dir):
+            folder = root / self._subfolder
+            for path in (folder / _file_name(version), folder / f"{version}{_SUFFIX}"):
+                if os.path.exists(path):  # noqa: PTH110  (it is false for a folder that is closed)
+                    return path
         return self.path / _file_name(version)
 
     def write(self, version: StateVersion, chunks: Sequence[Bytes]) -> None:

@@ -10,7 +10,7 @@ from flox.core.weights import Array
 
 #: Beyond this, as for a language model's vocabulary, the counts would outgrow a reply.
 MAX_COUNTED_CLASSES = 5_000
-_KINDS = ("true_positives", "false_positives", "false_negatives")
+KINDS = ("true_positives", "false_positives", "false_negatives")
 
 
 class Confusion:
@@ -29,13 +29,13 @@ class Confusion:
     def counts(self) -> dict[str, float]:
         return {
             f"{kind}/{label}": count
-            for kind, row in zip(_KINDS, self._table.tolist(), strict=True)
+            for kind, row in zip(KINDS, self._table.tolist(), strict=True)
             for label, count in enumerate(row)
         }
 
 
 def is_count_of_a_class(name: str) -> bool:
-    return name.startswith(tuple(f"{kind}/" for kind in _KINDS))
+    return name.startswith(tuple(f"{kind}/" for kind in KINDS))
 
 
 def precision_recall_f1(counts: Mapping[str, float]) -> dict[str, float]:
@@ -44,10 +44,10 @@ def precision_recall_f1(counts: Mapping[str, float]) -> dict[str, float]:
     Counts without a class, such as `true_positives` alone, are taken as they are. As in
     scikit-learn, a ratio of nothing is 0.
     """
-    suffixes = [name.removeprefix(_KINDS[0]) for name in counts if name.startswith(_KINDS[0])]
+    suffixes = [name.removeprefix(KINDS[0]) for name in counts if name.startswith(KINDS[0])]
     if sorted(suffixes) == ["/0", "/1"]:
         suffixes = ["/1"]
-    table = np.array([[counts.get(kind + suffix, 0) for kind in _KINDS] for suffix in suffixes])
+    table = np.array([[counts.get(kind + suffix, 0) for kind in KINDS] for suffix in suffixes])
     if not len(table):
         return {}
     hits, false_alarms, misses = (table[table.any(axis=1)] if table.any() else table).T

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-_LOSS, _TOKENS, _DIVERGED = "flox/token_loss", "flox/tokens", "flox/tokens_without_loss"
+COUNTS = _LOSS, _TOKENS, _DIVERGED = "flox/token_loss", "flox/tokens", "flox/tokens_without_loss"
 
 
 def token_counts(total_loss: float, tokens: float) -> dict[str, float]:

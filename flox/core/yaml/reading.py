@@ -48,6 +48,10 @@ _STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|map|seq
 
 
 def read_yaml_file(path: Path) -> Entry:
+    return read_yaml(read_yaml_text(path), str(path))
+
+
+def read_yaml_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
@@ -55,7 +59,7 @@ def read_yaml_file(path: Path) -> Entry:
         raise PlacedError(f"{path} cannot be read: {error.strerror}") from None
     if len(content) > MAX_FILE_BYTES:
         raise PlacedError(f"{path} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
-    return read_yaml(_decoded(content, path), str(path))
+    return _decoded(content, path)
 
 
 def read_yaml(text: str, source: str, *, numbered: bool = True) -> Entry:

@@ -1,7 +1,10 @@
 """A site with a policy, in real workers. tests/backends/globus has one behind a real endpoint."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -28,11 +31,12 @@ class Site:
             for split, rows in (("train", 60), ("test", 10)):
                 np.save(place / f"x_{split}.npy", np.ones((rows, 2)))
                 np.save(place / f"y_{split}.npy", np.arange(rows) % 2)
+        self.ledger = folder / "logs" / "ledger.jsonl"
         self.rules("")
 
     def rules(self, text):
         common = f"data_roots: [{self.data}]\naudit_log: {self.folder}/logs/audit.jsonl\n"
-        self.policy.write_text(common + text)
+        self.policy.write_text(f"{common}ledger: {self.ledger}\n{text}")
 
     def controller(self, trainer=None, *, path_dir=None, state_dir=None, **options):
         shutil.rmtree(self.folder / "run", ignore_errors=True)
@@ -50,6 +54,16 @@ class Site:
         ) as raised:
             self.run(trainer, **options)
         return str(raised.value)
+
+    def charges(self):
+        return list(map(json.loads, self.ledger.read_text().splitlines()))
+
+    def command(self, *arguments):
+        """The exit code of `flox site ...`, and all that it printed, on one line."""
+        command = [sys.executable, "-m", "flox", "site", *map(str, arguments)]
+        variables = os.environ | {"FLOX_SITE_POLICY": str(self.policy)}
+        done = subprocess.run(command, capture_output=True, text=True, env=variables, input="")
+        return done.returncode, " ".join((done.stdout + done.stderr).split())
 
     def audit(self):
         return list(map(json.loads, (self.folder / "logs/audit.jsonl").read_text().splitlines()))

@@ -120,4 +120,4 @@ def test_no_fingerprint_leaves_with_a_task_that_counts_no_rows(tmp_path, monkeyp
     program = Program({"client": Own(), "trainer": flox.trainers.DeltaTrainer()})
     request = Request("t", "local", {"path_dir": str(tmp_path)}, is_recorded=True)
     reply = Reply.decode(execute(request.encode(), program, dict)[0])
-    assert (reply.status, reply.result) == ("ok", {})
+    assert (reply.status, reply.result) == ("ok", {"site_policy": True})

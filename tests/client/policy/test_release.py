@@ -130,8 +130,8 @@ def test_nothing_runs_that_cannot_be_logged(site):
 
     class Blocking(DeltaTrainer):
         def fit(self, weights, data, config):
-            log.unlink()
-            log.mkdir()
+            log.parent.rename(log.parent.with_name("moved"))
+            log.mkdir(parents=True)
             return weights
 
     log = site.folder / "logs" / "audit.jsonl"
