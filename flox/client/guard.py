@@ -24,7 +24,7 @@ from flox.core.trainer import Trainer
 from flox.transfer.code.package import Package
 
 if TYPE_CHECKING:
-    from flox.client.privacy.private_training import PrivateTraining
+    from flox.client.privacy.dpsgd_account import DPSGDAccount
     from flox.transfer.code.program import Program
 
 
@@ -37,7 +37,7 @@ class Guard:
     _has_privacy_rule = False
     #: The scores that may leave. None allows all, unless they would get around noise.
     _listed_scores: Sequence[str] | None = None
-    _training: PrivateTraining | None = None
+    _account: DPSGDAccount | None = None
 
     @property
     def host_name(self) -> str | None:
@@ -69,15 +69,15 @@ class Guard:
 
     def run(self, operation: Operation[Any], inputs: TaskInputs) -> Output:
         if operation.runs_user_code and (dpsgd := inputs.trainer.record_privacy):
-            from flox.client.privacy.private_training import PrivateTraining
+            from flox.client.privacy.dpsgd_account import DPSGDAccount
 
-            self._training = PrivateTraining(dpsgd, inputs.request, inputs.task)
+            self._account = DPSGDAccount(dpsgd, inputs.request, inputs.task)
         result, arrays = self._perform(operation, inputs)
-        if self._training:
-            self._training.check(must_have_trained=operation.release == Train.release)
+        if self._account:
+            self._account.check(must_have_trained=operation.release == Train.release)
         listed = self._listed_scores
         if operation.metrics_prefix and (
-            listed is not None or self._has_privacy_rule or self._training
+            listed is not None or self._has_privacy_rule or self._account
         ):
             from flox.client.privacy.scores import with_listed_scores
 
@@ -89,7 +89,7 @@ class Guard:
 
     def charge(self, request: Request) -> dict[str, Any]:
         """Pay for a result that is about to leave. Return what it says of that."""
-        return self._training.charge(task_names(request)) if self._training else {}
+        return self._account.charge(task_names(request)) if self._account else {}
 
     def finish(
         self, reply: Reply, update: list[Bytes], error: BaseException | None = None

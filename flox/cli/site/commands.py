@@ -40,10 +40,10 @@ def check(folders: tuple[Path, ...], policy_file: str | None) -> None:
     Run it as the user who runs the tasks. It changes nothing.
     """
     from flox.cli.site.explanation import explained
-    from flox.cli.site.trial import Trial
+    from flox.cli.site.trial import SiteTrial
 
     policy = _read(policy_file, must_be_valid=True)
-    trial = Trial(policy, folders)
+    trial = SiteTrial(policy, folders)
     click.echo(f"The policy in {policy.path} is valid.")
     sections = explained(policy) | {"The data": trial.data, "Problems": trial.problems}
     for heading, sentences in sections.items():

@@ -29,7 +29,7 @@ from flox.privacy.accounting import NoisySteps, epsilon_of
 _MOST_FOLDERS_SEARCHED = 200
 
 
-class Trial:
+class SiteTrial:
     """What was found of the data, and what would make the site refuse or fail a task."""
 
     def __init__(self, policy: Policy, folders: Sequence[Path]) -> None:

@@ -117,7 +117,7 @@ def test_the_locked_down_configuration_trains_what_is_listed_and_nothing_else(
             train(mlp, function_id=None)
 
     lines = map(json.loads, (folder / "audit.jsonl").read_text().splitlines())
-    assert [line["status"] for line in lines] == ["ok", "ok", "rejected", "rejected", "rejected"]
+    assert [line["status"] for line in lines] == ["rejected", "ok", "ok", *["rejected"] * 3]
 
 
 def edit(file, old, new):

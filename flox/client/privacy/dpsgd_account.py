@@ -25,7 +25,7 @@ class DPSGDError(PolicyError):
         return "refused by the trainer's DPSGD ({}): {}".format(*self.args)
 
 
-class PrivateTraining:
+class DPSGDAccount:
     """Charges the steps that one task announces. Unlike endpoint state, no resume rewinds that."""
 
     def __init__(self, dpsgd: DPSGD, request: Request, task: TaskContext) -> None:
