@@ -24,6 +24,7 @@ from flox.core.clock import utc_now
 from flox.core.errors import RunDirectoryError
 from flox.core.profiles import profiled
 from flox.display.watcher import Watcher
+from flox.display.withheld import ADVICE, ADVICE_WITH_TEST_DATA
 from flox.runs.cells import Row
 from flox.runs.checkpoints import Checkpoint
 from flox.runs.directory import RunDirectory
@@ -57,7 +58,8 @@ class RoundLoop:
         self._buffers = set(federation.trainer.buffer_names())
         privacy = federation.aggregation.privacy
         self._budget = PrivacyBudget(privacy, directory.path, start.latest.round)
-        self._spent, self._withheld = SpentEndpoints(federation), WithheldNotice()
+        self._spent = SpentEndpoints(federation)
+        self._withheld = WithheldNotice(ADVICE_WITH_TEST_DATA if federation.evaluator else ADVICE)
         self._exchange = federation.exchange(
             start.run_id, watcher, directory.path, is_recorded=True
         )

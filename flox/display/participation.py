@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from flox.display.curves import is_score
-from flox.display.privacy_rules import RULE_COLUMNS, PrivacyRule, rules_of
+from flox.display.privacy_rules import RULE_COLUMNS, UNRECORDED, PrivacyRule, rules_of
 from flox.display.tables import grouped
 from flox.display.wording import natural_order, short_name, some_of
 from flox.runs.cells import Row
@@ -63,8 +63,8 @@ class Participation:
             return "always failed"
         return "always refused" if len(faults) == 1 else "always failed or refused"
 
-    def add(self, task: Row, *, is_finished: bool) -> None:
-        """Take in a training task of a round that `is_finished`, or that never was."""
+    def add(self, task: Row, *, is_finished: bool, has_rules: bool) -> None:
+        """Take in a training task, given whether its round was finished and recorded rules."""
         number, status = task["round"], task["status"]
         is_refused = status == "rejected" and _REFUSAL in (task.get("error") or "")
         self.outcomes.add("refused" if is_refused else status)
@@ -76,7 +76,7 @@ class Participation:
         for rule, epsilon in rules.items():  # An update that was not used has still been paid for.
             use = self.rules[rule]
             use.epsilon = max(epsilon, use.epsilon or 0) if is_score(epsilon) else use.epsilon
-        for applied in (rules or [None]) if counts else ():
+        for applied in (rules or [None if has_rules else UNRECORDED]) if counts else ():
             self.rules[applied].rounds.add(number)
 
 
@@ -87,13 +87,17 @@ def participation_in(run: Snapshot) -> dict[str, Participation]:
     for name, number, is_member in _roster_changes(run.record["changes"]):
         endpoints[name].membership.append((number, is_member))
     last_round = run.last_round
+    # The first release recorded neither the fingerprints of its code nor a site's rules.
+    stretches = run.record.get("fingerprints", [])
+    rules_since = min((stretch["from_round"] for stretch in stretches), default=last_round + 1)
     for task in run.task_columns(_COLUMNS):
         own = endpoints[task["endpoint"]]
         own.withheld_metrics |= task.get("metrics_withheld") is True
         if host := task.get(_HOST):
             own.hosts.add(host)
         if task["kind"] == "train":
-            own.add(task, is_finished=task["round"] <= last_round)
+            number = task["round"]
+            own.add(task, is_finished=number <= last_round, has_rules=number >= rules_since)
     for own in endpoints.values():
         own.missed -= own.contributed  # A retry, or another share, has succeeded.
     return dict(endpoints)

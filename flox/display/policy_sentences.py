@@ -28,16 +28,16 @@ def sentences(policy: object) -> list[str]:
         return []
     privacy, metrics = policy.get("privacy"), policy.get("metrics")
     told = [*_privacy(privacy), *_budget(privacy)] if isinstance(privacy, dict) else []
+    if expires := policy.get("expires"):
+        with suppress(ValueError):
+            expires = f"{datetime.fromisoformat(str(expires)):%Y-%m-%d %H:%M %Z}".strip()
+        told.append(f"refuses every task from {expires} on.")
     if isinstance(metrics, list) and metrics:
         told.append(f"sends only these metrics: {some_of(list(map(str, metrics)), 20)}.")
     elif privacy or metrics is not None:
         told.append(
             "sends no losses or metrics. To score the model, give the controller test_data."
         )
-    if expires := policy.get("expires"):
-        with suppress(ValueError):
-            expires = f"{datetime.fromisoformat(str(expires)):%Y-%m-%d %H:%M %Z}".strip()
-        told.append(f"refuses every task from {expires} on.")
     return told
 
 
@@ -58,7 +58,7 @@ def _privacy(settings: dict[str, Any]) -> Iterator[str]:
 def _budget(settings: dict[str, Any]) -> Iterator[str]:
     rule = PrivacyRule.of_site(settings)
     if is_drawable(spent := settings.get("epsilon")):
-        limit = "It has set no budget" if rule.max_epsilon is None else "It refuses to go past that"
-        yield f"has spent {rule.spending(spent)}, over all its runs. {limit}."
+        limit = ", and has set no budget" * (rule.max_epsilon is None)
+        yield f"has spent {rule.spending(spent)}, over all its runs{limit}."
     elif rule.max_epsilon is not None:
         yield f"has {rule.spending(None)}, and did not say how much of it is spent."

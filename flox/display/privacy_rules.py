@@ -23,7 +23,7 @@ RULE_COLUMNS = (*_SITE_COLUMNS.values(), *_DPSGD_COLUMNS.values())
 class PrivacyRule(NamedTuple):
     """A site's `privacy` rule, or a trainer's DP-SGD. It holds none of an endpoint's own text."""
 
-    #: "endpoint" or "record" for a site's rule of that level, or "dpsgd".
+    #: "endpoint" or "record" for a site's rule of that level, "dpsgd", or "unrecorded".
     kind: str
     clip_norm: float | None
     noise_multiplier: float | None
@@ -43,12 +43,15 @@ class PrivacyRule(NamedTuple):
 
     @property
     def title(self) -> str:
-        return "DP-SGD" if self.kind == "dpsgd" else f"site rule, level {self.kind}"
+        titles = {"dpsgd": "DP-SGD", "unrecorded": "unknown"}
+        return titles.get(self.kind, f"site rule, level {self.kind}")
 
     @property
     def effect(self) -> str:
         """What the rule does, as a clause."""
         norm, multiplier = self.clip_norm, self.noise_multiplier
+        if self.kind == "unrecorded":
+            return "the release of flox that ran these rounds did not record a site's rules"
         if self.kind == "record":
             limits = [f"a noise multiplier of at least {multiplier:g}"] if multiplier else []
             limits += [f"a clipping norm of at most {norm:g}"] if norm else []
@@ -74,6 +77,9 @@ class PrivacyRule(NamedTuple):
                 "" if most is None else f" of a budget of {most:g}"
             )
         return amount + ("" if self.delta is None else f", at delta {self.delta:g}")
+
+
+UNRECORDED = PrivacyRule.of("unrecorded", {})
 
 
 def rules_of(task: Row) -> dict[PrivacyRule, Any]:

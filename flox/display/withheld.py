@@ -11,6 +11,10 @@ ADVICE = (
     "Give the controller test_data to score the model there, or ask the site to list the metrics "
     "under `metrics` in its policy"
 )
+ADVICE_WITH_TEST_DATA = (
+    "The test_* scores, from the controller's test_data or evaluate_fn, are not affected. A site "
+    "can list under `metrics` in its policy those that may leave"
+)
 
 
 def withholding(tasks: Iterable[Row]) -> set[str]:

@@ -121,4 +121,5 @@ def test_a_run_of_the_release_gives_both_reports(name, tmp_path):
     for shareable in (False, True):
         report = run.write_report(shareable=shareable).read_text()
         assert "1 of 1" in report and (">vm<" in report) != shareable
+        assert "did not record a site's rules" in report and "No privacy rule" not in report
         assert ("had spent epsilon 2.166" in report) == (name == "v1-private")

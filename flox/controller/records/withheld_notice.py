@@ -15,7 +15,8 @@ class WithheldNotice:
     Under a selector, a warning for each new endpoint would come in nearly every round.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, advice: str = ADVICE) -> None:
+        self._advice = advice
         self._named: set[str] = set()
         self._seen: set[str] = set()
 
@@ -29,5 +30,5 @@ class WithheldNotice:
             self._named |= new
             warn(
                 f"{who_withholds(new)}, as DPSGD or a site's policy demands. Each train_* and "
-                f"eval_* score covers only the endpoints that gave it. {ADVICE}"
+                f"eval_* score covers only the endpoints that gave it. {self._advice}"
             )
