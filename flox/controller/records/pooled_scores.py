@@ -14,10 +14,9 @@ from flox.client.operations.results import MAX_RESULT_ENTRIES
 from flox.core.arguments import is_finite_number
 from flox.core.errors import WeightsError
 from flox.core.messages import plain_json
+from flox.core.metrics import confusion
 from flox.core.trainer import Evaluation, Trainer, Update, summary_of
 from flox.display.tables import grouped
-
-_CONFUSION_COUNTS = ("true_positives", "false_positives", "false_negatives")
 
 
 @dataclass
@@ -88,7 +87,7 @@ class PooledScores:
         except WeightsError:
             return {}
         # These three take a count that is missing for zero.
-        if {name.partition("/")[0] for name in scored.counts or {}}.issuperset(_CONFUSION_COUNTS):
+        if {name.partition("/")[0] for name in scored.counts or {}}.issuperset(confusion.KINDS):
             return summary
         return {name: v for name, v in summary.items() if name not in ("precision", "recall", "f1")}
 
