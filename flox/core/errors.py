@@ -37,6 +37,10 @@ class DataError(FloxError, ValueError):
     """Data cannot be read, or does not suit the model."""
 
 
+class TableError(DataError):
+    """A table cannot be read or used. The message holds no cell and no path, so it may be sent."""
+
+
 class ArrayError(DataError):
     """A trainer cannot use the features or the labels.
 

@@ -1,0 +1,1 @@
+"""Statistics on tables, one in each file, with both its halves."""

@@ -1,0 +1,1 @@
+"""`flox.Study`: statistics and models on the endpoints' tables."""
