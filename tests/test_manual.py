@@ -170,6 +170,15 @@ def test_the_pytorch_samples_learn(execute):
     assert run.rounds[-1]["train_accuracy"] > 0.8
 
 
+@pytest.mark.filterwarnings("ignore:Optimal order", "ignore:.*some or all of .* metrics")
+def test_the_private_sample_learns_within_its_budget(execute):
+    names = execute("docs/trainers/private-training.md")
+    assert names["run"].rounds[-1]["test_accuracy"] > 0.6
+    assert 0 < max(task["epsilon"] for task in names["run"].tasks) <= 8
+    text = (ROOT / "docs/trainers/private-training.md").read_text()
+    assert f"This gives {names['noise_multiplier']:.2f}." in text
+
+
 @pytest.mark.parametrize("page", ["docs/trainers/keras.md", "docs/trainers/scikit-learn.md"])
 def test_the_samples_on_the_built_in_digits_learn(execute, page):
     assert execute(page)["run"].rounds[-1]["eval_accuracy"] > 0.85

@@ -3,33 +3,37 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from flox.client.context import current_task
 from flox.core.arguments import boolean
 from flox.core.config import Config, watched
 from flox.core.disclosure import library_message
 from flox.core.dpsgd import DPSGD
 from flox.core.errors import DataError, FloxError, SettingsError, WeightsError
 from flox.core.references import CallableOrName, resolved
-from flox.core.sources import MODEL, WeightsSource, weights_in
+from flox.core.sources import WeightsSource, weights_in
 from flox.core.trainer import Evaluation, Trainer, Update, overrides
 from flox.core.weights import Weights
+from flox.privacy.sampled import import_opacus
 from flox.trainers.settings import TrainingSettings
 from flox.trainers.torch import devices
+from flox.trainers.torch.arguments import (
+    checked_privacy,
+    checked_private,
+    is_run_or_endpoint,
+    refuse_built,
+)
 from flox.trainers.torch.data.batch import call_model, describe_batch, rows_in
 from flox.trainers.torch.data.sources import BatchSource, batch_source
+from flox.trainers.torch.dpsgd.failures import hides_failures, without_failure
 from flox.trainers.torch.dpsgd.loop import DPSGDLoop
 from flox.trainers.torch.dpsgd.row_loss import default_row_step
-from flox.trainers.torch.dpsgd.settings import checked_privacy
 from flox.trainers.torch.global_state import (
     enabling_grad,
     limited_threads,
@@ -91,27 +95,13 @@ class TorchTrainer(Trainer):
         share_frozen: bool = True,
         privacy: DPSGD | Mapping[str, float] | None = None,
     ) -> None:
-        if isinstance(model_fn, torch.nn.Module):
-            raise SettingsError(
-                "model_fn must build the model, so that each endpoint gets its own: pass a class "
-                f"or a function, such as lambda: {type(model_fn).__name__}(...)"
-            )
-        if isinstance(optimizer_fn, torch.optim.Optimizer):
-            raise SettingsError(
-                "optimizer_fn must build the optimizer: pass a class or a function, such as "
-                f"lambda parameters: {type(optimizer_fn).__name__}(parameters, ...)"
-            )
-        rules = [private] if isinstance(private, str | type) else private
-        if not isinstance(rules, Sequence) or not all(isinstance(r, str | type) for r in rules):
-            raise SettingsError(
-                f"private must list names or classes of module, not {private!r:.80}"
-            )
+        refuse_built(model_fn, optimizer_fn)
         self.model_fn = resolved("model_fn", model_fn)
         self.loss_fn = None if loss_fn is None else resolved("loss_fn", loss_fn)
         self.optimizer_fn = None if optimizer_fn is None else resolved("optimizer_fn", optimizer_fn)
         self.metrics_fn = None if metrics_fn is None else resolved("metrics_fn", metrics_fn)
         self.counts_fn = None if counts_fn is None else resolved("counts_fn", counts_fn)
-        self.private = list(rules)
+        self.private = checked_private(private)
         self.share_frozen = boolean("share_frozen", share_frozen)
         self.privacy = checked_privacy(privacy)
         self._refuse_own_fit()
@@ -170,7 +160,7 @@ class TorchTrainer(Trainer):
             federated = self._new_federated()
             shared, private = federated.split_state_dict(weights_in(source))
             lacks_private = federated.private and not private
-            if lacks_private and not untrained_private and not _is_run_or_endpoint(source):
+            if lacks_private and not untrained_private and not is_run_or_endpoint(source):
                 raise WeightsError(
                     f"these weights lack the private tensors, such as {federated.private[0]!r}, "
                     "which never leave an endpoint. For its model, call load_model in a client's "
@@ -211,7 +201,7 @@ class TorchTrainer(Trainer):
         config = watched(config)
         with self._task(weights, data, config) as (federated, source, runner):
             start_training(federated.model)
-            if private := self._private_training(runner, data, config):
+            if private := self._dpsgd_loop(runner, data, config):
                 update = private.run(federated, weights)
                 federated.save_private()
                 return update
@@ -232,9 +222,13 @@ class TorchTrainer(Trainer):
         with trainer._task(weights, data, config) as (federated, source, runner):
             trainer._prepare_step(runner)
             totals = self._evaluation_totals(federated.model.eval(), config)
-            for batch in source.one_pass():
-                totals.add(runner.evaluate_on(batch))
-            return totals.evaluation(source.rows)
+
+            def score() -> Evaluation:
+                for batch in source.one_pass():
+                    totals.add(runner.evaluate_on(batch))
+                return totals.evaluation(source.rows)
+
+            return without_failure(score, source) if hides_failures(self) else score()
 
     @devices.releasing_gpu_memory()
     def check_data(self, weights: Weights, data: Any, config: Config) -> None:
@@ -243,10 +237,14 @@ class TorchTrainer(Trainer):
             federated.check_fit(weights)
             if training:
                 start_training(federated.model)
-                if not self._private_training(runner, data, config):
+                if self._dpsgd_loop(runner, data, config):
+                    import_opacus()
+                else:
                     apply_config(self.make_optimizer(federated.model), config)
             else:
                 self._prepare_step(runner)
+            if hides_failures(self):
+                return
             model = federated.model if training else federated.model.eval()
             totals = self._evaluation_totals(model, {} if training else config)
             for batch in source.for_checking():
@@ -281,7 +279,7 @@ class TorchTrainer(Trainer):
             with seeded(seed, device), repeatable_cudnn(), devices.checking_indices(model):
                 yield federated, source, BatchRunner(self, model, device, self._overridden())
 
-    def _private_training(self, runner: BatchRunner, data: Any, config: Config) -> DPSGDLoop | None:
+    def _dpsgd_loop(self, runner: BatchRunner, data: Any, config: Config) -> DPSGDLoop | None:
         self._refuse_own_fit()
         if (privacy := self.record_privacy) is None:
             return None
@@ -318,13 +316,3 @@ class TorchTrainer(Trainer):
     def _refuse_lightning(self, model: torch.nn.Module) -> None:
         if not self._overridden() >= {"training_step", "make_optimizer"}:
             refuse_lightning(model)
-
-
-def _is_run_or_endpoint(source: WeightsSource) -> bool:
-    """Whether `source` is a run's own model, or this is the endpoint that has the rest."""
-    if isinstance(source, str | os.PathLike):
-        return (path := Path(source).expanduser()).is_dir() or path.name == MODEL
-    try:
-        return not isinstance(source, Mapping) or bool(current_task())
-    except FloxError:
-        return False

@@ -11,8 +11,11 @@ import torch
 from torch.func import functional_call, grad, vmap
 
 from flox.client.context import task_or_idle
+from flox.core.disclosure import library_message
+from flox.core.errors import SettingsError
 from flox.core.weights import Array
 from flox.trainers.torch.data.batch import map_tensors, on_device, tensors_in
+from flox.trainers.torch.dpsgd.failures import MACHINE_ERRORS
 from flox.trainers.torch.dpsgd.row_loss import RowLoss
 from flox.trainers.torch.dpsgd.rows import IndexedRows, form_of
 from flox.trainers.torch.model.wrappers import is_compiled
@@ -25,8 +28,6 @@ _MOST_ROWS = 128
 _MOST_GRADIENT_VALUES = 2**25
 #: The same for its inputs, which stand in for the activations that grow with them.
 _MOST_INPUT_VALUES = 2**20
-#: These are the machine's faults and not a row's, so they fail the task.
-_MACHINE_ERRORS = (MemoryError, OSError, torch.cuda.OutOfMemoryError)
 
 
 class PhysicalBatch(NamedTuple):
@@ -58,6 +59,7 @@ class RowGradients:
             _MOST_GRADIENT_VALUES // max(sum(p.numel() for p in self.parameters), 1),
             _MOST_INPUT_VALUES // max(inputs, 1),
         )
+        self._try_backward()
         self.is_vectorized = self._size > 1 and self._vmap_agrees(made_up)
 
     def of(self, sample: Array) -> Iterator[PhysicalBatch]:
@@ -83,8 +85,20 @@ class RowGradients:
 
     def of_one(self, row: Any) -> PhysicalBatch:
         loss, scores = self._loss(on_device(row, self._device))
+        # Not `backward`, which would show this gradient to an optimizer that steps in a hook.
         gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
         return PhysicalBatch([each.to_dense()[None] for each in gradients], scores[None])
+
+    def _try_backward(self) -> None:
+        """Raise an error that every row would have, and that would leave only the noise."""
+        try:
+            self.of_one(self._template)
+        except torch.cuda.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise SettingsError(
+                f"DPSGD cannot take the gradient of a made-up row: {library_message(error)}"
+            ) from error
 
     def _of_stack(self, tensors: list[torch.Tensor]) -> Iterator[PhysicalBatch]:
         if result := _unless_faulty(self._vectorized, tensors):
@@ -124,7 +138,7 @@ def _unless_faulty(function: Callable[[Any], T], argument: Any) -> T | None:
     """The result, or None after an error. Weights can be chosen so that just one row raises it."""
     try:
         return function(argument)
-    except _MACHINE_ERRORS:
+    except MACHINE_ERRORS:
         raise
     except Exception:
         return None
@@ -144,7 +158,8 @@ def _are_close(first: torch.Tensor, second: torch.Tensor) -> bool:
 @contextmanager
 def _without_dropout(model: torch.nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
-    model.eval()
+    for module, _ in modes:  # Not `eval`, in which some LoRA layers merge their weights.
+        module.training = False
     try:
         yield
     finally:

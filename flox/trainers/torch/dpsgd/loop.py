@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import logging
+import math
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from flox.core.weights import Weights
 from flox.privacy.accounting import NoisySteps
 from flox.trainers.torch.data.batch import describe_batch, on_device
 from flox.trainers.torch.dpsgd import refusals
+from flox.trainers.torch.dpsgd.failures import tell_the_site
 from flox.trainers.torch.dpsgd.gradients import RowGradients
 from flox.trainers.torch.dpsgd.noisy_sum import NoisySum
 from flox.trainers.torch.dpsgd.randomness import poisson_sample, secretly_seeded
@@ -27,8 +28,6 @@ from flox.trainers.torch.runner import BatchRunner
 from flox.trainers.torch.tensors import as_real
 from flox.trainers.torch.training.correction import GradientCorrector
 from flox.trainers.torch.training.loop import OptimizerSteps, check_parameters
-
-_log = logging.getLogger(__name__)
 
 
 class DPSGDLoop:
@@ -106,16 +105,16 @@ class DPSGDLoop:
     def _metrics(self) -> dict[str, float]:
         """Exact scores of the rows that were drawn, which only a site's policy can let out."""
         loss, right, labelled = self._scores.tolist()
-        metrics = {"loss": loss / self._used} if self._used else {}
+        # Always a loss, or the note that scores were withheld would tell that a row was used.
+        metrics = {"loss": loss / self._used if self._used else math.nan}
         return metrics | ({"accuracy": right / labelled} if labelled else {})
 
     def _log_unused_rows(self) -> None:
         if self._used < self._drawn:
-            _log.warning(
-                "DP-SGD left out %d of the %d rows that it drew: they have a label or an index out "
-                "of range, raise an error, or give a loss or a gradient that is not finite",
-                self._drawn - self._used,
-                self._drawn,
+            tell_the_site(
+                f"DP-SGD left out {self._drawn - self._used} of the {self._drawn} rows that it "
+                "drew: they have a label or an index out of range, raise an error, or give a loss "
+                "or a gradient that is not finite"
             )
 
 

@@ -181,6 +181,17 @@ def test_any_model_sees_one_row_at_a_time(model_fn):
     assert_step(private(model_fn), (X, Y), entropy)
 
 
+def test_a_layer_that_merges_its_weights_for_evaluation_is_not_merged():
+    class Merging(nn.Linear):
+        def train(self, mode=True):
+            calls.append(mode)
+            return super().train(mode)
+
+    calls = []
+    fit(private(partial(Merging, FEATURES, CLASSES)), (X, Y))
+    assert calls == [True]
+
+
 def test_a_hugging_face_decoder_with_its_own_loss():
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -268,13 +279,13 @@ def others(row):
 
 @pytest.mark.parametrize("row", [0, 7])
 @pytest.mark.parametrize("value", [np.nan, np.inf, np.float32(3e38)])
-def test_a_row_that_is_not_finite(row, value, caplog):
+def test_a_row_that_is_not_finite(row, value, capsys):
     trainer = private(
         partial(nn.Linear, FEATURES, CLASSES), loss_fn=lambda out, y: out.pow(2).sum()
     )
     x = spoiled(X, row, value).astype(np.float32)
     assert_step(trainer, (x, Y), lambda model, x, y: model(x).pow(2).sum(), others(row))
-    assert "left out 1 of the 12 rows" in caplog.text
+    assert "left out 1 of the 12 rows" in capsys.readouterr().err
 
 
 def test_a_finite_loss_whose_gradient_is_not():

@@ -181,6 +181,10 @@ def test_private_tensors_are_clipped_with_the_rest():
     np.testing.assert_allclose(task.state["torch/2.bias"], whole[0].weights["2.bias"], atol=1e-6)
 
 
+def test_there_is_a_loss_even_if_no_row_was_used():
+    assert np.isnan(fit(private(), (X * np.nan, Y))[0].metrics["loss"])
+
+
 def test_the_site_gets_the_loss_and_accuracy_of_the_rows_that_were_drawn():
     trainer = private()
     outputs = trainer.load_model(trainer.initial_weights(0))(torch.tensor(X)).detach()

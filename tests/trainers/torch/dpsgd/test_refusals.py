@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils import data
+from torch.utils.checkpoint import checkpoint
 
 from flox.client.context import TaskContext
 from flox.core.errors import DataError, FloxError, SettingsError
@@ -129,6 +130,15 @@ def test_data_whose_rows_cannot_be_drawn(rows, message):
 )
 def test_a_model_that_no_row_suits_is_not_trained_on_noise(trainer, message):
     assert_refused(trainer, (X, Y), message, FloxError)
+
+
+def test_a_model_whose_gradients_cannot_be_taken_is_not_trained_on_noise():
+    class Recomputed(nn.Linear):
+        def forward(self, x):
+            return checkpoint(torch.tanh, super().forward(x), use_reentrant=True)
+
+    trainer = private(partial(Recomputed, FEATURES, CLASSES))
+    assert_refused(trainer, (X, Y), "cannot take the gradient of a made-up row: .*use_reentrant")
 
 
 def test_check_finds_a_label_that_training_would_leave_out():
