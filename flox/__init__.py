@@ -42,6 +42,7 @@ if TYPE_CHECKING:
         CheckpointManager as CheckpointManager,
         Checkpoints as Checkpoints,
     )
+    from flox.study.study import Study as Study
 else:
     __getattr__, __dir__, __all__ = lazy_exports(
         __name__,
@@ -63,6 +64,8 @@ else:
             "flox.core.weights": ["Weights"],
             "flox.display.run": ["Run", "plot_runs"],
             "flox.runs.checkpoints": ["Checkpoint", "CheckpointManager", "Checkpoints"],
+            "flox.study.study": ["Study"],
         },
+        extras={"Study": "tables"},
     )
     __all__ += ["__version__"]

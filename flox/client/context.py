@@ -20,6 +20,7 @@ from flox.core.weights import Weights
 from flox.datasets.mapped import WatchedFiles
 
 if TYPE_CHECKING:
+    from flox.analysis.limits import Limits
     from flox.privacy.accounting import NoisySteps
 
 
@@ -100,6 +101,9 @@ class TaskContext:
         self.mapped_files = WatchedFiles()
         # A site's policy may refuse the loaded data.
         self.check_loaded: Callable[[Any], None] = lambda data: None
+        # It may also refuse a file, which the text names, and set limits for statistics.
+        self.admit_file: Callable[[Path, str], None] = lambda path, what: None
+        self.table_limits: Limits | None = None
         # Each is told of DP-SGD's steps before they are taken, and may refuse them.
         self.privacy_budgets: list[Callable[[NoisySteps], None]] = []
         # What training gave, for `on_model_send`, whose arguments carry only the weights.

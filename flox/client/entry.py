@@ -114,7 +114,6 @@ def _run(
     state, extras = EndpointState(request), Weights()
     if load_model:
         config["weights"], extras = split_extras(load_model())
-    own_code = loads_with_own_code(objects["client"], objects["trainer"])
 
     with process_kept() if in_worker else nullcontext(), thread_limit.of(threads):
         on_start()
@@ -130,6 +129,7 @@ def _run(
         # A site's `min_samples` covers only work on the model, so no other gives a fingerprint.
         is_watched = operation.takes_model and guard.sends_fingerprint(objects["trainer"])
         watched = request if is_watched else replace(request, is_recorded=False)
+        own_code = is_watched and loads_with_own_code(objects["client"], objects["trainer"])
         inputs, rejection = TaskInputs(request, task, objects), None
         with running(task):
             operation.prepare(inputs)

@@ -68,7 +68,7 @@ class Guard:
         return is_listed(DATA_FINGERPRINT, self._listed_scores or ())
 
     def run(self, operation: Operation[Any], inputs: TaskInputs) -> Output:
-        if operation.runs_user_code and (dpsgd := inputs.trainer.record_privacy):
+        if dpsgd := inputs.record_privacy:
             from flox.client.privacy.dpsgd_account import DPSGDAccount
 
             self._account = DPSGDAccount(dpsgd, inputs.request, inputs.task)

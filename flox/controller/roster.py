@@ -55,9 +55,9 @@ class Member:
 class Roster:
     """The members of a federation, by name."""
 
-    def __init__(self, endpoints: Iterable[Endpoint]) -> None:
+    def __init__(self, endpoints: Iterable[Endpoint], default: Backend | None = None) -> None:
         listed = _checked(endpoints)
-        default = LocalBackend()
+        default = default or LocalBackend()
         backends = [endpoint.backend or default for endpoint in listed]
         self._users = Counter(backends)
         self.members = {

@@ -92,6 +92,10 @@ class RunDirectoryError(FloxError):
     """A run directory cannot be read, written or continued."""
 
 
+class StudyError(FloxError):
+    """A study's call has no result: a site failed or refused, or the sites' tables disagree."""
+
+
 class RoundError(FloxError):
     """Too few endpoints succeeded in a round."""
 

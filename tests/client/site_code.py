@@ -108,3 +108,7 @@ class Noisy(flox.trainers.DeltaTrainer):
         if config.get("fail"):
             raise ValueError("no result")
         return flox.Update(weights, 200, {"loss": 0.25}, steps=10)
+
+
+def row_count(frame, config):
+    return {"rows": len(frame)}

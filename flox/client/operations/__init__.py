@@ -8,6 +8,7 @@ from flox.client.operations.base import Operation
 from flox.client.operations.evaluate import Evaluate
 from flox.client.operations.fetch import FetchInitialModel, FetchLocalModel
 from flox.client.operations.probe import Echo, Probe
+from flox.client.operations.sums import ReadSchema, SumFunction, SumStatistic
 from flox.client.operations.train import Train
 from flox.core.errors import ProtocolError
 from flox.core.messages import Request
@@ -16,7 +17,17 @@ from flox.core.version import __version__
 #: An endpoint runs these and no others, whatever a controller sends.
 OPERATIONS: dict[str, type[Operation[Any]]] = {
     operation.kind: operation
-    for operation in (Train, Evaluate, FetchInitialModel, FetchLocalModel, Probe, Echo)
+    for operation in (
+        Train,
+        Evaluate,
+        FetchInitialModel,
+        FetchLocalModel,
+        Probe,
+        Echo,
+        ReadSchema,
+        SumStatistic,
+        SumFunction,
+    )
 }
 
 

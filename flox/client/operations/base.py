@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 from flox.client.client import Client
 from flox.client.context import TaskContext
 from flox.core.config import Config
+from flox.core.dpsgd import DPSGD
 from flox.core.messages import Request
 from flox.core.trainer import Trainer
 from flox.core.weights import Weights
@@ -34,6 +35,11 @@ class TaskInputs:
     @property
     def trainer(self) -> Trainer:
         return self.objects["trainer"]  # type: ignore[no-any-return]
+
+    @property
+    def record_privacy(self) -> DPSGD | None:
+        """The trainer's, if the task has a trainer."""
+        return self.trainer.record_privacy if "trainer" in self.objects else None
 
 
 class Output(NamedTuple):
@@ -64,7 +70,7 @@ class Operation(ABC, Generic[T]):
     release: ClassVar[str]
     #: Whether the model travels with the request.
     takes_model: ClassVar[bool] = False
-    #: Whether the user's client and trainer are built for it.
+    #: Whether it works on the data, with the user's objects that came with it, such as a trainer.
     runs_user_code: ClassVar[bool] = True
     #: If the user's code puts metrics in its result: how the names of their columns begin.
     metrics_prefix: ClassVar[str | None] = None

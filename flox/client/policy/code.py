@@ -44,7 +44,7 @@ def refuse_shipped_code(package: Package, allowed_code: tuple[str, ...]) -> None
     if package.objects is None or package.pickle is not None or package.definitions:
         raise PolicyError(
             "allow_shipped_code",
-            "the client or trainer has code from a script or a notebook. This site runs only "
+            "the task has code from a script or a notebook. This site runs only "
             f"{', '.join(allowed_code) or 'nothing'}",
         )
     for name, module in package.modules.items():
@@ -67,10 +67,10 @@ def build_allowed(
 @functools.lru_cache(maxsize=4)  # So that a trainer finds the model that it keeps in a worker.
 def _built(nodes: str, allowed_code: tuple[str, ...], generation: int) -> dict[str, Any]:
     given = json.loads(nodes)
-    builder, objects = _Builder(given, allowed_code), {}
+    builder = _Builder(given, allowed_code)
+    objects = {name: builder.value(node) for name, node in given.items()}
     for name, kind in (("client", Client), ("trainer", Trainer)):
-        objects[name] = builder.value(given[name])
-        if not isinstance(objects[name], kind):
+        if name in objects and not isinstance(objects[name], kind):
             raise PolicyError("allowed_code", f"the {name} is not a flox.{kind.__name__}")
     return objects
 

@@ -38,14 +38,14 @@ class FileWatch:
         given = config.get("path_dir")
         folder = Path.cwd() / expanded(given or "")
         if given is not None:
-            self._watch(folder, f"path_dir {str(given)[:500]}")
+            self.admit_file(folder, f"path_dir {str(given)[:500]}")
         for key in BUILT_IN_KEYS:
             if key.endswith("_filename") and config.get(key):
-                self._watch(folder / expanded(config[key]), f"{key} {str(config[key])[:500]}")
+                self.admit_file(folder / expanded(config[key]), f"{key} {str(config[key])[:500]}")
             elif key.endswith("_filename") and given is not None:
                 # Before the loader can say what a link leads to.
                 name = f"{key.removesuffix('_filename')}.npy"
-                self._watch(folder / name, f"{key} {name}")
+                self.admit_file(folder / name, f"{key} {name}")
 
     def distrust(self, values: Any) -> None:
         """Watch each text in the task's JSON that could be a path. Listed code may open it."""
@@ -81,7 +81,7 @@ class FileWatch:
                         "data_roots", "no task may touch the policy, its ledger or its audit log"
                     )
 
-    def _watch(self, path: Path, what: str) -> None:
+    def admit_file(self, path: Path, what: str) -> None:
         # Even where it ends inside, the way would tell which folders exist outside.
         if self._roots is not None and ".." in path.parts:
             raise PolicyError("data_roots", f"{what} may not have '..' in it")

@@ -178,11 +178,22 @@ class InitialModelRelease(DataRelease):
             )
 
 
+class StatisticsRelease(DataRelease):
+    """Exact sums over a table's rows. The statistics themselves keep to the policy's `limits`."""
+
+    has_arrays = True
+
+    def admit(self, config: Config) -> None:
+        if self._policy.privacy:
+            raise PolicyError("privacy", "exact statistics would leave without noise")
+
+
 RELEASES: dict[str, type[Release]] = {
     "machine facts": MachineRelease,
     "data summary": TrainingDataRelease,
     "update": UpdateRelease,
     "scores": ScoresRelease,
+    "statistics": StatisticsRelease,
     "local model": LocalModelRelease,
     "initial model": InitialModelRelease,
 }

@@ -7,6 +7,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+from flox.analysis.limits import MAX_CATEGORIES, MIN_CELL_COUNT, Limits
 from flox.client.folders import POLICY_VARIABLE
 from flox.client.privacy.budget import EndpointBudget, Level
 from flox.client.privacy.ledger import EndpointLedger
@@ -44,6 +45,9 @@ class Policy:
     send_tracebacks: bool = False
     allow_auc: bool = False
     metrics: tuple[str, ...] | None = None
+    min_cell_count: int | None = None
+    max_categories: int | None = None
+    columns: tuple[str, ...] | None = None
     alias: str | None = None
     #: The first moment at which tasks are refused.
     expires: datetime | None = None
@@ -54,6 +58,15 @@ class Policy:
     def own_files(self) -> list[Path]:
         """The files that no task may touch, and that no purge removes."""
         return [path for path in (self.path, self.ledger, self.audit_log) if path]
+
+    @property
+    def limits(self) -> Limits:
+        """The rules for statistics on tables."""
+        return Limits(
+            min_cell_count=self.min_cell_count or MIN_CELL_COUNT,
+            max_categories=self.max_categories or MAX_CATEGORIES,
+            columns=self.columns,
+        )
 
     def closure(self) -> PolicyError | None:
         """Why the site takes no task at all now, if it does not."""
@@ -87,6 +100,9 @@ class Policy:
             "send_tracebacks": self.send_tracebacks,
             "allow_auc": self.allow_auc or None,
             "metrics": None if self.metrics is None else list(self.metrics),
+            "min_cell_count": self.min_cell_count,
+            "max_categories": self.max_categories,
+            "columns": None if self.columns is None else list(self.columns),
             "expires": self.expires and self.expires.isoformat(),
             "audit_log": self.audit_log is not None,
             "privacy": privacy,

@@ -22,7 +22,7 @@ from flox.client.policy.spending import SiteSpending
 from flox.core.config import checked_built_in_keys
 from flox.core.disclosure import withheld
 from flox.core.encoding import checksum
-from flox.core.errors import PolicyError, ProtocolError
+from flox.core.errors import PolicyError, ProtocolError, TableError
 from flox.core.files.atomic import Bytes
 from flox.core.messages import Reply, Request
 from flox.core.profiles import PROFILE_KEY
@@ -106,13 +106,18 @@ class SiteGuard(Guard):
         with self._resolving(), self._files.watching():
             objects = build_allowed(package, allowed_code, SiteModules.generation)
         self._line.fields["code"]["arguments"] = {
-            name: bounded(arguments_of(made)) for name, made in objects.items()
+            name: bounded(arguments_of(made))
+            for name, made in objects.items()
+            if name != "function"
         }
         return objects
 
     def _perform(self, operation: Operation[Any], inputs: TaskInputs) -> Output:
-        if operation.runs_user_code:
-            self._spending.prepare(inputs)
+        inputs.task.admit_file, inputs.task.table_limits = (
+            self._files.admit_file,
+            self._policy.limits,
+        )
+        self._spending.prepare(inputs)
         self._release.prepare(inputs)
         with (
             self._resolving(),
@@ -169,8 +174,8 @@ class SiteGuard(Guard):
             return replace(reply, result=result), keeps_details
         result = {key: value for key, value in result.items() if key != PROFILE_KEY}
         reply = replace(reply, result=result, traceback="")
-        # These two tell only of the policy and of what the controller sent.
-        if error is None or isinstance(error, PolicyError | ProtocolError):
+        # These tell only of the policy, of what the controller sent, and of columns' names.
+        if error is None or isinstance(error, PolicyError | ProtocolError | TableError):
             return reply, keeps_details
         return replace(reply, error=type(error).__name__, foreseen=True), True
 

@@ -25,8 +25,13 @@ class SiteSpending:
             self._budget.check([noise])
 
     def prepare(self, inputs: TaskInputs) -> None:
-        if self._rule and self._budget and self._rule.level == "record":
-            _require(inputs.trainer.record_privacy, self._rule)
+        if (
+            self._rule
+            and self._budget
+            and self._rule.level == "record"
+            and "trainer" in inputs.objects
+        ):
+            _require(inputs.record_privacy, self._rule)
             self._budget.check([])
             inputs.task.privacy_budgets.append(self._budget.plan)
 

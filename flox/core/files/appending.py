@@ -11,11 +11,11 @@ from pathlib import Path
 from flox.core.files.atomic import sync_path
 
 
-def open_to_append(path: Path) -> FileIO:
-    """Open the file, or make it for this user alone. It needs no right to change what is there."""
+def open_to_append(path: Path, *, mode: int = 0o600) -> FileIO:
+    """Open the file, or make it, by default private. It needs no right to change what is there."""
     if is_new := not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-    file = FileIO(path, "a", opener=partial(os.open, mode=0o600))
+    file = FileIO(path, "a", opener=partial(os.open, mode=mode))
     if is_new:
         sync_path(path.parent)
     return file

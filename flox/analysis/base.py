@@ -1,0 +1,84 @@
+"""The contract of a statistic: what each site computes, and what the controller gets."""
+
+from __future__ import annotations
+
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias
+
+from flox.analysis.rows import Rows
+from flox.core.errors import ProtocolError
+from flox.core.weights import Array
+from flox.tables.table import Kind, column_key
+
+#: The module of each statistic. A site computes these and no others, and imports only the one.
+_MODULES = {
+    "CategoryNames": "flox.analysis.descriptive.levels",
+    "CellCounts": "flox.analysis.descriptive.counts",
+    "Moments": "flox.analysis.descriptive.moments",
+    "RankCounts": "flox.analysis.descriptive.quantiles",
+}
+
+
+@dataclass(frozen=True)
+class Statistic(ABC):
+    """Arrays that each site computes from its rows, and that the controller needs only as sums.
+
+    Its fields travel as JSON. The site does not trust them: whatever they are, `compute` must
+    keep to `rows.limits`, by leaving a small group out or by raising `rows.limits.too_few`.
+    """
+
+    #: Whether a site may leave out a key, which then counts as zero.
+    has_optional_keys: ClassVar[bool] = False
+
+    @property
+    def needs(self) -> Sequence[str]:
+        """The columns in which a row must have a value to count. By default all rows count."""
+        return ()
+
+    @abstractmethod
+    def compute(self, rows: Rows) -> Mapping[str, Any]:
+        """This site's part. There may be no rows, but there are never too few."""
+
+
+class Sums(dict[str, Array]):
+    """The sums over all sites, by name.
+
+    Attributes:
+        attrs: What they rest on: `sites`, `rows` and `rows_by_site`.
+    """
+
+    def __init__(
+        self, sums: Mapping[str, Array], rows_by_site: dict[str, int], kinds: Mapping[str, Kind]
+    ) -> None:
+        super().__init__(sums)
+        self.attrs = basis(rows_by_site)
+        self._kinds = kinds
+
+    @property
+    def rows(self) -> int:
+        """The number of rows at all sites together."""
+        return int(self.attrs["rows"])
+
+    def kind(self, column: str) -> Kind:
+        """The kind of a `column` that the sites used, on which they agree."""
+        return self._kinds[column_key(column)]
+
+
+#: Has every site compute a statistic, and raises unless all of them did.
+Ask: TypeAlias = Callable[[Statistic], Sums]
+
+
+def basis(rows_by_site: dict[str, int]) -> dict[str, Any]:
+    """What a result says of the sites and rows that it rests on."""
+    rows = sum(rows_by_site.values())
+    return {"sites": list(rows_by_site), "rows": rows, "rows_by_site": rows_by_site}
+
+
+def statistic_named(name: str, fields: dict[str, Any]) -> Statistic:
+    if name not in _MODULES:
+        raise ProtocolError(f"this endpoint's flox has no statistic {name!r:.80}")
+    statistic: Statistic = pkgutil.resolve_name(f"{_MODULES[name]}:{name}")(**fields)
+    return statistic

@@ -1,0 +1,75 @@
+"""The limits that keep a statistic from telling of single rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from flox.core.arguments import whole_number
+from flox.core.config import Config
+from flox.core.errors import PolicyError
+from flox.core.weights import Array
+
+MIN_CELL_COUNT = 5
+#: A column with more values than this is taken for identifiers.
+MAX_CATEGORIES = 40
+
+
+class DisclosureError(PolicyError):
+    """A statistic would tell of too few rows. The message holds no cell."""
+
+    def __str__(self) -> str:
+        return "refused to protect single rows ({}): {}".format(*self.args)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    #: The fewest rows that any number may rest on, unless it rests on none.
+    min_cell_count: int = MIN_CELL_COUNT
+    max_categories: int = MAX_CATEGORIES
+    #: The only columns that may be used. None allows all.
+    columns: tuple[str, ...] | None = None
+
+    def is_small(self, counts: Array | int) -> Array:
+        """Whether groups of so many rows must stay hidden."""
+        return np.logical_and(np.greater(counts, 0), np.less(counts, self.min_cell_count))
+
+    def too_few(self, cause: str) -> DisclosureError:
+        """The error for `cause`, which ends as if "fewer than 5 rows" came next."""
+        return DisclosureError("min_cell_count", f"{cause} fewer than {self.min_cell_count} rows")
+
+    def moments_expose(self, values: Array) -> bool:
+        """Whether the count, sum and sum of squares of `values` would tell of a small group.
+
+        They give the rows at each of up to three values, and the rest where most rows have one.
+        """
+        least = self.min_cell_count
+        if len(values) < least or least == 1:
+            return 0 < len(values) < least
+        commonest = np.median(values[: 2 * least - 1])
+        common = int(np.count_nonzero(values == commonest))
+        if common >= least and self.is_small(len(values) - common):
+            return True
+        if len(np.unique(values[:100])) > 3:  # Most columns end here, without a further pass.
+            return False
+        low, high = values.min(), values.max()
+        between = values[(low < values) & (values < high)]
+        counts = [np.count_nonzero(values == low), len(between), np.count_nonzero(values == high)]
+        return bool((between == between[:1]).all() and self.is_small(np.array(counts)).any())
+
+
+def limits_for(config: Config, site: Limits | None = None) -> Limits:
+    """The config's limits. At a `site` with a policy, they can only be stricter than its own."""
+    asked = {
+        key: whole_number(key, config[key])
+        for key in ("min_cell_count", "max_categories")
+        if config.get(key) is not None
+    }
+    if site is None:
+        return Limits(**asked)  # type: ignore[arg-type]
+    return replace(
+        site,
+        min_cell_count=max(site.min_cell_count, asked.get("min_cell_count", 1)),
+        max_categories=min(site.max_categories, asked.get("max_categories", site.max_categories)),
+    )

@@ -1,0 +1,66 @@
+"""A study's results: pandas objects that say what they rest on."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from flox.display.wording import counted, some_of
+from flox.runs.cells import one_line
+
+SUPPRESSED = (
+    "Where a figure is missing, a site withholds its part so as not to expose a few rows. A "
+    "category that is rare at every site is not listed."
+)
+
+
+def caption(attrs: Mapping[str, Any]) -> str:
+    """The sentences under a result."""
+    by_site = attrs["rows_by_site"]
+    sites = some_of([f"{site} ({rows:,})" for site, rows in by_site.items()], 12)
+    said = [f"{counted(attrs['rows'], 'row')} at {counted(len(by_site), 'site')}: {sites}."]
+    if filters := attrs.get("where"):
+        told = " and ".join(f"{column} {how} {value!r}" for column, how, value in filters)
+        said.append(f"Only rows with {told}.")
+    return one_line(" ".join([*said, *attrs.get("notes", ())]))
+
+
+def caption_html(attrs: Mapping[str, Any]) -> str:
+    return (
+        f'<p class="tex2jax_ignore mathjax_ignore"><small>{html.escape(caption(attrs))}</small></p>'
+    )
+
+
+class ResultFrame(pd.DataFrame):  # type: ignore[misc]
+    """A frame that shows the sites and rows in its `attrs`. What is derived from it is plain."""
+
+    def __repr__(self) -> str:
+        return (
+            f"{super().__repr__()}\n\n{caption(self.attrs)}"
+            if "rows" in self.attrs
+            else super().__repr__()
+        )
+
+    def _repr_html_(self) -> str | None:
+        table: str | None = super()._repr_html_()
+        return table + caption_html(self.attrs) if table and "rows" in self.attrs else table
+
+
+class ResultSeries(pd.Series):  # type: ignore[misc]
+    """A series that shows the sites and rows in its `attrs`. What is derived from it is plain."""
+
+    def __repr__(self) -> str:
+        return (
+            f"{super().__repr__()}\n\n{caption(self.attrs)}"
+            if "rows" in self.attrs
+            else super().__repr__()
+        )
+
+
+def as_result(table: pd.DataFrame | pd.Series, *, is_suppressed: bool = False) -> Any:
+    result = ResultFrame(table) if table.ndim == 2 else ResultSeries(table)
+    result.attrs = {"notes": [SUPPRESSED] * is_suppressed}
+    return result

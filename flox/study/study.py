@@ -1,0 +1,239 @@
+"""The class that users call."""
+
+from __future__ import annotations
+
+import copy
+import os
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import pandas as pd
+
+from flox.analysis.base import Sums, basis
+from flox.analysis.filters import checked_filters
+from flox.analysis.limits import limits_for
+from flox.backends.local import LocalBackend
+from flox.controller.endpoint import Endpoint
+from flox.controller.roster import Roster
+from flox.controller.schedules.base import Schedule
+from flox.controller.schedules.synchronous import Synchronous
+from flox.core.arguments import check_kind
+from flox.core.config import checked_config
+from flox.core.errors import SettingsError
+from flox.core.references import CallableOrName, resolved
+from flox.study import descriptions, table_one
+from flox.study.arguments import bins_or_edges, column_name, column_names, optional_name, shares
+from flox.study.results import as_result
+from flox.study.saving import save
+from flox.study.sites import Inquiry, Sites, disagreement, shared_kind
+from flox.tables.table import column_key
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+T = TypeVar("T")
+
+
+class Study:
+    """Statistics on the endpoints' tables, equal to those of the pooled table.
+
+    Only sums leave a site, and none that rests on 1 to 4 rows. A call fails unless every site
+    answers. Each result's `attrs` have the `sites`, `rows` and `rows_by_site` that it rests on.
+
+    Args:
+        endpoints: The sites.
+        config: Its key "table" names the file in each endpoint's `path_dir`. It may also have
+            "sheet", "where", "min_cell_count" and "max_categories".
+        output_dir: A folder that gets each result as a CSV file. By default nothing is saved.
+        schedule: A `Synchronous`, for its timeouts and retries.
+    """
+
+    def __init__(
+        self,
+        endpoints: Iterable[Endpoint],
+        *,
+        config: Mapping[str, Any] | None = None,
+        output_dir: str | os.PathLike[str] | None = None,
+        schedule: Schedule | None = None,
+    ) -> None:
+        check_kind("schedule", schedule, Schedule, "one such as flox.Synchronous(timeout=600)")
+        check_kind("output_dir", output_dir, str | os.PathLike, "a path")
+        self.output_dir = None if output_dir is None else Path(output_dir).expanduser().absolute()
+        own_workers = LocalBackend()
+        roster = Roster(endpoints, default=own_workers)
+        self._sites = Sites(roster, checked_config(config, "config"), schedule or Synchronous())
+        for member in roster.members.values():
+            limits_for(task_config := self._sites.config_for(member))
+            if not isinstance(task_config.get("table"), str):
+                raise SettingsError(
+                    f"endpoint {member.name!r} has no table. Name its file in the config, as in "
+                    'config={"table": "patients.csv"}'
+                )
+        # Workers keep the tables that they have parsed, so the study's own last between calls.
+        self._held = ExitStack()
+        self._held.enter_context(own_workers)
+        weakref.finalize(self._sites.roster, self._held.close)
+
+    def where(self, column: str, comparison: str, value: Any) -> Study:
+        """Return a study of the rows that pass a filter. A row with no value there does not.
+
+        Args:
+            column: The column to compare.
+            comparison: One of "==", "!=", "<", "<=", ">", ">=", "in" and "not in".
+            value: A number, a text or a date, or a list of them for "in".
+        """
+        narrowed = copy.copy(self)
+        filters = self._sites.filters + checked_filters([(column, comparison, value)])
+        narrowed._sites = replace(self._sites, filters=filters)
+        return narrowed
+
+    def sum(self, function: CallableOrName) -> Sums:
+        """Run a function at each site, and return the sums of what it returns there, as a dict.
+
+        Args:
+            function: `function(frame, config)` returns a dict of numbers or arrays, with the same
+                keys and shapes at every site. flox cannot tell what they disclose.
+        """
+        function = resolved("function", function)
+        named = {"function": getattr(function, "__qualname__", type(function).__name__)}
+        return self._answer("sum", named, lambda ask: ask.sum_function(function))
+
+    def columns(self) -> pd.DataFrame:
+        """Return the kind of each column at each site: number, text, date, empty or absent."""
+
+        def side_by_side(ask: Inquiry) -> pd.DataFrame:
+            schemas = ask.schemas()
+            kinds = {
+                site: [
+                    found[site].kind if site in found else "absent" for found in schemas.values()
+                ]
+                for site in ask.rows_by_site
+            }
+            result = as_result(pd.DataFrame(kinds, pd.Index(schemas, name="column")))
+            odd = (found for found in schemas.values() if not shared_kind(found))
+            result.attrs["notes"] = [f"Note that {disagreement(found)}." for found in odd]
+            return result
+
+        return self._answer("columns", {}, side_by_side)
+
+    def describe(
+        self, columns: str | Sequence[str] | None = None, *, by: str | None = None
+    ) -> pd.DataFrame:
+        """Return counts, missing values, means, standard deviations and quartiles.
+
+        Args:
+            columns: Those to describe. By default, all.
+            by: A column of categories, each of which gets a row of the result.
+        """
+        names = None if columns is None else column_names("columns", columns)
+        by = optional_name("by", by)
+        return self._answer(
+            "describe",
+            {"columns": names, "by": by},
+            lambda ask: descriptions.describe(ask, _all_but(by, names, ask), by),
+        )
+
+    def table_one(
+        self,
+        columns: str | Sequence[str] | None = None,
+        *,
+        by: str | None = None,
+        categorical: str | Sequence[str] = (),
+    ) -> pd.DataFrame:
+        """Return a paper's Table 1, as text: "mean (SD)", "median [IQR]" and "n (%)".
+
+        Args:
+            columns: Those to describe. By default, all.
+            by: A column of categories, each of which gets a column beside the overall one.
+            categorical: The columns of numbers that are to be counted as categories.
+        """
+        names = None if columns is None else column_names("columns", columns)
+        by, counted = optional_name("by", by), column_names("categorical", categorical)
+
+        def compute(ask: Inquiry) -> pd.DataFrame:
+            chosen = {column_key(name): name for name in _all_but(by, names, ask)}
+            as_counts = [chosen.setdefault(column_key(name), name) for name in counted]
+            return table_one.table_one(ask, list(chosen.values()), by, as_counts)
+
+        return self._answer(
+            "table_one", {"columns": names, "by": by, "categorical": counted}, compute
+        )
+
+    def quantiles(
+        self, column: str, q: float | Sequence[float] = (0.25, 0.5, 0.75), *, by: str | None = None
+    ) -> pd.Series | pd.DataFrame:
+        """Return quantiles of the pooled rows, as a series by `q`.
+
+        Args:
+            column: A column of numbers.
+            q: One share or several, each above 0 and below 1.
+            by: A column of categories, each of which gets a row of the result.
+        """
+        given = {"column": column_name("column", column), "q": shares(q)}
+        return self._call(descriptions.quantiles, **given, by=optional_name("by", by))
+
+    def value_counts(self, column: str) -> pd.Series:
+        """Return the number of rows in each category of a `column`, in their sorted order."""
+        return self._call(descriptions.value_counts, column=column_name("column", column))
+
+    def crosstab(self, a: str, b: str) -> pd.DataFrame:
+        """Return the number of rows for each pair of categories.
+
+        Args:
+            a: The column whose categories go down.
+            b: The column whose categories go across.
+        """
+        return self._call(descriptions.crosstab, a=column_name("a", a), b=column_name("b", b))
+
+    def histogram(
+        self, column: str, bins: int | Sequence[float] = 10, *, by: str | None = None
+    ) -> pd.Series | pd.DataFrame:
+        """Return the number of rows in each bin.
+
+        Args:
+            column: A column of numbers.
+            bins: Their edges, as for `numpy.histogram`, or their number, which leaves the
+                outer two open.
+            by: A column of categories, each of which gets a column of the result.
+        """
+        given = {"column": column_name("column", column), "bins": bins_or_edges(bins)}
+        return self._call(descriptions.histogram, **given, by=optional_name("by", by))
+
+    def close(self) -> None:
+        """End the study's local workers, as happens anyway when it is no longer used."""
+        self._held.close()
+
+    def __enter__(self) -> Self:
+        self._held.enter_context(self._sites.roster.holding_backends())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Study({list(self._sites.roster.members)!r:.200})"
+
+    def _call(self, compute: Callable[..., T], **arguments: Any) -> T:
+        return self._answer(compute.__name__, arguments, lambda ask: compute(ask, **arguments))
+
+    def _answer(self, call: str, arguments: dict[str, Any], compute: Callable[[Inquiry], T]) -> T:
+        """Run a call's exchanges. Its result needs `attrs`, and `to_frame` unless it is a frame."""
+        with self._sites.asking(call) as ask:
+            result: Any = compute(ask)
+        filters = checked_filters(self._sites.config.get("where")) + self._sites.filters
+        result.attrs.update(basis(ask.rows_by_site), exchanges=ask.exchanges, where=filters)
+        if self.output_dir:
+            save(self.output_dir, call, {**arguments, "config": self._sites.config}, result)
+        return result  # type: ignore[no-any-return]
+
+
+def _all_but(by: str | None, names: Iterable[str] | None, ask: Inquiry) -> list[str]:
+    """The columns to describe: these, or else all that any site has."""
+    names = ask.schemas() if names is None else names
+    if not (chosen := [name for name in names if column_key(name) != column_key(by or "")]):
+        raise SettingsError("there is no column to describe")
+    return chosen
