@@ -6,7 +6,7 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -20,7 +20,6 @@ from flox.core.references import CallableOrName, resolved
 from flox.core.sources import WeightsSource, weights_in
 from flox.core.trainer import Evaluation, Trainer, Update, overrides
 from flox.core.weights import Weights
-from flox.privacy.sampled import import_opacus
 from flox.trainers.settings import TrainingSettings
 from flox.trainers.torch import devices
 from flox.trainers.torch.arguments import (
@@ -32,7 +31,6 @@ from flox.trainers.torch.arguments import (
 from flox.trainers.torch.data.batch import call_model, describe_batch, rows_in
 from flox.trainers.torch.data.sources import BatchSource, batch_source
 from flox.trainers.torch.dpsgd.failures import hides_failures, without_failure
-from flox.trainers.torch.dpsgd.loop import DPSGDLoop
 from flox.trainers.torch.dpsgd.row_loss import default_row_step
 from flox.trainers.torch.global_state import (
     enabling_grad,
@@ -50,6 +48,9 @@ from flox.trainers.torch.tensors import float_dtype
 from flox.trainers.torch.training.loop import train
 from flox.trainers.torch.training.optimizers import apply_config
 from flox.trainers.torch.training.unsaved_state import UnsavedState
+
+if TYPE_CHECKING:
+    from flox.trainers.torch.dpsgd.loop import DPSGDLoop
 
 
 class TorchTrainer(Trainer):
@@ -237,8 +238,8 @@ class TorchTrainer(Trainer):
             federated.check_fit(weights)
             if training:
                 start_training(federated.model)
-                if self._dpsgd_loop(runner, data, config):
-                    import_opacus()
+                if private := self._dpsgd_loop(runner, data, config):
+                    private.check_accountant()
                 else:
                     apply_config(self.make_optimizer(federated.model), config)
             else:
@@ -283,6 +284,8 @@ class TorchTrainer(Trainer):
         self._refuse_own_fit()
         if (privacy := self.record_privacy) is None:
             return None
+        from flox.trainers.torch.dpsgd.loop import DPSGDLoop
+
         optimizer = apply_config(self.make_optimizer(runner.model), config)
         return DPSGDLoop(privacy, runner, optimizer, data, config)
 

@@ -15,6 +15,7 @@ from flox.core.errors import DataError, FloxError
 from flox.core.trainer import Update
 from flox.core.weights import Weights
 from flox.privacy.accounting import NoisySteps
+from flox.privacy.sampled import import_opacus
 from flox.trainers.torch.data.batch import describe_batch, on_device
 from flox.trainers.torch.dpsgd import refusals
 from flox.trainers.torch.dpsgd.failures import tell_the_site
@@ -60,6 +61,10 @@ class DPSGDLoop:
         self._drawn = self._used = 0
         self._scores = torch.zeros(3, dtype=torch.float64, device="cpu")
 
+    def check_accountant(self) -> None:
+        """Raise if Opacus is missing, which `run` needs once a budget counts its steps."""
+        import_opacus()
+
     def run(self, federated: FederatedModel, start: Weights) -> Update:
         task, rows, trained = task_or_idle(), self._rows, federated.trained_parameters()
         corrector = GradientCorrector(task.correction, trained) if task.correction else None
@@ -86,10 +91,8 @@ class DPSGDLoop:
 
     def _noisy_gradients(self) -> list[torch.Tensor]:
         parameters, rows = self._gradients.parameters, self._rows
-        total, sample = (
-            NoisySum(parameters, self._privacy),
-            poisson_sample(rows.count, rows.sample_rate),
-        )
+        total = NoisySum(parameters, self._privacy)
+        sample = poisson_sample(rows.count, rows.sample_rate)
         # Should the user's code call `backward` itself, the optimizer must not see the result.
         accumulated = [parameter.grad for parameter in parameters]
         self._model.zero_grad()
