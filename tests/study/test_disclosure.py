@@ -84,6 +84,15 @@ def test_a_small_groups_mean_cannot_be_had_from_the_overall_one(study_of):
     assert result["mean"]["r"] == pytest.approx(pooled.x[pooled.g == "r"].mean())
 
 
+def test_the_values_of_a_row_in_no_group_cannot_be_had_from_the_overall_mean(study_of):
+    site = groups_of(p=30, q=20, r=60)
+    site.loc[0, "g"] = None
+    result = study_of([site]).describe("x", by="g")["x"]
+    assert result["mean"].isna().tolist() == [False, True, False]
+    assert result["count"].tolist() == [29, 20, 60]
+    assert result["50%"].notna().all()
+
+
 def test_a_group_with_few_values_is_as_small_as_one_with_few_rows(study_of):
     site = groups_of(p=30, q=20, r=60)
     site.loc[2:29, "x"] = None

@@ -23,6 +23,11 @@ audit_log: audit.jsonl
 # The only losses and metrics that may leave. Without this line all do, or under privacy none.
 # metrics: [loss, accuracy]
 
+# The only columns of a table that a study may use. Without this line it may use all.
+# columns: [age, sex, outcome]
+# No statistic of a table leaves from fewer rows.
+# min_cell_count: 5
+
 # Let histograms of scores leave, for a pooled AUC. They come close to single rows' scores.
 # allow_auc: true
 

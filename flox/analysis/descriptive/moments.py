@@ -49,6 +49,10 @@ class Moments(Statistic):
                     hidden[group] |= rows.limits.moments_expose(values)
                     values = values - centres[group]
                     sums[:, group] = values.sum(), np.square(values).sum() if self.centres else 0
+                # The sum over all rows, less those of the groups, is that of the rows in no group.
+                ungrouped = np.count_nonzero(~np.isnan(numbers)) - counts.sum()
+                if rows.limits.is_small(ungrouped) and not counts[hidden].any():
+                    hidden[np.where(counts, counts, np.inf).argmin()] = True
                 hidden = widened(hidden, counts, partial(_union_exposed, rows, groups, numbers))
             result |= groups.sent(f"{number} sum", sums[0], hidden)
             result |= groups.sent(f"{number} squares", sums[1], hidden)

@@ -19,7 +19,7 @@ def explained(policy: Policy) -> dict[str, list[str]]:
     """The sentences under each heading."""
     return {
         "What may run": list(_what_runs(policy)),
-        "What may leave": [*_updates(policy), *_scores(policy), *_facts(policy)],
+        "What may leave": [*_updates(policy), *_scores(policy), *_statistics(policy), *_facts(policy)],
         "What the site records": list(_records(policy)),
     }
 
@@ -92,6 +92,23 @@ def _scores(policy: Policy) -> Iterator[str]:
         yield "Histograms of the model's scores, for an AUC. They nearly show each row's."
     if not policy.privacy or is_listed(DATA_FINGERPRINT, listed or ()):
         yield "A fingerprint of the data files, which tells only whether they have changed."
+
+
+def _statistics(policy: Policy) -> Iterator[str]:
+    limits = policy.limits
+    if limits.columns == ():
+        yield "Nothing from a table, but its number of rows."
+        return
+    columns = "all its columns" if limits.columns is None else ", ".join(limits.columns)
+    if policy.privacy:
+        yield f"Of a table, no statistic, but the names and kinds of {columns}."
+        return
+    yield (
+        f"Of a table, the names and exact statistics of {columns}: counts, means, quantiles and "
+        f"the sums behind a regression. Each rests on at least "
+        f"{counted(limits.min_cell_count, 'row')}, but the difference of two may rest on fewer."
+        + " To limit them, set columns." * (limits.columns is None)
+    )
 
 
 def _facts(policy: Policy) -> Iterator[str]:

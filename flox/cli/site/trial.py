@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from flox.analysis.rows import Rows
 from flox.cli.site.spending import Spending
 from flox.client.client import Client
 from flox.client.folders import state_root
@@ -24,9 +25,13 @@ from flox.core.weights import blocks
 from flox.datasets.listing import names_in
 from flox.display.wording import counted, some_of
 from flox.privacy.accounting import NoisySteps, epsilon_of
+from flox.tables.reading import open_table
+from flox.tables.table import column_key
 
 #: A data root may hold a tree of images.
-_MOST_FOLDERS_SEARCHED = 200
+_MOST_FOLDERS_SEARCHED, _MOST_FILES_IN_EACH = 200, 50
+_ARRAYS = (".npy", ".npz")
+_TABLES = (".csv", ".tsv", ".parquet", ".xlsx", ".xls")
 
 
 class SiteTrial:
@@ -42,7 +47,7 @@ class SiteTrial:
         self._try_budget()
         code = self._installed_code()
         for folder in folders:
-            self._try_data(folder.expanduser().absolute())
+            self._try_given(folder.expanduser().absolute())
         if not folders:
             self._try_roots(has_own_client=policy.allow_shipped_code or _has(code, Client))
 
@@ -79,29 +84,58 @@ class SiteTrial:
                 self.problems.append(f"{name} is listed, but cannot be loaded: {error}")
         is_whole = len(found) == len(self._policy.allowed_code)
         if is_whole and not (self._policy.allow_shipped_code or _has(found, Trainer)):
-            self.problems.append("allowed_code lists no trainer, so no task can train.")
+            self.data.append("allowed_code lists no trainer, so the site cannot train on any of it.")
         return found
+
+    def _try_given(self, folder: Path) -> None:
+        if os.access(folder, os.R_OK) and folder.is_dir() and (files := _data_files(folder)):
+            self._try_folder(folder, files)
+        else:
+            self._try_data(folder)  # Its error says what is wrong.
 
     def _try_roots(self, *, has_own_client: bool) -> None:
         if self._policy.data_roots is None:
             self.data.append("None was tried. Name a folder: flox site check FOLDER.")
         for root in self._policy.data_roots or ():
             try:
-                arrays = dict(islice(_arrays_under(root), _MOST_FOLDERS_SEARCHED))
+                found = dict(islice(_files_under(root), _MOST_FOLDERS_SEARCHED))
             except OSError as error:
                 self.problems.append(f"{error.filename} cannot be read: {error.strerror}.")
                 continue
-            for folder, names in arrays.items():
-                if any(name.endswith(("_train.npy", ".npz")) for name in names):
-                    self._try_data(folder)
-                elif names:
-                    self.data.append(
-                        f"{folder} has no x_train.npy and y_train.npy, so a controller must name "
-                        f"the files to train on. It has {some_of(names, 6)}."
-                    )
-            if not any(arrays.values()):
-                missing = f"{root} has no .npy or .npz file, which is all that flox.Client reads."
+            for folder, names in found.items():
+                self._try_folder(folder, names)
+            if not any(found.values()):
+                missing = f"{root} has no array file and no table, which is all that flox reads."
                 (self.data if has_own_client else self.problems).append(missing)
+
+    def _try_folder(self, folder: Path, files: list[str]) -> None:
+        for name in files:
+            if name.lower().endswith(_TABLES):
+                self._try_table(folder / name)
+        names = [name for name in files if name.lower().endswith(_ARRAYS)]
+        if any(name.endswith(("_train.npy", ".npz")) for name in names):
+            self._try_data(folder)
+        elif names:
+            self.data.append(
+                f"{folder} has no x_train.npy and y_train.npy, so a controller must name the "
+                f"files to train on. It has {some_of(names, 6)}."
+            )
+
+    def _try_table(self, path: Path) -> None:
+        try:
+            self._files().admit_file(path, str(path))
+            rows = Rows(open_table(path), self._policy.limits)
+        except FloxError as error:  # It may be a note that lies with the data.
+            self.data.append(f"{path} cannot serve as a table: {error}")
+            return
+        usable = {column_key(c.name): f"{c.name} ({c.kind})" for c in rows.columns()}
+        told = some_of(list(usable.values()), 100) or "none"
+        self.data.append(f"{path} has {counted(rows.count, 'row')}. Columns for a study: {told}.")
+        if absent := [name for name in rows.limits.columns or () if column_key(name) not in usable]:
+            self.data.append(f"It lacks these listed columns: {some_of(absent, 20)}.")
+
+    def _files(self) -> FileWatch:
+        return FileWatch(self._policy.data_roots, self._policy.own_files)
 
     def _try_data(self, folder: Path) -> None:
         least = self._policy.min_samples
@@ -116,7 +150,7 @@ class SiteTrial:
             if self._describe(folder, "test") < least:
                 self.data.append("Those are fewer than min_samples, so no evaluation is answered.")
         except DataError as error:
-            if any("test" in name for name in names_in(folder) if name.endswith((".npy", ".npz"))):
+            if any("test" in name for name in names_in(folder) if name.endswith(_ARRAYS)):
                 self.problems.append(str(error))
             else:
                 self.data.append(f"{folder} has no test rows, so the site cannot evaluate.")
@@ -126,7 +160,7 @@ class SiteTrial:
     def _describe(self, folder: Path, split: str) -> int:
         """Load one split under the policy's rules for files, and return its number of rows."""
         config = {"path_dir": str(folder), "split": split}
-        files = FileWatch(self._policy.data_roots, self._policy.own_files)
+        files = self._files()
         files.admit(config)
         with files.watching():
             data = Client().retrieve_local_data(config)
@@ -149,13 +183,17 @@ def _is_writable(path: Path) -> bool:
     return os.access(nearest, os.W_OK) and (nearest == path or nearest.is_dir())
 
 
-def _arrays_under(root: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder, nearest first, with the names of its array files."""
+def _files_under(root: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder, nearest first, with the names of its data files."""
     folders = [root]
     for folder in folders:
-        names = names_in(folder)
-        folders += [folder / name for name in names if name.endswith("/")]
-        yield folder, [name for name in names if name.lower().endswith((".npy", ".npz"))]
+        folders += [folder / name for name in names_in(folder) if name.endswith("/")]
+        yield folder, _data_files(folder)
+
+
+def _data_files(folder: Path) -> list[str]:
+    names = [name for name in names_in(folder) if name.lower().endswith(_ARRAYS + _TABLES)]
+    return names[:_MOST_FILES_IN_EACH]
 
 
 def _is_finite(part: Any) -> bool:

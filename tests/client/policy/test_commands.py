@@ -56,7 +56,6 @@ def test_check_is_frank_about_a_lax_policy(site):
     [
         ("min_samples: 61", "fewer training rows than min_samples"),
         ("allowed_code: [flox.trainers:MlpTrainer]", "is listed, but cannot be loaded"),
-        ("allowed_code: [json:dumps]", "lists no trainer"),
         ("expires: 2020-01-01", "left the study"),
         ("privacy: {clip_norm: 1, noise_multiplier: 1, max_epsilon: 1}", "no further update"),
         ("min_sample: 5", "policy.yaml, line 4: min_sample: unknown key"),
@@ -81,6 +80,21 @@ def test_check_tries_the_data_in_each_folder(site):
     assert code == 1
     assert "short/x_train.npy has 59 rows" in said
     assert "linked/x_train.npy is in none of" in said
+
+
+def test_check_shows_the_columns_that_a_study_may_use(site):
+    site.rules("allow_shipped_code: false\ncolumns: [age, weight]\nmin_cell_count: 10")
+    (site.data / "ward.csv").write_text("name,Age\nJane Roe,61\nJohn Doe,47\n")
+    code, said = site.command("check")
+    assert code == 0
+    for words in [
+        "exact statistics of age, weight",
+        "at least 10 rows",
+        "ward.csv has 2 rows. Columns for a study: Age (number).",
+        "It lacks these listed columns: weight.",
+        "lists no trainer",
+    ]:
+        assert words in said
 
 
 def test_a_command_without_a_policy_says_how_to_name_one(site):
