@@ -19,7 +19,12 @@ def explained(policy: Policy) -> dict[str, list[str]]:
     """The sentences under each heading."""
     return {
         "What may run": list(_what_runs(policy)),
-        "What may leave": [*_updates(policy), *_scores(policy), *_statistics(policy), *_facts(policy)],
+        "What may leave": [
+            *_updates(policy),
+            *_scores(policy),
+            *_statistics(policy),
+            *_facts(policy),
+        ],
         "What the site records": list(_records(policy)),
     }
 
@@ -107,7 +112,8 @@ def _statistics(policy: Policy) -> Iterator[str]:
         f"Of a table, the names and exact statistics of {columns}: counts, means, quantiles and "
         f"the sums behind a regression. Each rests on at least "
         f"{counted(limits.min_cell_count, 'row')}, but the difference of two may rest on fewer."
-        + " To limit them, set columns." * (limits.columns is None)
+        + " To limit them, set columns."
+        * (limits.columns is None)
     )
 
 

@@ -84,7 +84,9 @@ class SiteTrial:
                 self.problems.append(f"{name} is listed, but cannot be loaded: {error}")
         is_whole = len(found) == len(self._policy.allowed_code)
         if is_whole and not (self._policy.allow_shipped_code or _has(found, Trainer)):
-            self.data.append("allowed_code lists no trainer, so the site cannot train on any of it.")
+            self.data.append(
+                "allowed_code lists no trainer, so the site cannot train on any of it."
+            )
         return found
 
     def _try_given(self, folder: Path) -> None:
