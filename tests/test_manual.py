@@ -160,6 +160,12 @@ def test_the_sample_mlps_and_the_private_strategy_can_be_built(execute):
     assert execute("docs/security.md")["strategy"].aggregator.max_epsilon > 0
 
 
+def test_the_sample_study_prints_its_table_one_and_saves_it(tmp_path):
+    printed = printed_by("docs/studies.md", tmp_path)
+    assert "800 rows at 2 sites: north (400), south (400)." in printed and "median [IQR]" in printed
+    assert (tmp_path / "results" / "002-table_one.csv").exists()
+
+
 def test_the_sample_way_back_in_is_an_endpoint():
     (sample,) = samples("docs/run-directory.md", "python")
     assert eval(sample, {"flox": flox}).config == {"discard_state_until": 12}

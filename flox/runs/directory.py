@@ -26,7 +26,7 @@ from flox.runs.cells import Row
 from flox.runs.checkpoints import Checkpoint, CheckpointManager, Checkpoints
 from flox.runs.formats import RUN_FORMAT, DamagedError, read_versioned, versioned, writing_to
 from flox.runs.lock import locked
-from flox.runs.table import Table, numbered_rows
+from flox.runs.table import CsvTable, numbered_rows
 from flox.runs.tensorboard import EventFile
 
 RECORD = "run.json"
@@ -86,8 +86,8 @@ class RunDirectory:
         self.path = path
         self.journal = path / JOURNAL
         self.checkpoints = CheckpointManager(path / CHECKPOINTS, keep=keep)
-        self._rounds = Table(path / ROUNDS, ["round", "participants", "failures"])
-        self._tasks = Table(path / TASKS, ["round", "endpoint", "status", "error"])
+        self._rounds = CsvTable(path / ROUNDS, ["round", "participants", "failures"])
+        self._tasks = CsvTable(path / TASKS, ["round", "endpoint", "status", "error"])
         self._events = EventFile(path / TENSORBOARD)
         self._model_file_round: int | None = None
 
@@ -116,11 +116,11 @@ class RunDirectory:
     def write_record(self, record: dict[str, Any], hparams: Sequence[Row]) -> None:
         with writing_to(self.path):
             write_atomically(self.path / RECORD, [versioned(record, RUN_FORMAT)], durable=True)
-            Table(self.path / HPARAMS).rewrite(hparams)
+            CsvTable(self.path / HPARAMS).rewrite(hparams)
 
     def write_cross_evaluation(self, rows: Sequence[Row]) -> None:
         with writing_to(self.path):
-            Table(self.path / CROSS_EVALUATION).rewrite(rows)
+            CsvTable(self.path / CROSS_EVALUATION).rewrite(rows)
 
     def has_progress(self) -> bool:
         """Whether any round was ever finished here. A fork keeps even a checkpoint of round 0."""
@@ -225,7 +225,7 @@ class RunDirectory:
     def _last_hparams(self) -> Row:
         last: Row = {}
         with suppress(RunDirectoryError):  # The table only repeats run.json.
-            for row in Table(self.path / HPARAMS).rows():
+            for row in CsvTable(self.path / HPARAMS).rows():
                 last = row
         return {name: value for name, value in last.items() if value is not None}
 

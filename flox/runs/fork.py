@@ -44,7 +44,7 @@ from flox.runs.earlier_record import began_by, record_at
 from flox.runs.formats import FORK_FORMAT, DamagedError, read_versioned, versioned
 from flox.runs.ledger import LEDGER
 from flox.runs.lines import read_lines
-from flox.runs.table import Table
+from flox.runs.table import CsvTable
 
 _log = logging.getLogger(__name__)
 
@@ -176,7 +176,7 @@ def _copy_records(source: Path, target: Path, number: int, run_id: str) -> None:
     original = read_record(source)
     origin = {"path": str(source), "run_id": original["run_id"], "round": number, "time": utc_now()}
     record = record_at(original, number) | {"run_id": run_id, "forked_from": origin}
-    rows = (row for row in Table(source / HPARAMS).rows() if began_by(row, max(number, 1)))
+    rows = (row for row in CsvTable(source / HPARAMS).rows() if began_by(row, max(number, 1)))
     hparams = [{name: value for name, value in row.items() if value is not None} for row in rows]
     directory = RunDirectory(target, Checkpoints(keep_total=None))
     directory.write_record(record, hparams)

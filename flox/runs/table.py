@@ -28,7 +28,7 @@ _FREE_WIDENINGS = 10
 _LATE_COLUMNS = 100
 
 
-class Table:
+class CsvTable:
     """A CSV file with one line for each row. A last line with no ending is ignored."""
 
     def __init__(self, path: Path, first_columns: Iterable[str] = ()) -> None:
@@ -132,7 +132,7 @@ class Table:
 
 def numbered_rows(path: Path) -> list[Row]:
     """The rows of a table that name their round."""
-    return [row for row in Table(path).rows() if type(row.get("round")) is int]
+    return [row for row in CsvTable(path).rows() if type(row.get("round")) is int]
 
 
 def _places(columns: Iterable[str]) -> dict[str, int]:

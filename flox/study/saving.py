@@ -78,4 +78,4 @@ def _cell(value: Any) -> str:
     value = value.item() if isinstance(value, np.generic) else value
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
-    return to_cell(value if isinstance(value, int | float) else str(value))
+    return to_cell(value if isinstance(value, int | float) else str(value), text_column=True)

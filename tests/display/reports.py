@@ -4,7 +4,7 @@ import json
 from datetime import datetime, timedelta
 
 import flox
-from flox.runs.table import Table
+from flox.runs.table import CsvTable
 
 
 def section(page, title):
@@ -33,8 +33,8 @@ def enlarged(folder, rounds, endpoints):
             times = {"submit_timestamp": at(n), "receive_timestamp": at(n + 0.5 + (index == 1) / 3)}
             fault = {} if len(tasks) % 100 else {"status": "lost", "error": f"fault {len(tasks)}"}
             tasks.append(run.tasks[0] | times | fault | {"round": n, "endpoint": name})
-    Table(folder / "rounds.csv").rewrite(rows)
-    Table(folder / "tasks.csv").rewrite(tasks)
+    CsvTable(folder / "rounds.csv").rewrite(rows)
+    CsvTable(folder / "tasks.csv").rewrite(tasks)
     record = json.loads((folder / "run.json").read_text())
     record["settings"]["endpoints"] = {name: {"path_dir": name} for name in names}
     (folder / "run.json").write_text(json.dumps(record))

@@ -7,7 +7,7 @@ import pytest
 import flox
 from flox.display.html.report import write_report
 from flox.display.live.notebook import live_view
-from flox.runs.table import Table
+from flox.runs.table import CsvTable
 from flox.strategies import FedAvg, PrivateMean, RandomSelector
 from flox.trainers import DeltaTrainer
 from tests.display.reports import enlarged, rows_of, section
@@ -158,7 +158,7 @@ def test_nothing_is_cut_from_a_run_of_many_endpoints_and_rounds(federate, opened
     folder = enlarged(federate(DeltaTrainer()).run(1).path, 2000, 1)
     task, names = flox.Run.open(folder).tasks[1], [f"ward-{index}" for index in range(200)]
     tasks = [task | {"round": n, "endpoint": names[n * 7 % 199]} for n in range(1, 2001)]
-    Table(folder / "tasks.csv").rewrite(tasks)
+    CsvTable(folder / "tasks.csv").rewrite(tasks)
     record = json.loads((folder / "run.json").read_text())
     record["settings"]["endpoints"] = {
         name: {"backend": {"type": "LocalBackend"}} for name in names

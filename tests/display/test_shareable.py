@@ -8,7 +8,7 @@ import pytest
 import flox
 from flox.display.html.public_names import public_names
 from flox.display.participation import participation_in
-from flox.runs.table import Table
+from flox.runs.table import CsvTable
 from flox.strategies import FedAvg
 from flox.trainers import DeltaTrainer
 from tests.display.reports import rows_of, section
@@ -106,7 +106,7 @@ def test_only_a_name_that_cannot_be_a_hosts_is_shown(federate, monkeypatch):
     kept = ["hospital", "St Mary", "site-12", "Zürich", "canada"]
     hidden = ["pi", "pi-2", "my_laptop_9", "ada", "ip-10-0-0-7", "localhost", "C:\\data", "a.b"]
     task = flox.Run.open(folder).tasks[0] | {"endpoint_platform_name": "pi.example.org"}
-    Table(folder / "tasks.csv").rewrite([task | {"endpoint": name} for name in kept + hidden])
+    CsvTable(folder / "tasks.csv").rewrite([task | {"endpoint": name} for name in kept + hidden])
     run = flox.Run.open(folder)
     run.record["settings"]["endpoints"] = {"never-heard": {"backend": {"type": "GlobusBackend"}}}
     names = public_names(run, participation_in(run))

@@ -10,14 +10,14 @@ import pytest
 
 import flox
 from flox import Checkpoint, CheckpointManager
-from flox.runs.table import Table
+from flox.runs.table import CsvTable
 from flox.trainers import DeltaTrainer
 from tests.rigs.processes import run_script
 
 
 @pytest.fixture
 def table(tmp_path):
-    table = Table(tmp_path / "t.csv", ["round"])
+    table = CsvTable(tmp_path / "t.csv", ["round"])
     table.cut_after(0)
     return table
 

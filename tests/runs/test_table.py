@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import flox
 from flox.runs.cells import from_cell, one_line, to_cell
-from flox.runs.table import Table
+from flox.runs.table import CsvTable
 
 LOOK_ALIKES = st.sampled_from(["007", "1e3", "nan", "True", "-1", "'", "''x", " =1", "@a"])
 VALUES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | LOOK_ALIKES
@@ -15,7 +15,7 @@ VALUES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) 
 
 @pytest.fixture
 def table(tmp_path):
-    table = Table(tmp_path / "t.csv", ["round", "endpoint"])
+    table = CsvTable(tmp_path / "t.csv", ["round", "endpoint"])
     table.cut_after(0)
     return table
 

@@ -52,6 +52,8 @@ def in_brief(line: Line) -> str:
     if "damaged_line" in line:
         return f"Line {line['damaged_line']} of the log is damaged. --json shows it."
     task = f"{line.get('kind', 'message')} {line.get('status')}"
+    if line.get("kind") == "statistic" and isinstance(line.get("arguments"), dict):
+        task = f"statistic {line['arguments'].get('name')} {line.get('status')}"
     if "run" in line:
         task = f"run {line['run']} round {line.get('round')}  {task}"
     time = str(line.get("time"))[:19].replace("T", " ")
@@ -81,7 +83,8 @@ def _outcome(line: Line) -> str:
     parts = [counted(rows, "row")] if type(rows := line.get("samples_count")) is int else []
     parts.append(size(line.get("bytes_out") or 0))
     if digest := line.get("update_digest"):
-        parts.append(f"a model with SHA-256 {digest:.12}")
+        what = "a model" if _sent_a_model(line) else "sums"
+        parts.append(f"{what} with SHA-256 {digest:.12}")
     if isinstance(metrics := line.get("metrics"), dict) and metrics:
         scores = [shortened(f"{name} {number(value)}", 60) for name, value in metrics.items()]
         parts.append(some_of(scores, 4))
@@ -90,5 +93,5 @@ def _outcome(line: Line) -> str:
 
 def _sent_a_model(line: Line) -> bool:
     if "format" in line:
-        return bool(line.get("update_digest"))
+        return bool(line.get("update_digest")) and line.get("release") != "statistics"
     return line.get("status") == "ok" and line.get("kind") in ("train", "initial", "local")
