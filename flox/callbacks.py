@@ -15,7 +15,7 @@ from flox.runs.best import BestModels
 from flox.runs.cells import Row
 from flox.runs.directory import ROUNDS, TASKS, read_record
 from flox.runs.lines import parse, read_lines
-from flox.runs.table import Table, numbered_rows
+from flox.runs.table import CsvTable, numbered_rows
 
 __all__ = ["EarlyStopping", "KeepBest", "Profiler"]
 
@@ -143,4 +143,4 @@ def _others_may_report(run: Path) -> bool:
 
 
 def _recorded_scores(best: BestRound, run: Path) -> dict[int, ScoresByEndpoint]:
-    return best.endpoint_scores(Table(run / TASKS, []).rows())
+    return best.endpoint_scores(CsvTable(run / TASKS, []).rows())
