@@ -70,7 +70,8 @@ class Roster:
         """Hold the backends. At the end, release those that no `with` block of the user's holds."""
         with ExitStack() as held:
             for backend in self._users:
-                held.enter_context(backend).ask_user()
+                held.enter_context(backend)
+                backend.ask_user()
             yield
 
     def task_count(self, shared: Config) -> int:

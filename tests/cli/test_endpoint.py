@@ -2,16 +2,20 @@
 
 import shutil
 import sys
+import uuid
 from pathlib import Path
 
 import pytest
+import yaml
 from click.testing import CliRunner
 
 from flox.cli import endpoint as command
+from flox.client.policy.reading import read_policy
 from flox.core.errors import SettingsError
 
 SHIPPED = Path(__file__).parents[2] / "endpoints" / "globus"
 KINDS = sorted(folder.name for folder in SHIPPED.iterdir())
+ADMIT = ["--coordinator", "ada@uni.example", "--email", "me@site.example"]
 
 
 @pytest.fixture(autouse=True)
@@ -39,6 +43,30 @@ def test_each_kind_is_written_for_this_python(home, kind):
     assert kind in command.init.help
 
 
+def test_options_leave_nothing_to_edit(home, monkeypatch):
+    monkeypatch.chdir(home)
+    (home / "a: b").mkdir()
+    function_id, folder = str(uuid.uuid4()), home / ".globus_compute/flox"
+    options = [
+        "--data",
+        "a: b",
+        "--data",
+        "/usr",
+        "--allow",
+        "ward.models:make",
+        "--email",
+        "a@b.c",
+    ]
+    output = init("locked-down", "--function-id", function_id, *options)
+    policy = read_policy(str(folder / "site_policy.yaml"))
+    config = yaml.safe_load((folder / "config.yaml").read_text())
+
+    assert "EDIT" not in output and "flox site check" in output
+    assert policy.data_roots == (home / "a: b", Path("/usr"))
+    assert (policy.allowed_code, policy.allow_shipped_code) == (("ward.models:make",), False)
+    assert (config["allowed_functions"], config["email"]) == ([function_id], "a@b.c")
+
+
 def test_the_folder_can_be_chosen(home, monkeypatch):
     monkeypatch.setenv("GLOBUS_COMPUTE_USER_DIR", str(home / "usual"))
     assert "start desk" in init("workstation", "--name", "desk")
@@ -58,7 +86,24 @@ def test_nothing_is_overwritten(home):
 
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
-    [(["slurm-gpus"], "Did you mean 'slurm-gpu'"), (["pbs", "--name", "../x"], "--name may hold")],
+    [
+        (["slurm-gpus"], "Did you mean 'slurm-gpu'"),
+        (["pbs", "--name", "../x"], "--name may hold"),
+        (["pbs", "--email", "me"], "--email must be an address"),
+        (["workstation", *ADMIT], "--coordinator is for the locked-down kinds"),
+        (["pbs", "--data", "/usr"], "runs any code that it is sent"),
+        (["locked-down", "--job", "cores=2"], "--job is for locked-down-slurm"),
+        (["locked-down", "--user", "flox"], "--user needs --coordinator"),
+        (["locked-down", *ADMIT[:2]], "needs --email"),
+        (["locked-down", *ADMIT, "--coordinator", ".*@uni.example"], "one Globus identity"),
+        (["locked-down", *ADMIT, "--coordinator", ""], "one Globus identity"),
+        (["locked-down", "--allow", "MLPTrainer"], "--allow must be"),
+        (["locked-down-pbs", *ADMIT], "needs --site-dir on a cluster"),
+        (["locked-down-pbs", "--job", "qeue=a"], "Did you mean 'queue'"),
+        (["locked-down-slurm", "--job", "cores=many"], "a whole number"),
+        (["locked-down-slurm", "--job", "walltime=60"], "HH:MM:SS"),
+        (["locked-down-slurm", "--job", "account=a\n"], "cannot be"),
+    ],
 )
 def test_a_mistake_writes_nothing(home, arguments, complaint):
     with pytest.raises(SettingsError, match=complaint):

@@ -1,19 +1,28 @@
 """The shipped Globus Compute configurations, read by the endpoint package's own code."""
 
+import json
 import os
 import pwd
 import re
 import shutil
 import subprocess
+import uuid
 from pathlib import Path
 
 import jinja2
 import jsonschema
 import pytest
 import yaml
+from click.testing import CliRunner
 from globus_compute_endpoint.endpoint.config import CoreEndpointConfig
 from globus_compute_endpoint.endpoint.config import utils as loader
-from globus_compute_endpoint.endpoint.identity_mapper import MappedPosixIdentity
+from globus_compute_endpoint.endpoint.identity_mapper import (
+    MappedPosixIdentity,
+    PosixIdentityMapper,
+)
+
+from flox.cli.endpoint import endpoint
+from flox.cli.endpoint_setup.admission import identity_mapping
 
 CONFIGURATIONS = Path(__file__).parents[2] / "endpoints" / "globus"
 PYTHON_BIN = "/opt/flox env/bin"
@@ -25,6 +34,12 @@ PROVIDERS = {
     "slurm-gpu": "SlurmProvider",
     "pbs": "PBSProProvider",
     "kubernetes": "KubernetesProvider",
+}
+LOCKED_DOWN = {
+    "locked-down": "LocalProvider",
+    "locked-down-slurm": "SlurmProvider",
+    "locked-down-slurm-gpu": "SlurmProvider",
+    "locked-down-pbs": "PBSProProvider",
 }
 ADDRESS_SETTING = re.compile(r"^  address:.*(\n    .*)*", re.MULTILINE)
 BATCH_KINDS = ["slurm-cpu", "slurm-gpu", "pbs"]
@@ -41,7 +56,7 @@ def no_cluster(monkeypatch):
 def render(monkeypatch):
     """The YAML that an endpoint of some kind derives from a `user_endpoint_config`."""
 
-    def render(kind, *, python_bin=PYTHON_BIN, variables=None, **options):
+    def render(kind, *, python_bin=PYTHON_BIN, variables=None, identity=None, **options):
         folder = CONFIGURATIONS / kind
 
         def read(name):
@@ -59,7 +74,7 @@ def render(monkeypatch):
             MappedPosixIdentity(
                 local_user_record=pwd.getpwuid(os.getuid()),
                 globus_identity_candidates=[],
-                matched_identity=None,
+                matched_identity=identity,
             ),
             loader.load_user_config_schema(folder / "user_config_schema.json"),
             options,
@@ -114,6 +129,12 @@ def test_it_keeps_its_block_for_half_an_hour_between_rounds(load, kind):
 
     assert engine.provider.min_blocks == 1 or engine._job_status_kwargs["max_idletime"] == 1800
     assert config.idle_heartbeats_soft * config.heartbeat_period > 1800
+
+
+@pytest.mark.parametrize("kind", PROVIDERS)
+def test_it_keeps_a_task_that_queues_or_runs_for_a_year(load, kind):
+    config = load(kind)
+    assert config.idle_heartbeats_hard * config.heartbeat_period >= 365 * 86_400
 
 
 @pytest.mark.parametrize("kind", PROVIDERS)
@@ -199,6 +220,84 @@ def test_locked_down_starts_no_worker_that_would_run_any_function(render, tmp_pa
     (folder / "config.yaml").write_text(config)
     with pytest.raises(jinja2.UndefinedError, match="allowed_functions_in_config_yaml"):
         render(folder)
+
+
+@pytest.fixture
+def init(tmp_path):
+    def init(kind, *options):
+        arguments = ["init", kind, "--output-dir", str(tmp_path / "it's here"), *options]
+        assert CliRunner().invoke(endpoint, arguments, catch_exceptions=False).exit_code == 0
+        return tmp_path / "it's here" / "flox"
+
+    return init
+
+
+@pytest.mark.parametrize("kind", LOCKED_DOWN)
+def test_locked_down_workers_get_their_policy_even_if_a_scheduler_drops_variables(load, init, kind):
+    folder, requester = init(kind), str(uuid.uuid4())
+    config = load(folder, identity=requester)
+    provider = config.engine.provider
+
+    assert type(provider).__name__ == LOCKED_DOWN[kind]
+    assert config.idle_heartbeats_hard == load("workstation").idle_heartbeats_hard
+    assert {each.__name__ for each in config.engine.serde.allowed_deserializer_types} == {
+        "JSONData",
+        "PureSourceTextInspect",
+    }
+    variables = after_worker_init(provider, "FLOX_SITE_POLICY\n$FLOX_REQUESTER\n$PYTHONPATH")
+    policy, who, startup = variables.splitlines()
+    assert (policy, who) == (str(folder / "site_policy.yaml"), requester)
+    assert Path(startup, "sitecustomize.py").exists()
+    assert "FLOX_REQUESTER" not in load(folder).engine.provider.worker_init
+
+
+@pytest.mark.parametrize("kind", list(LOCKED_DOWN)[1:])
+def test_only_the_site_chooses_a_locked_down_job(load, render, init, kind):
+    options = ["account=ml-42", "walltime=1:00:00", "idle_minutes=2", "worker_init=A='<\"b\">'"]
+    folder = init(kind, *(f"--job={option}" for option in options))
+    engine = load(folder).engine
+
+    assert (engine.provider.account, engine.provider.walltime) == ("ml-42", "1:00:00")
+    assert engine._job_status_kwargs["max_idletime"] == 120
+    assert after_worker_init(engine.provider, "A") == '<"b">'
+    with pytest.raises(jsonschema.ValidationError, match="'worker_init' was unexpected"):
+        render(folder, worker_init="reboot")
+    (folder / "user_config_schema.json").unlink()
+    schemas = (json.loads(f.read_text()) for f in CONFIGURATIONS.glob("*/user_config_schema.json"))
+    names = {"job", "exports", *(name for schema in schemas for name in schema["properties"])}
+    assert render(folder, **dict.fromkeys(names, "reboot")) == render(folder)
+
+
+def test_a_locked_down_job_finds_the_scheduler(init, tmp_path, monkeypatch):
+    (tmp_path / "qsub").touch(mode=0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("PBS_CONF_FILE", "/opt/pbs.conf")
+    variables = yaml.safe_load((init("locked-down-pbs") / "user_environment.yaml").read_text())
+    assert variables["PATH"].endswith(f":{tmp_path}")
+    assert variables["PBS_CONF_FILE"] == "/opt/pbs.conf"
+
+
+def test_the_mapping_admits_exactly_the_named_identities(tmp_path):
+    def admitted(*usernames, identity_id=None):
+        identities = [
+            {"id": identity_id or name, "username": name, "email": named, "status": "used"}
+            for name in usernames
+        ]
+        return [found for found in mapper.map_identities(identities)[0] if found]
+
+    named, named_id = "a.da+x@uni.example", str(uuid.uuid4())
+    (file := tmp_path / "mapping.json").write_text(
+        identity_mapping([named.upper(), named_id.upper()], "flox")
+    )
+    mapper = PosixIdentityMapper(file, "endpoint")
+    mapper.stop_watching()
+
+    assert admitted(named) == admitted("linked@else.example", named) == [{named: ["flox"]}]
+    assert admitted("renamed@uni.example", identity_id=named_id) == [{named_id: ["flox"]}]
+    near = ["a-da+x@uni.example", "a.daax@uni.example", "a.da+x@uni-example"]
+    for other in [*near, f"m{named}", f"{named}.org", f"{named}@else.example"]:
+        assert admitted(other) == []
+    assert admitted(named_id, identity_id="another") == []
 
 
 def test_kubernetes_keeps_state_on_a_volume(load):

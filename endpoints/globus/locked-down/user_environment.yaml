@@ -6,7 +6,7 @@ PATH: "@PYTHON_BIN@:/usr/local/bin:/usr/bin:/bin"
 
 # `flox endpoint init` fills this in too. While the policy is missing or invalid, all is refused.
 # user_config_template.yaml.j2 names the same path, and starts no worker unless they agree.
-FLOX_SITE_POLICY: "@ENDPOINT_DIR@/site_policy.yaml"
+FLOX_SITE_POLICY: "@SITE_DIR@/site_policy.yaml"
 
 # Where flox keeps model pieces and its state between rounds; the default is ~/.flox.
 # FLOX_STATE_DIR: /data/flox

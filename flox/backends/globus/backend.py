@@ -59,10 +59,10 @@ class GlobusBackend(Backend):
         client: Client | None = None,
     ) -> None:
         super().__init__()
-        self.endpoint_id = _uuid("endpoint_id", endpoint_id, "globus-compute-endpoint list")
+        self.endpoint_id = _uuid("endpoint_id", endpoint_id, "its endpoint.json holds")
         self.function_id = None
         if function_id is not None:
-            self.function_id = _uuid("function_id", function_id, "flox endpoint register")
+            self.function_id = _uuid("function_id", function_id, "`flox endpoint register` prints")
         self._address = Address(self.endpoint_id, _as_json(user_endpoint_config), self.function_id)
         self._store = None if store is None else Store(_store_url(store))
         if client is not None and not hasattr(client, "web_service_address"):
@@ -172,13 +172,11 @@ class GlobusBackend(Backend):
             )
 
 
-def _uuid(name: str, value: object, command: str) -> str:
+def _uuid(name: str, value: object, source: str) -> str:
     try:
         return str(uuid.UUID(str(value)))
     except ValueError:
-        raise SettingsError(
-            f"{name} must be a UUID, as `{command}` prints, not {value!r:.80}"
-        ) from None
+        raise SettingsError(f"{name} must be a UUID, as {source}, not {value!r:.80}") from None
 
 
 def _as_json(config: Mapping[str, Any] | None) -> str:

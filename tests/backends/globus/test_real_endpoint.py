@@ -47,13 +47,17 @@ def run_while_the_user_endpoint_stops(globus, endpoint, folder, monkeypatch):
                 time.sleep(600)
             return super().fit(weights, data, config)
 
-    monkeypatch.setattr(restarts, "_GREETING_PAUSE", 4.0)
+    monkeypatch.setattr(restarts, "_GREETING_PAUSE", 3.0)
     monkeypatch.setattr(restarts, "_STARTUP_ALLOWANCE", 0.0)
     config = {"began": str(folder / "began")}
     controller = globus.controller({"desk": endpoint}, HangingOnce(), config=config, folder="stop")
     with pytest.warns(flox.FloxWarning, match="needed a retry"):
         background = controller.start(1, progress=False)
         eventually((folder / "began").exists)
+        # By a greeting's answer the task is acknowledged, so RabbitMQ does not deliver it again.
+        answers = []
+        endpoint.rewrite_result = lambda answer: answers.append(answer) or answer
+        eventually(lambda: answers)
         (pid_file,) = folder.glob("endpoints/uep.*/daemon.pid")
         psutil.Process(int(pid_file.read_text())).terminate()
         return background.wait()

@@ -32,25 +32,23 @@ def run_with_a_loss(controller):
         return controller.run(1)
 
 
-@pytest.mark.parametrize("silent", [False, True], ids=["known uptime", "unknown uptime"])
-def test_a_task_is_given_up_only_once_its_user_endpoint_is_newer(
-    globus, endpoint, start_file, silent
-):
+def test_a_task_is_given_up_only_once_its_user_endpoint_is_newer(globus, endpoint, start_file):
     def restart_after_two_greetings(answer):
         answers.append(answer)
+        if len(answers) == 1:
+            start_file.unlink()
         if len(answers) == 2:
             start_file.touch()
         return answer
 
-    if silent:
-        start_file.unlink()
     answers, endpoint.tasks_to_lose = [], 1
     endpoint.rewrite_result = on_json(restart_after_two_greetings)
     run = run_with_a_loss(globus.controller({"a": endpoint}, schedule=flox.Synchronous(retries=0)))
 
     assert statuses(run, "a") == ["lost", "ok"]
     assert "user endpoint that held the task stopped" in error_of(run, "a")
-    assert sum("uptime" in answer for answer in answers) >= 3
+    old, unknown, new = (answer["uptime"] for answer in answers[:3])
+    assert old > 3600 > new and unknown is None
 
 
 def test_a_user_endpoint_that_cannot_start_again_has_lost_its_tasks(globus, endpoint):

@@ -27,7 +27,8 @@ class Program:
                 start_new_session=True,
                 **options,
             )
-        self._sessions = {self._process.pid}
+        self.pid = self._process.pid
+        self._sessions = {self.pid}
 
     def wait_until(self, condition):
         """Wait for `condition()`. If the program ends or hangs first, raise with its output."""

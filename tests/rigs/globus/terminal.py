@@ -1,10 +1,13 @@
 """A person at a terminal, who logs in to the stand-in whenever a command asks for it."""
 
+import fcntl
 import os
 import pty
 import re
 import select
+import struct
 import subprocess
+import termios
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -23,6 +26,7 @@ class Transcript:
 def at_a_terminal(service, identity, command, **options):
     """Run `command` to its end. The person is `identity`."""
     ours, theirs = pty.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
     process = subprocess.Popen(command, start_new_session=True, **streams, **options)
     os.close(theirs)

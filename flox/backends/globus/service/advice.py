@@ -13,7 +13,7 @@ _OWNER_ONLY = (
 _BY_CODE = {
     "ENDPOINT_NOT_ONLINE": "the endpoint is offline. Start it with `globus-compute-endpoint start`",
     "ENDPOINT_NOT_FOUND": "the Globus service knows no such endpoint. "
-    "`globus-compute-endpoint list` shows its id",
+    "Its id is in the file endpoint.json, in its folder under ~/.globus_compute",
     "ENDPOINT_ACCESS_FORBIDDEN": _OWNER_ONLY,
     "FUNCTION_NOT_PERMITTED": "the endpoint does not allow flox's function. Put the id that "
     "`flox endpoint register` prints in its allowed_functions, and give it as function_id",

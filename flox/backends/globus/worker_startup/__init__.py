@@ -1,0 +1,1 @@
+"""A folder that the locked-down template puts on its workers' PYTHONPATH. Its name is fixed."""

@@ -1,0 +1,1 @@
+"""What `flox endpoint init` writes, and checks before it does."""
