@@ -165,7 +165,12 @@ def report(folder: Path, shareable: bool) -> None:
 @commands.command()
 @click.argument("x", type=_PATH)
 @click.argument("y", type=_PATH, required=False)
-@click.option("--endpoints", type=int, required=True, help="How many folders to make.")
+@click.option("--endpoints", type=int, help="How many folders to make.")
+@click.option("--by", metavar="COLUMN", help="For a table: make a folder for each value in it.")
+@click.option(
+    "--target", metavar="COLUMN", help="For a table: the classes, for dirichlet or shards."
+)
+@click.option("--sheet", help="For a workbook with several sheets.")
 @click.option("--output-dir", type=_FOLDER, default="data", help="Gets site-0/, site-1/, ...")
 @click.option(
     "--method",
@@ -180,11 +185,14 @@ def split(x: Path, y: Path | None, output_dir: Path, **options: Any) -> None:
     """Cut one data set into a folder for each endpoint.
 
     X and Y are .npy files of features and labels. X alone is an .npz with both, or a folder
-    with x_train.npy and y_train.npy.
+    with x_train.npy and y_train.npy, or a table in a CSV, TSV, Parquet or Excel file.
     """
     from flox.cli.splitting import split_files
 
-    for line in split_files(x, y, output_dir, **options):
+    source_of = click.get_current_context().get_parameter_source
+    default = click.core.ParameterSource.DEFAULT
+    given = {name: value for name, value in options.items() if source_of(name) != default}
+    for line in split_files(x, y, output_dir, **given):
         click.echo(line)
 
 

@@ -21,8 +21,7 @@ from flox.datasets.npz import write_npz_rows
 from flox.datasets.partitions import partition
 from flox.datasets.sparse import is_sparse, write_sparse_rows
 
-_SITE_FOLDER = re.compile(r"site-\d+")
-_TEST_FOLDER = "test"
+TEST_FOLDER = "test"
 
 
 def split(
@@ -61,16 +60,26 @@ def split(
     rows = partition(labels, endpoints, method, alpha, shards_per_endpoint, test_fraction, seed)
     sites = {f"site-{index}": share for index, share in enumerate(rows.endpoints)}
     output = Path(output_dir).expanduser()
+    with (
+        staged_split(output, r"site-\d+", with_test=len(rows.test) > 0) as staging,
+        sources.unchanged(),
+    ):
+        for name, share in sites.items():
+            _write(staging / name, "train", features, labels, share)
+        if len(rows.test):
+            _write(staging / TEST_FOLDER, "test", features, labels, rows.test)
+    return [output / name for name in sites]
+
+
+@contextmanager
+def staged_split(output: Path, sites: str, *, with_test: bool) -> Iterator[Path]:
+    """Where to write a split's folders. `sites` is the pattern of an earlier split's names."""
     try:
-        _refuse_earlier_split(output, with_test=len(rows.test) > 0)
-        with _all_or_nothing(output) as staging, sources.unchanged():
-            for name, share in sites.items():
-                _write(staging / name, "train", features, labels, share)
-            if len(rows.test):
-                _write(staging / _TEST_FOLDER, "test", features, labels, rows.test)
+        _refuse_earlier_split(output, sites, with_test=with_test)
+        with _all_or_nothing(output) as staging:
+            yield staging
     except OSError as error:
         raise DataError(f"cannot write to {output}: {error.strerror or error}") from error
-    return [output / name for name in sites]
 
 
 def _checked_features(x: Any, labels: Array) -> Any:
@@ -84,9 +93,9 @@ def _checked_features(x: Any, labels: Array) -> Any:
     return arrays
 
 
-def _refuse_earlier_split(output: Path, *, with_test: bool) -> None:
+def _refuse_earlier_split(output: Path, sites: str, *, with_test: bool) -> None:
     names = sorted(path.name for path in output.iterdir()) if output.exists() else []
-    taken = [n for n in names if _SITE_FOLDER.fullmatch(n) or (with_test and n == _TEST_FOLDER)]
+    taken = [n for n in names if re.fullmatch(sites, n) or (with_test and n == TEST_FOLDER)]
     if taken:
         raise DataError(
             f"{output} already holds {listed(taken)}, and a split never overwrites or mixes "
