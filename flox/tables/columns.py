@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from flox.core.weights import Array
 from flox.tables import cells as convert
 from flox.tables.storage import CellStore, StoredArray
-from flox.tables.table import MAX_LEVELS, Column, Kind, StoredColumn
+from flox.tables.table import MAX_LEVELS, Column, Kind, StoredColumn, column_key
 
 #: A column is read in the first of these ways that suits all its cells, and else as text.
 _READINGS: dict[str, Callable[[Any], Array | None]] = {
@@ -24,6 +24,8 @@ _READINGS: dict[str, Callable[[Any], Array | None]] = {
 }
 _ORDER = [*_READINGS, "text"]
 _DTYPES: dict[str, type[np.generic]] = {"date": np.int64, "text": np.int16}
+#: Among more values than this, such as names or remarks, two that are nearly alike mean nothing.
+_MAX_SPELLINGS_COMPARED = 100
 
 
 class ColumnParser:
@@ -92,7 +94,14 @@ class ColumnParser:
             )
         fault = cause and f"the column {self.name!r} of {label} {cause}"
         texts = list(self._places)[:MAX_LEVELS]
-        return StoredColumn(column, self._values, texts, self._free_text, fault)
+        stored = StoredColumn(column, self._values, texts, self._free_text, fault)
+        is_categorical = len(texts) <= min(_MAX_SPELLINGS_COMPARED, self._value_count / 2)
+        if is_categorical and len({column_key(text).rstrip(".") for text in texts}) < len(texts):
+            stored.category_fault = (
+                f"the column {self.name!r} of {label} has values that differ only in letter case, "
+                "spaces or a final period. Spell them alike, or give them names that differ more"
+            )
+        return stored
 
     def _note_numbers(self, values: Array) -> None:
         known = values[values == values]

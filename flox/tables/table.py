@@ -55,6 +55,8 @@ class StoredColumn:
     free_text: list[StoredArray] = field(default_factory=list)
     #: Why its values cannot be used. The table's other columns still can.
     fault: str | None = None
+    #: Why its values cannot be counted as categories.
+    category_fault: str | None = None
 
 
 def column_key(name: str) -> str:
@@ -65,7 +67,7 @@ def column_key(name: str) -> str:
 class Table:
     """The columns of a parsed file or frame. Its methods take a key of `columns`.
 
-    They raise a `TableError` for a column whose numbers are infinite or can be read in two ways.
+    They raise a `TableError` for a column whose values are infinite or can be read in two ways.
     """
 
     def __init__(self, columns: Sequence[StoredColumn], store: CellStore, version: str) -> None:
@@ -97,6 +99,8 @@ class Table:
     def categories(self, key: str) -> Categories | None:
         """A column of any kind as categories. None if it has more than `MAX_LEVELS`."""
         stored = self._usable(key)
+        if stored.category_fault:
+            raise TableError(stored.category_fault)
         if stored.column.kind == "text":
             return None if stored.free_text else self._text_categories(stored)
         if key not in self._distinct:

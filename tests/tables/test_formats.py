@@ -167,6 +167,14 @@ def test_an_infinite_number_stops_only_its_own_column():
             use("log")
 
 
+@pytest.mark.parametrize("stray", ["Male", "male.", "\uff4dale"])
+def test_two_spellings_of_a_category_are_not_counted_apart(stray):
+    table = table_of(pd.DataFrame({"sex": ["male", "female"] * 4 + [stray]}))
+    with pytest.raises(TableError, match=r"'sex' .* differ only in letter case"):
+        table.categories("sex")
+    assert table.frame(["sex"])["sex"].iloc[-1] == stray
+
+
 def workbook(path, **sheets):
     book = openpyxl.Workbook()  # Its own first sheet stays empty.
     for name, rows in sheets.items():
