@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 import pyarrow as pa
-from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+from python_calamine import CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from flox.core.disclosure import confidential
 from flox.core.errors import TableError
@@ -30,7 +30,9 @@ def excel_source(file: IO[bytes], label: str, sheet: str | None) -> TableSource:
         _check_workbook_size(file, label)
         file.seek(0)
         cells = _chosen_sheet(CalamineWorkbook.from_filelike(file), label, sheet)
-    except (CalamineError, zipfile.BadZipFile, NotImplementedError, RuntimeError) as error:
+    except (TableError, MemoryError):
+        raise
+    except Exception as error:  # A damaged archive raises errors of many kinds.
         cause = "is not a workbook that can be read. It may be damaged, or have a password"
         raise unreadable(label, cause, error) from None
     head = list(itertools.islice(_lines(cells), HEAD_LINES))

@@ -63,7 +63,9 @@ def find_header(label: str, head: Sequence[SourceLine], width: int) -> TableHead
     names, below, line = rows[index], rows[index + 1 :], head[index].number
     if not below:
         raise TableError(f"{label} has no rows below its header, or has no header")
-    if not _is_header(names, below, needs_proof=index > 0 or len(below) >= _ROWS_TO_JUDGE):
+    # Records whose cells only spaces divide come as one column.
+    needs_proof = index > 0 or len(below) >= _ROWS_TO_JUDGE or bool(re.search(r" \d", names[0]))
+    if not _is_header(names, below, needs_proof=needs_proof):
         raise TableError(
             f"{label} has no header: line {line} looks like a row of values. Put a line of "
             "column names above the rows. A name should have a letter in it"
@@ -130,7 +132,7 @@ def _is_header(names: list[str], below: Sequence[list[str]], *, needs_proof: boo
     if numbers:
         return words_above_numbers > numbers + like_values
     if words_above_numbers or like_values:
-        return words_above_numbers >= like_values
+        return words_above_numbers > like_values
     return unlike_categories > 0 or not needs_proof
 
 

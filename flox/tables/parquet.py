@@ -25,8 +25,8 @@ def parquet_source(file: IO[bytes], label: str) -> TableSource:
     with _damage_reported(label):
         parquet = pyarrow.parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
         schema = parquet.schema_arrow
+        counted = _named_ranges(schema, parquet.metadata.num_rows)
     check_size(label, parquet.metadata.num_rows, MAX_ROWS, "rows")
-    counted = _named_ranges(schema, parquet.metadata.num_rows)
     for name in counted:
         schema = schema.append(pa.field(name, pa.int64()))
     names = ["" if _UNNAMED_INDEX.fullmatch(name) else name.strip() for name in schema.names]
@@ -35,6 +35,7 @@ def parquet_source(file: IO[bytes], label: str) -> TableSource:
         start = 0
         with _damage_reported(label):
             for batch in parquet.iter_batches(_batch_rows(names), use_threads=False):
+                batch.validate(full=True)
                 rows, start = slice(start, start + len(batch)), start + len(batch)
                 yield [*batch.columns, *(pa.array(one[rows]) for one in counted.values())]
 
@@ -89,5 +90,5 @@ def _array(cells: pd.Series) -> Any:
 def _damage_reported(label: str) -> Iterator[None]:
     try:
         yield
-    except (pa.ArrowException, OSError) as error:
+    except (pa.ArrowException, OSError, ValueError, KeyError) as error:
         raise unreadable(label, "is a damaged or encrypted Parquet file", error) from None

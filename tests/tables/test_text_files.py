@@ -79,6 +79,8 @@ REFUSED = {
     "no header above words": ("Secret,f\nBob,m\nCy,f\n", "has no header"),
     "no header above codes": ("Secret1,a\nSecret2,b\n", "has no header"),
     "no header above names": ("\n".join("Secret" + c for c in "abcdefghijkl"), "has no header"),
+    "no header, and a word for a number": ("Secret,refused,f\nBob,61,m\nCy,54,f\n", "no header"),
+    "no header, and only spaces": ("Secret 54 f\nBob 61 m\nCy 33 m\n", "has no header"),
     "one record": ("Secret,Boston\n", "has no rows"),
     "a title above one column": ("Secret\n\nsex\nf\nm\nf\nm\n", "lines 1 and 3 .* both look"),
     "a title as wide as the table": ("Secret,ward\nage,bmi\n1,2\n3,4\n", "lines 1 and 2 "),
@@ -130,7 +132,7 @@ def test_it_is_refused_without_a_cell_or_a_path(read, tmp_path, name):
         ("x,y\nf,no\nm,yes\nf,no\n", ["f", "m", "f"]),
         ("x,n\nTotal,1\nPartial,2\nTotal,3\n", ["Total", "Partial", "Total"]),
         ("x,age,smoker,2024\n1,2,no,3\n", [1]),
-        ("age,x\n1,x\n2,non-x\n", ["x", "non-x"]),
+        ("age,bmi,x\n1,2,x\n2,3,non-x\n", ["x", "non-x"]),
         ("PAR1,x\n1,2\n", [2]),
     ],
 )
