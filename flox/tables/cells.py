@@ -163,6 +163,6 @@ def _has_leading_zero(texts: Any) -> bool:
 
 def _has_long_code(texts: Any, values: Array) -> bool:
     is_long = np.abs(values) >= _EXACT_LIMIT
-    return bool(
-        is_long.any() and pc.match_substring_regex(texts.filter(is_long), r"^[+-]?\d+$").true_count
-    )
+    if not is_long.any():
+        return False
+    return bool(pc.match_substring_regex(texts.filter(pa.array(is_long)), r"^[+-]?\d+$").true_count)

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from flox.core.errors import TableError
@@ -90,7 +91,7 @@ def table_rows(label: str, names: list[str], batches: Iterable[CellBatch]) -> It
             if is_empty.any():
                 is_empty &= _is_blank(cells)
         if is_empty.any():
-            batch = [cells.filter(~is_empty) for cells in batch]
+            batch = [cells.filter(pa.array(~is_empty)) for cells in batch]
         for place in unnamed:
             if not _is_blank(batch[place]).all():
                 raise TableError(f"column number {place + 1} of {label} has values but no name")
