@@ -6,12 +6,13 @@ import csv
 import io
 import itertools
 import os
+import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
-import duckdb
+import clevercsv
 import pyarrow as pa
 import pyarrow.csv
 
@@ -20,14 +21,18 @@ from flox.tables.layout import HEAD_LINES, SourceLine, find_header, table_rows
 from flox.tables.source import BATCH_CELLS, CellBatch, TableSource, check_size, unreadable
 
 MAX_LINE_CHARACTERS = 2**20
+_SEPARATORS = (",", ";", "\t", "|")
 #: Python's reader takes the smaller files, which people edit: it is strict about quotes, and
 #: allows a space before one. Arrow's is several times as fast.
 _ARROW_FROM_BYTES = 2**22
 _BLOCK_CHARACTERS = 2**23
-#: The separator is found from whole lines at the start, up to about this length.
+#: The separator is found from this much at the start, and from at most this much of each line.
 _SAMPLE_CHARACTERS = 2**14
+_SAMPLE_LINE_CHARACTERS = 2**12
 #: A block grows by at most this many lines so as not to end inside a quoted cell.
 _MAX_LINES_IN_CELL = 1_000
+#: While it detects, CleverCSV changes a limit that holds for the whole process.
+_detecting = threading.Lock()
 
 
 def delimited_source(file: IO[bytes], label: str) -> TableSource:
@@ -41,12 +46,11 @@ def delimited_source(file: IO[bytes], label: str) -> TableSource:
     )
 
 
-def _separator(sample: str, file: IO[bytes]) -> str:
-    offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-    with duckdb.connect(config={**offline, "threads": 1, "temp_directory": ""}) as database:
-        query = """select Delimiter from sniff_csv(?, all_varchar=true, header=false, comment='',
-            quote='"', escape='"', ignore_errors=true, strict_mode=false, sample_size=200)"""
-        return str(database.execute(query, [f"/dev/fd/{file.fileno()}"]).fetchone()[0])
+def _separator(sample: str) -> str:
+    """CleverCSV finds it. DuckDB and pandas are misled by titles and decimal commas."""
+    with _detecting:
+        dialect = clevercsv.Detector().detect(sample, delimiters=_SEPARATORS)
+    return str(dialect.delimiter) if dialect and dialect.delimiter else ","
 
 
 class _DelimitedReader:
@@ -57,7 +61,7 @@ class _DelimitedReader:
             sample = "".join(self._sample_lines())
         if "\0" in sample:
             raise self._not_text()
-        self.separator = _separator(sample, file)
+        self.separator = _separator(sample)
         self._has_spaced_quotes = f'{self.separator} "' in sample
         self._is_large = os.fstat(file.fileno()).st_size >= _ARROW_FROM_BYTES
         with self._from_start():
@@ -103,7 +107,11 @@ class _DelimitedReader:
     def _sample_lines(self) -> Iterator[str]:
         length = 0
         for count, line in enumerate(iter(self._next_line, "")):
-            yield line
+            yield (
+                line
+                if len(line) <= _SAMPLE_LINE_CHARACTERS
+                else line[:_SAMPLE_LINE_CHARACTERS] + "\n"
+            )
             length += len(line)
             if length > _SAMPLE_CHARACTERS and count >= 5:
                 return

@@ -118,7 +118,7 @@ def test_the_file_is_opened_each_time_and_the_extra_is_needed_only_to_parse(path
         import pathlib, sys
         from flox.core.errors import MissingExtraError
         from flox.tables.reading import open_table
-        assert not {"pandas", "pyarrow", "python_calamine"} & set(sys.modules)
+        assert not {"clevercsv", "pandas", "pyarrow", "python_calamine"} & set(sys.modules)
         path, opened = pathlib.Path(sys.argv[1]), []
         sys.modules["pyarrow"] = None
         try:

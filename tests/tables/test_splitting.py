@@ -24,7 +24,7 @@ def split(tmp_path, monkeypatch):
 
 def test_each_value_gets_a_folder_with_its_cells_as_they_were(tmp_path):
     rows = ["007;1,50;Oslo", 'NA;"a;b";Bergen', " 9;;Oslo "]
-    (tmp_path / "t.csv").write_text("\n".join(["sep=;", "", "Zip;Dose;Site", *rows, ";;"]))
+    (tmp_path / "t.csv").write_text("\n".join(["Title", "", "Zip;Dose;Site", *rows, ";;"]))
     done = flox_command("split", "t.csv", "--by", "site", cwd=tmp_path)
     assert done.stdout == "data/site-Bergen/t.csv: 1 row\ndata/site-Oslo/t.csv: 2 rows\n"
     for site, own in (("Oslo", rows[::2]), ("Bergen", rows[1:2])):
