@@ -11,6 +11,8 @@ from flox.core.config import Config
 from flox.core.errors import PolicyError
 from flox.core.weights import Array
 
+#: Any text can pass for a table, with its first line as the header. So a site takes only these.
+TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".pq", ".xlsx", ".xlsm", ".xls", ".ods")
 MIN_CELL_COUNT = 5
 #: A column with more values than this is taken for identifiers.
 MAX_CATEGORIES = 40
@@ -30,6 +32,10 @@ class Limits:
     max_categories: int = MAX_CATEGORIES
     #: The only columns that may be used. None allows all.
     columns: tuple[str, ...] | None = None
+    #: The endings of the files that may be read as tables. None allows any.
+    suffixes: tuple[str, ...] | None = None
+    #: False under a `privacy` rule. Row counts leave, so with a filter they would be a statistic.
+    allows_filters: bool = True
 
     def is_small(self, counts: Array | int) -> Array:
         """Whether groups of so many rows must stay hidden."""

@@ -214,7 +214,8 @@ def load_data(client: Client, config: Config, trainer: Trainer) -> Any:
     if data is not None:
         data_is_loaded()
         task.mapped_files.add_mapped(data)
-    task.check_loaded(data)
+    for hook in task.on_data_loaded:
+        hook(data)
     if data is not None and task.share is not None:
         data = share_of(data, task.share, config["tasks_per_endpoint"])
     draws = overrides(client, Client, "on_data_process")

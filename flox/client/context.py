@@ -99,8 +99,10 @@ class TaskContext:
         self.sources: dict[str, str] = {}
         # Large data files are mapped, and must not be saved anew before the task ends.
         self.mapped_files = WatchedFiles()
-        # A site's policy may refuse the loaded data.
-        self.check_loaded: Callable[[Any], None] = lambda data: None
+        # A site's policy may refuse the loaded data, or charge for its use.
+        self.on_data_loaded: list[Callable[[Any], object]] = []
+        # Whether the site has a `privacy` rule, so that only the model may follow the values.
+        self.is_private = False
         # It may also refuse a file, which the text names, and set limits for statistics.
         self.admit_file: Callable[[Path, str], None] = lambda path, what: None
         self.table_limits: Limits | None = None

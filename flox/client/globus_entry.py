@@ -40,7 +40,7 @@ def answer(message: Message) -> Message:
     """Whatever goes wrong is in the answer, as a reply under `failure`."""
     with withholding():
         guard = globus_guard()
-        if message.get("protocol") != PROTOCOL_VERSION:
+        if not isinstance(message, dict) or message.get("protocol") != PROTOCOL_VERSION:
             return _introduction(guard)
         answered = _introduction(guard) | _guarded(message, guard)
     return (

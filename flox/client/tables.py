@@ -9,7 +9,7 @@ from flox.analysis.limits import limits_for
 from flox.analysis.rows import Rows
 from flox.client.context import task_or_idle
 from flox.core.config import Config
-from flox.core.errors import TableError
+from flox.core.errors import PolicyError, TableError
 from flox.datasets.listing import expanded
 from flox.tables.reading import open_table
 
@@ -21,6 +21,12 @@ def table_rows(config: Config) -> Rows:
         raise TableError("the config's key 'table' must name a file in the endpoint's path_dir")
     path = Path.cwd() / expanded(config.get("path_dir") or "") / expanded(name)
     task.admit_file(path, f"table {name[:500]}")
-    table = open_table(path, sheet=config.get("sheet"))
-    rows = Rows(table, limits_for(config, task.table_limits))
-    return filtered(rows, checked_filters(config.get("where")))
+    limits, filters = limits_for(config, task.table_limits), checked_filters(config.get("where"))
+    if limits.suffixes and path.suffix.lower() not in limits.suffixes:
+        raise PolicyError("data_roots", f"a table's name must end in {', '.join(limits.suffixes)}")
+    if filters and not limits.allows_filters:
+        raise PolicyError("privacy", "the number of rows that pass a filter would leave exactly")
+    rows = Rows(open_table(path, sheet=config.get("sheet")), limits)
+    if limits.is_small(rows.count):
+        raise limits.too_few("the table has")
+    return filtered(rows, filters)

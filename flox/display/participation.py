@@ -16,7 +16,7 @@ from flox.runs.snapshot import Snapshot
 
 _HOST = "endpoint_platform_name"
 _OUTCOME_COLUMNS = {"round", "endpoint", "kind", "status"}
-_COLUMNS = {*_OUTCOME_COLUMNS, "error", "metrics_withheld", _HOST, *RULE_COLUMNS}
+_COLUMNS = {*_OUTCOME_COLUMNS, "error", "metrics_withheld", "site_alias", _HOST, *RULE_COLUMNS}
 # A site's policy and a trainer's DPSGD begin their refusals alike.
 _REFUSAL = "refused by the "
 _MOST_NAMED = 10
@@ -43,6 +43,8 @@ class Participation:
     rules: dict[PrivacyRule | None, RuleUse] = field(default_factory=lambda: defaultdict(RuleUse))
     withheld_metrics: bool = False
     hosts: set[str] = field(default_factory=set)
+    #: Whether its site gave a public name in place of its host's.
+    has_alias: bool = False
     #: Each round from which a resumed run had the endpoint (True), or had it no longer (False).
     membership: list[tuple[int, bool]] = field(default_factory=list)
 
@@ -93,7 +95,8 @@ def participation_in(run: Snapshot) -> dict[str, Participation]:
     for task in run.task_columns(_COLUMNS):
         own = endpoints[task["endpoint"]]
         own.withheld_metrics |= task.get("metrics_withheld") is True
-        if host := task.get(_HOST):
+        own.has_alias |= (is_alias := task.get("site_alias") is True)
+        if not is_alias and (host := task.get(_HOST)):
             own.hosts.add(host)
         if task["kind"] == "train":
             number = task["round"]

@@ -75,7 +75,19 @@ def test_a_site_with_a_privacy_rule_gives_its_schema_and_no_statistic(
     assert len(study.columns()) == 6
     with pytest.raises(flox.FloxError, match=r"'c' \(rejected\): .*\(privacy\): exact statistics"):
         study.describe()
+    with pytest.raises(flox.FloxError, match=r"\(privacy\): the number of rows that pass a filter"):
+        study.where("smoker", "==", 1).columns()
     assert not wire.arrays()
+
+
+def test_no_line_of_a_letter_passes_for_a_header(endpoints_of, wards, wire, policy):
+    policy()
+    (endpoint,) = endpoints_of(wards[:1])
+    for name, lines in (("letter.txt", 9), ("letter.csv", 2)):
+        Path(endpoint.path_dir, name).write_text("Letter for Jane Roe\n" + "Yours truly\n" * lines)
+        with pytest.raises(flox.FloxError, match="refused"):
+            flox.Study([endpoint], config={"table": name}).where("x", "==", 1).columns()
+    assert "Jane" not in wire.text()
 
 
 @pytest.mark.parametrize(

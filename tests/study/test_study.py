@@ -112,6 +112,12 @@ def test_schemas_are_side_by_side_and_a_difference_names_no_cell(study_of, wards
     assert study.describe("smoker")["smoker"]["count"] == 1400
 
 
+def test_two_spellings_of_a_category_do_not_pass_for_two(study_of, wards):
+    study = study_of([wards[0], wards[1].assign(sex=wards[1].sex.str.upper())])
+    with pytest.raises(flox.FloxError, match="the column 'sex' both 'F' and 'f'"):
+        study.crosstab("sex", "smoker")
+
+
 def test_a_table_that_changes_within_a_call_fails_it(endpoints_of, wards, wire):
     endpoints, submit = endpoints_of(wards), wire.submit
 

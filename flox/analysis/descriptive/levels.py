@@ -12,7 +12,7 @@ import numpy as np
 from flox.analysis.base import Ask, Statistic
 from flox.analysis.limits import DisclosureError
 from flox.analysis.rows import Rows
-from flox.core.errors import TableError, warn
+from flox.core.errors import TableError
 from flox.tables.table import Kind, column_key
 
 
@@ -82,13 +82,15 @@ def find_levels(
     except (IndexError, KeyError, TypeError, ValueError):
         raise TableError("a site's list of categories is malformed") from None
     for name, column in found.items():
-        _warn_of_spellings(name, column.levels or [])
+        _check_spellings(name, column.levels or [])
     return found
 
 
-def _warn_of_spellings(name: str, levels: list[Any]) -> None:
+def _check_spellings(name: str, levels: list[Any]) -> None:
     first: dict[str, Any] = {}
     for level in levels:
-        if (other := first.setdefault(column_key(str(level)), level)) != level:
-            warn(f"the column {name!r} has {other!r} and {level!r}, which are two categories")
-            return
+        if (other := first.setdefault(column_key(str(level)).rstrip("."), level)) != level:
+            raise TableError(
+                f"the sites spell a category of the column {name!r} both {other!r} and {level!r}. "
+                "Agree on one spelling, or rename one if they differ"
+            )

@@ -61,9 +61,10 @@ def _updates(policy: Policy) -> Iterator[str]:
         limits = {"noise_multiplier of at least": privacy.noise_multiplier}
         limits["clip_norm of at most"] = privacy.clip_norm
         told = " and".join(f" a {name} {limit:g}" for name, limit in limits.items() if limit)
+        trained = f"DP-SGD, with{told}" if told else "DP-SGD"
         yield (
-            f"Models that were trained with DP-SGD{told and ', with' + told}. Its noise hides what "
-            "any one row adds. Any other training is refused."
+            f"Models that were trained with {trained}. Its noise hides what any one row adds. Any "
+            "other training is refused."
         )
     else:
         deviation = (privacy.clip_norm or 0) * (privacy.noise_multiplier or 0)
@@ -121,13 +122,15 @@ def _facts(policy: Policy) -> Iterator[str]:
     yield (
         "Always: the number of rows and of steps, the shapes and types of the data, times, whether "
         "a task failed, and these rules."
+    ) + " The budget does not cover these, so watch the log for many failed tasks." * bool(
+        policy.privacy
     )
     name = f"the alias {policy.alias!r}" if policy.alias else f"its name {platform.node()!r}"
     yield f"Of this machine: {name}, its cores, memory and GPUs, and the versions of its software."
     if policy.send_tracebacks:
         yield "The messages and tracebacks of errors, which name this machine's paths."
     else:
-        yield "Of an error, only its class. No path of this machine leaves."
+        yield "Of an error, only its class, or what is wrong with a table's form. No path leaves."
 
 
 def _records(policy: Policy) -> Iterator[str]:

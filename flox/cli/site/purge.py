@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -37,7 +38,10 @@ def leftovers(policy: Policy, runs: Sequence[str], *, everything: bool) -> dict[
     except OSError as error:
         raise SettingsError(f"{error.filename} cannot be read: {error.strerror}") from None
     for run in runs:
-        if first_run_id(run) not in logged_runs | set(map(_run_of, found)):
+        if not (
+            first_run_id(run) in logged_runs
+            or any(_is_of(path, [first_run_id(run)]) for path in found)
+        ):
             raise SettingsError(f"this site knows no run {run!r}. `flox site log` shows their ids")
     return found
 
@@ -56,15 +60,17 @@ def _left_in(root: Path, runs: Collection[str] | None, *, with_shared: bool) -> 
     """`with_shared` adds what belongs to no one run, and can be sent again or is of no use."""
     for formats in (root / STATE_FOLDER, root / "cache" / "pieces"):
         for folder in filter(Path.is_dir, _entries(formats)):
-            yield from (path for path in _entries(folder) if runs is None or _run_of(path) in runs)
+            yield from (path for path in _entries(folder) if runs is None or _is_of(path, runs))
     if with_shared:
         yield from _entries(root / "cache" / "code")
         yield from _entries(root / "cache" / "markers")
         yield from filter(Path.is_file, _entries(root / STATE_FOLDER))  # Drafts of killed tasks.
 
 
-def _run_of(path: Path) -> str:
-    return first_run_id(path.name.partition("-")[0])
+def _is_of(path: Path, runs: Collection[str]) -> bool:
+    """Whether the name is that of one of the runs, or goes on from it as a fork's or a model's."""
+    ends = (match.start() for match in re.finditer("[-_]|$", path.name))
+    return any(path.name[:end] in runs for end in ends)
 
 
 def _entries(folder: Path) -> list[Path]:

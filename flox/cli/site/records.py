@@ -68,7 +68,7 @@ def in_full(line: Line) -> str:
 
 
 def totals(lines: list[Line]) -> str:
-    updates = sum(map(_sent_a_model, lines))
+    updates = sum(map(sent_a_model, lines))
     refused = sum(line.get("status") == "rejected" for line in lines)
     sent = sum(line.get("bytes_out") or 0 for line in lines)
     return (
@@ -83,15 +83,17 @@ def _outcome(line: Line) -> str:
     parts = [counted(rows, "row")] if type(rows := line.get("samples_count")) is int else []
     parts.append(size(line.get("bytes_out") or 0))
     if digest := line.get("update_digest"):
-        what = "a model" if _sent_a_model(line) else "sums"
+        what = "a model" if sent_a_model(line) else "sums"
         parts.append(f"{what} with SHA-256 {digest:.12}")
     if isinstance(metrics := line.get("metrics"), dict) and metrics:
         scores = [shortened(f"{name} {number(value)}", 60) for name, value in metrics.items()]
         parts.append(some_of(scores, 4))
-    return ", ".join(parts)
+    return "; ".join(
+        [", ".join(parts), *(shortened(str(t), 200) for t in line.get("withheld") or ())]
+    )
 
 
-def _sent_a_model(line: Line) -> bool:
+def sent_a_model(line: Line) -> bool:
     if "format" in line:
         return bool(line.get("update_digest")) and line.get("release") != "statistics"
     return line.get("status") == "ok" and line.get("kind") in ("train", "initial", "local")

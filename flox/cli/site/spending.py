@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from flox.cli.site.records import logged, sent_a_model
 from flox.client.policy.rules import Policy
 from flox.client.privacy.ledger import EndpointLedger, LedgerError
 from flox.display.tables import grouped
@@ -25,6 +26,12 @@ class Spending:
             self._charges = EndpointLedger(policy.ledger).charges()
         except LedgerError as error:
             raise LedgerError(f"{policy.ledger}: {error}") from None
+        charged = {charge.line.get("id") for charge in self._charges}
+        sent = filter(sent_a_model, logged(policy) if policy.audit_log else ())
+        uncounted = [line for line in sent if line.get("id") not in charged]
+        #: The models in the audit log that the ledger lacks, and those of them that it once had.
+        self.uncounted = len(uncounted)
+        self.lost = sum("site_privacy_level" in line.get("result", ()) for line in uncounted)
 
     def figures(self) -> dict[str, Any]:
         """An epsilon without a bound is None, as is a figure that the policy does not set."""
@@ -36,6 +43,7 @@ class Spending:
             "delta": budget and budget.delta,
             "max_epsilon": budget and budget.max_epsilon,
             "updates": len(self._charges),
+            "updates_not_counted": self.uncounted,
             "updates_left": self._updates_left(),
         }
 
@@ -48,10 +56,18 @@ class Spending:
         if figures["epsilon"] is not None:
             spent = f"an epsilon of {figures['epsilon']:.4g} at delta {budget.delta:g}"
         yield f"So far, {counted(figures['updates'], 'update')} cost {spent}."
+        if self.uncounted:
+            yield (
+                f"That LEAVES OUT {counted(self.uncounted, 'model')} that the audit log has and "
+                "the ledger lacks."
+            )
         if budget.max_epsilon is None:
             yield "There is NO limit. To set one, give privacy a max_epsilon."
             return
         yield f"The limit is {budget.max_epsilon:g}."
+        if figures["epsilon"] is None:
+            yield "Earlier updates had no noise at this level, so only a new ledger allows more."
+            return
         if (left := figures["updates_left"]) is None:
             return
         more = "at least " * (left == _MOST_UPDATES_COUNTED) + counted(left, "more update")

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from flox.analysis.limits import TABLE_SUFFIXES
 from flox.analysis.rows import Rows
 from flox.cli.site.spending import Spending
 from flox.client.client import Client
@@ -31,7 +32,6 @@ from flox.tables.table import column_key
 #: A data root may hold a tree of images.
 _MOST_FOLDERS_SEARCHED, _MOST_FILES_IN_EACH = 200, 50
 _ARRAYS = (".npy", ".npz")
-_TABLES = (".csv", ".tsv", ".parquet", ".xlsx", ".xls")
 
 
 class SiteTrial:
@@ -64,16 +64,20 @@ class SiteTrial:
         try:
             if budget.level == "record":  # Such steps need Opacus.
                 epsilon_of([NoisySteps(1.0, 1, 0.01)], budget.delta)
-            if budget.max_epsilon is None:
-                budget.ledger.charges()
-                return
-            figures = Spending(self._policy).figures()
+            spending = Spending(self._policy)
+            figures = spending.figures() if budget.max_epsilon else None
         except FloxError as error:
             self.problems.append(f"No update can leave: {error}")
             return
-        is_spent = figures["epsilon"] is None or figures["epsilon"] >= budget.max_epsilon
-        if is_spent or figures["updates_left"] == 0:
-            self.problems.append("The privacy budget allows no further update.")
+        if spending.lost:
+            self.problems.append(
+                f"The audit log has {counted(spending.lost, 'update')} that were charged, but that "
+                f"{self._policy.ledger} lacks. Restore the ledger, or the budget is spent twice."
+            )
+        if figures and budget.max_epsilon:
+            is_spent = figures["epsilon"] is None or figures["epsilon"] >= budget.max_epsilon
+            if is_spent or figures["updates_left"] == 0:
+                self.problems.append("The privacy budget allows no further update.")
 
     def _installed_code(self) -> list[Any]:
         found = []
@@ -112,7 +116,7 @@ class SiteTrial:
 
     def _try_folder(self, folder: Path, files: list[str]) -> None:
         for name in files:
-            if name.lower().endswith(_TABLES):
+            if name.lower().endswith(TABLE_SUFFIXES):
                 self._try_table(folder / name)
         names = [name for name in files if name.lower().endswith(_ARRAYS)]
         if any(name.endswith(("_train.npy", ".npz")) for name in names):
@@ -194,7 +198,7 @@ def _files_under(root: Path) -> Iterator[tuple[Path, list[str]]]:
 
 
 def _data_files(folder: Path) -> list[str]:
-    names = [name for name in names_in(folder) if name.lower().endswith(_ARRAYS + _TABLES)]
+    names = [name for name in names_in(folder) if name.lower().endswith(_ARRAYS + TABLE_SUFFIXES)]
     return names[:_MOST_FILES_IN_EACH]
 
 

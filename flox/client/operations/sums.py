@@ -40,10 +40,11 @@ class _TableOperation(Operation[SitePart]):
         from flox.client.tables import table_rows
 
         rows, values = self._compute(table_rows(inputs.task.config), inputs)
+        version = f"{inputs.request.run_id} {rows.version}"
         result = {
             "samples_count": rows.count,
             "columns": list(rows.used.values()),
-            "version": checksum([f"{inputs.request.run_id} {rows.version}".encode()])[:16],
+            "version": "" if inputs.task.is_private else checksum([version.encode()])[:16],
             "labels": {
                 name: _labels(v) for name, v in (values or {}).items() if hasattr(v, "axes")
             },
@@ -76,7 +77,7 @@ class ReadSchema(_TableOperation):
 
     def _compute(self, rows: Rows, inputs: TaskInputs) -> tuple[Rows, None]:
         rows.used.clear()  # So that they come in the table's order.
-        for column in _enough(rows).columns():
+        for column in rows.columns():
             rows.column(column.name)
         return rows, None
 
@@ -102,7 +103,7 @@ class SumStatistic(_Sum):
         from flox.analysis.base import statistic_named
 
         statistic = statistic_named(self.name, self.fields)
-        complete = _enough(rows).complete(statistic.needs)
+        complete = rows.complete(statistic.needs)
         if rows.count and complete.count < rows.limits.min_cell_count:
             names = ", ".join(map(repr, statistic.needs))
             raise rows.limits.too_few(f"the columns {names:.500} all have a value in")
@@ -119,7 +120,7 @@ class SumFunction(_Sum):
     columns: Sequence[str] = ()
 
     def _compute(self, rows: Rows, inputs: TaskInputs) -> tuple[Rows, Mapping[str, Any]]:
-        values = inputs.objects["function"](_enough(rows).frame(self.columns), inputs.task.config)
+        values = inputs.objects["function"](rows.frame(self.columns), inputs.task.config)
         if not isinstance(values, Mapping):
             raise TableError(
                 f"the function must return a dict of arrays, not {type(values).__name__}"
@@ -134,12 +135,6 @@ class SumFunction(_Sum):
 
 #: A reply that may hold arrays must hold one, and a site may have no category to name.
 _ALWAYS_THERE = "flox/"
-
-
-def _enough(rows: Rows) -> Rows:
-    if rows.limits.is_small(rows.count):
-        raise rows.limits.too_few("the table has")
-    return rows
 
 
 def _arrays(values: Mapping[str, Any]) -> Weights:

@@ -59,7 +59,7 @@ class Train(Operation[Update]):
     balance: Literal["trial", "planned"] | None = None
     #: Whether the planned `local_steps` must not go beyond the user's `epochs`.
     within_epochs: bool = False
-    #: Whether the training is only a trial. Its weights are then not sent, and cost no privacy.
+    #: Whether the training is only a trial. Its weights are then not sent.
     is_rehearsal: bool = False
     profile: bool = False
 

@@ -7,7 +7,8 @@ from collections.abc import Set
 import numpy as np
 
 from flox.client.policy.rules import SitePrivacy
-from flox.core.errors import PolicyError
+from flox.core.disclosure import confidential
+from flox.core.errors import PolicyError, WeightsError
 from flox.core.weights import (
     Array,
     Weights,
@@ -37,7 +38,12 @@ def privatized(
     if error := changed_buffers_error(start, weights, trained):
         raise PolicyError("privacy", error)
     released, rng = dict(start), np.random.default_rng(seed)
-    for name, change in clipped_change(start, weights, trained, privacy.clip_norm).items():
+    try:
+        changes = clipped_change(start, weights, trained, privacy.clip_norm)
+    except WeightsError as error:  # Weights can be chosen such that just one row overflows.
+        confidential(f"{error}, so only noise was sent")
+        changes = clipped_change(start, start, trained, privacy.clip_norm)
+    for name, change in changes.items():
         # The task chose `start`. Rounding to it comes after the noise, so it can reveal nothing.
         add_noise(change, privacy.noise_multiplier * privacy.clip_norm)
         released[name] = _rounded_at_random(start[name], change, rng)

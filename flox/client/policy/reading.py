@@ -54,8 +54,8 @@ def _salvaged(path: Path, key: str) -> Entry:
     try:
         return read_yaml_file(path).mapping()[key]
     except SettingsError:
-        line = re.search(rf"(?m)^\s*({key}:.*)|\Z", read_yaml_text(path))
-        return read_yaml((line and line[1]) or "{}", str(path)).mapping()[key]
+        lines = re.findall(rf"(?m)^\s*({key}:.*)", read_yaml_text(path))
+        return read_yaml("".join(lines[:1]), str(path)).mapping()[key]
 
 
 def _without_paths(cause: str, path: Path) -> str:

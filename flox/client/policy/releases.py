@@ -6,6 +6,8 @@ import math
 from functools import partial
 from typing import Any, ClassVar
 
+from flox.client.client import load_data, naming_files
+from flox.client.machine.hardware import machine_facts
 from flox.client.operations.base import Operation, Output, TaskInputs
 from flox.client.operations.results import summary_of_data
 from flox.client.policy import histograms
@@ -40,6 +42,10 @@ class Release:
     def prepare(self, inputs: TaskInputs) -> None:
         """Set limits for the work, just before it starts."""
 
+    def instead(self, inputs: TaskInputs) -> Output | None:
+        """The output, if the site gives it without performing the operation."""
+        return None
+
     def released(self, output: Output, inputs: TaskInputs) -> Output:
         """What may leave of the operation's output. Raises `PolicyError` if nothing may."""
         return output
@@ -61,7 +67,8 @@ class DataRelease(Release):
 
     def prepare(self, inputs: TaskInputs) -> None:
         if self._policy.min_samples:
-            inputs.task.check_loaded = partial(self._check_loaded, self._shares(inputs.task.config))
+            shares = self._shares(inputs.task.config)
+            inputs.task.on_data_loaded.append(partial(self._check_loaded, shares))
 
     def released(self, output: Output, inputs: TaskInputs) -> Output:
         result = output.result if self._policy.allow_auc else histograms.without(output.result)
@@ -147,6 +154,15 @@ class ScoresRelease(DataRelease):
     def admit(self, config: Config) -> None:
         if config.get("auc") and not self._policy.allow_auc:
             raise histograms.refusal("`auc: true`")
+
+    def instead(self, inputs: TaskInputs) -> Output | None:
+        # No score could leave, and whether the model fails on the rows would tell of them for free.
+        if not self._policy.privacy or self._policy.metrics:
+            return None
+        with naming_files():
+            data = load_data(inputs.client, inputs.task.config, inputs.trainer)
+        rows = summary_of_data(data)["samples_count"]
+        return Output({"samples_count": rows, "metrics": {}, **machine_facts()}) if rows else None
 
     def released(self, output: Output, inputs: TaskInputs) -> Output:
         if not self._policy.allow_auc and histograms.are_in(output.result):

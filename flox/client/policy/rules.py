@@ -7,7 +7,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from flox.analysis.limits import MAX_CATEGORIES, MIN_CELL_COUNT, Limits
+from flox.analysis.limits import MAX_CATEGORIES, MIN_CELL_COUNT, TABLE_SUFFIXES, Limits
 from flox.client.folders import POLICY_VARIABLE
 from flox.client.privacy.budget import EndpointBudget, Level
 from flox.client.privacy.ledger import EndpointLedger
@@ -66,6 +66,8 @@ class Policy:
             min_cell_count=self.min_cell_count or MIN_CELL_COUNT,
             max_categories=self.max_categories or MAX_CATEGORIES,
             columns=self.columns,
+            suffixes=TABLE_SUFFIXES,
+            allows_filters=self.privacy is None,
         )
 
     def closure(self) -> PolicyError | None:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from flox.client.guard import Guard, log_in_worker, pointing_to_log, task_names
+from flox.client.guard import Guard, log_in_worker, pointing_to_log
 from flox.client.operations import OPERATIONS
 from flox.client.operations.base import Operation, Output, TaskInputs
 from flox.client.policy.audit import AuditLine, bounded
@@ -45,7 +45,7 @@ class SiteGuard(Guard):
         self._files = FileWatch(policy.data_roots, policy.own_files)
         self._line = AuditLine(policy.audit_log)
         self._line.fields["policy"] = str(policy.path)
-        self._spending = SiteSpending(policy)
+        self._spending = SiteSpending(policy, self._line.id)
         self._modules: SiteModules | None = None
         self._until_finished = ExitStack()
 
@@ -80,6 +80,10 @@ class SiteGuard(Guard):
             checked_built_in_keys(config, "the task's config")
             if config.get("data_source") == "framework":
                 raise PolicyError("data_roots", "built-in data sets are not loaded under a policy")
+            if request.share is not None and request.share not in range(
+                config.get("tasks_per_endpoint") or 1
+            ):
+                raise ProtocolError(f"the task's config has no share {request.share!r:.20}")
             self._files.admit(config)
             self._files.distrust(config)
         previews = (release_for(previewed, policy) for previewed in operation.previews(config))
@@ -117,26 +121,23 @@ class SiteGuard(Guard):
             self._files.admit_file,
             self._policy.limits,
         )
-        self._spending.prepare(inputs)
         self._release.prepare(inputs)
+        self._spending.prepare(inputs, self._release.noise)
         with (
             self._resolving(),
             self._files.watching() if operation.runs_user_code else nullcontext(),
         ):
-            output = super()._perform(operation, inputs)
+            output = self._release.instead(inputs) or super()._perform(operation, inputs)
         if output.arrays is not None and not self._release.has_arrays:
             raise PolicyError("release", f"a release of {operation.release!r} may hold no arrays")
-        output = self._release.released(output, inputs)
-        if output.arrays is not None:
-            self._spending.plan(self._release.noise)
-        return output
+        return self._release.released(output, inputs)
 
     def charge(self, request: Request) -> dict[str, Any]:
         if refusal := self._policy.closure() or (self._modules and self._modules.refusal):
             raise refusal
         # The site's own budget comes last, so that another's refusal does not use it up.
         told = super().charge(request) | {"site_policy": True}
-        return told | self._spending.charge({"id": self._line.id, **task_names(request)})
+        return told | ({"site_alias": True} if self._policy.alias else {}) | self._spending.charge()
 
     def finish(
         self, reply: Reply, update: list[Bytes], error: BaseException | None = None
@@ -149,6 +150,7 @@ class SiteGuard(Guard):
                 reply, update, error = Reply("rejected", str(refusal), foreseen=True), [], refusal
         if reply.error:
             line.fields |= {"error": reply.error, "traceback": reply.traceback}
+        if reply.error or withheld():
             line.fields["withheld"] = withheld()
         reply, keeps_details = self._as_sent(reply, error)
         text = (pointing_to_log(reply, line.id) if keeps_details else reply).encode()

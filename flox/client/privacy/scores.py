@@ -61,9 +61,6 @@ def with_listed_scores(
             }
         elif key in _NOT_SCORES or key in machine_facts() or is_listed(str(key), listed, prefix):
             kept[key] = value
-    return kept if _size(kept) == _size(result) else kept | {"metrics_withheld": True}
-
-
-def _size(result: dict[str, Any]) -> int:
-    tables = (result.get(key) for key in _TABLES)
-    return len(result) + sum(len(table) for table in tables if isinstance(table, Mapping))
+    # Neither the keys nor the mark may depend on which scores the data happened to give.
+    kept = {key: value for key, value in kept.items() if key not in _TABLES or value}
+    return {"metrics": {}} | kept | ({} if "*" in listed else {"metrics_withheld": True})

@@ -28,7 +28,7 @@ def public_names(run: Snapshot, endpoints: Mapping[str, Participation]) -> dict[
     host is unknown gets a number, since it may be named after that.
     """
     listed = run.record["settings"]["endpoints"]
-    located = {name for name, own in endpoints.items() if own.hosts}
+    located = {name for name, own in endpoints.items() if own.hosts or own.has_alias}
     located |= {name for name, own in listed.items() if _is_local(own)}
     private = {_words(text.partition(".")[0]) for text in _private_names(endpoints)} - {""}
     # In this order, an endpoint keeps its number when others are added or removed.

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from dp_accounting import GaussianDpEvent, rdp
 
@@ -37,8 +38,8 @@ def test_the_budget_lasts_across_runs_whatever_the_controller_calls_things(site,
         "../new", backend=site.backend, path_dir=site.data, state_dir=tmp_path / "fresh"
     )
     second = flox.Controller([other], DeltaTrainer(), output_dir=tmp_path / "second", seed=7)
-    said = r"endpoint '\.\./new' \(rejected\): refused by the site policy \(max_epsilon\): the priv"
-    with pytest.raises(flox.FloxError, match=said):
+    said = r"'\.\./new': refused by the site policy \(max_epsilon\): the privacy budget is spent"
+    with pytest.warns(flox.FloxWarning, match=said):
         second.run(2)
     assert [(c["endpoint"], c["round"]) for c in site.charges()] == [
         ("ward", 1),
@@ -70,21 +71,40 @@ def test_an_isolated_task_is_charged_once(site):
     assert len(site.charges()) == 1
 
 
-def test_what_sends_no_update_costs_nothing(site):
-    class Own(flox.trainers.MLPTrainer):  # Its own `fit` makes FedNova rehearse.
-        def fit(self, weights, data, config):
-            if config.get("fail"):
-                raise ValueError("no result")
-            return super().fit(weights, data, config)
-
+def test_what_does_not_train_on_the_data_costs_nothing(site):
     site.rules(allowing(1))
     assert site.controller().check().ok
-    with pytest.raises(flox.FloxError, match="ValueError"):
-        site.run(Own([2, 2]), config={"fail": True})
-    site.run(Own([2, 2]), strategy=flox.strategies.FedNova(), config={"evaluate": True})
-    sent = [(a["kind"], bool(a["update_digest"])) for a in site.audit() if a["status"] == "ok"]
-    assert sent[-3:] == [("train", False), ("train", True), ("evaluate", False)]
+    with pytest.raises(flox.FloxError, match="DataError"):
+        site.run(path_dir=site.data / "absent")
+    site.run(config={"evaluate": True})
     assert len(site.charges()) == 1
+
+
+def test_a_failure_or_a_rehearsal_is_no_free_question_about_the_data(site):
+    class Own(flox.trainers.MLPTrainer):  # Its own `fit` makes FedNova rehearse.
+        def fit(self, weights, data, config):
+            if data[1].max() > config.get("bound", 1):
+                raise ValueError("a label is above the bound")
+            return super().fit(weights, data, config)
+
+    site.rules(allowing(9))
+    with pytest.raises(flox.FloxError, match="ValueError"):
+        site.run(Own([2, 2]), config={"bound": 0}, schedule=flox.Synchronous(retries=1))
+    assert len(site.charges()) == 2
+    site.run(Own([2, 2]), strategy=flox.strategies.FedNova())
+    assert len(site.charges()) == 4
+
+
+@pytest.mark.parametrize("delta", [np.nan, np.inf, 3e38])
+def test_an_update_that_overflows_leaves_as_any_other(site, delta):
+    class Overflowing(DeltaTrainer):
+        def fit(self, weights, data, config):
+            return {"values": np.full(4, delta, np.float32)}
+
+    site.rules("privacy: {clip_norm: 1, noise_multiplier: 0}")
+    values = site.run(Overflowing(size=4)).weights["values"]
+    assert values.tolist() == pytest.approx([0.5 * np.isfinite(delta)] * 4)
+    assert ("only noise was sent" in site.command("log")[1]) == (not np.isfinite(delta))
 
 
 def test_a_limit_that_is_set_later_counts_what_left_before(site):

@@ -143,6 +143,17 @@ def test_the_budget_says_how_many_updates_are_left_and_that_is_so(site):
     site.refuses("max_epsilon", DeltaTrainer())
 
 
+def test_the_budget_says_what_the_log_has_and_the_ledger_lacks(site):
+    site.run(DeltaTrainer())
+    site.rules(BUDGET)
+    site.run(DeltaTrainer())
+    code, said = site.command("check")
+    assert (code, "LEAVES OUT 1 model" in said) == (0, True)
+    site.ledger.unlink()
+    code, said = site.command("check")
+    assert (code, "LEAVES OUT 2 models" in said, "Restore the ledger" in said) == (1, True, True)
+
+
 def test_the_shipped_policys_budgets_are_meaningful(site):
     shipped = Path(__file__).parents[3] / "endpoints/globus/locked-down/site_policy.yaml"
     text = shipped.read_text()
@@ -181,8 +192,12 @@ def test_purge_removes_a_runs_state_but_not_the_ledger_the_log_or_another_study(
     assert left() == {first, second, "another"}
     assert site.command("purge", first)[0] == 0
     assert left() == {second, "another"}
+    with (site.folder / "logs" / "audit.jsonl").open("a") as log:
+        log.write(json.dumps({"run": "with-hyphen"}) + "\n")
+    records = files_in(site.folder / "logs")
+    (root / "state/v1/with-hyphen").mkdir()
     assert site.command("purge")[0] == 0
-    assert left() == {"another"}
+    assert left() == {"another"} and not (root / "state/v1/with-hyphen").exists()
     assert files_in(site.folder / "logs") == records
 
 

@@ -92,9 +92,9 @@ def test_every_built_in_operation_has_rules():
 @pytest.mark.parametrize(
     ("kind", "arguments", "policy", "status", "cause"),
     [
-        ("sum", {}, None, "error", "has no operation 'sum'"),
+        ("sing", {}, None, "error", "has no operation 'sing'"),
         ("train", {"masked": True}, None, "error", "with the arguments ['masked']"),
-        ("sum", {}, "min_samples: 1", "rejected", "this site knows no operation 'sum'"),
+        ("sing", {}, "min_samples: 1", "rejected", "this site knows no operation 'sing'"),
         ("train", {"rules": [["os:system", {}]]}, None, "error", "no gradient rule 'os:system'"),
     ],
 )

@@ -57,9 +57,9 @@ def test_a_fork_of_an_early_round_starts_with_all_that_was_spent(federate, tmp_p
 
 
 def test_the_trainers_own_limit_holds(federate):
-    said = r"endpoint 'a' \(rejected\): refused by the trainer's DPSGD \(max_epsilon\)"
-    with pytest.raises(flox.FloxError, match=said):
-        federate(Noisy(DPSGD(1, 1, max_epsilon=between(2)))).run(3)
+    said = r"'a': refused by the trainer's DPSGD \(max_epsilon\)"
+    with pytest.warns(flox.FloxWarning, match=said):
+        assert len(federate(Noisy(DPSGD(1, 1, max_epsilon=between(2)))).run(3).rounds) == 2
 
 
 def test_a_lost_ledger_does_not_start_the_count_anew(shared_workers, tmp_path):

@@ -7,14 +7,19 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import date, datetime, timedelta, timezone
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import flox
+from flox.client.entry import execute
 from flox.client.globus_entry import answer
+from flox.client.privacy.scores import with_listed_scores
+from flox.core.messages import Request
 from flox.core.version import PROTOCOL_VERSION
 from flox.trainers import DeltaTrainer, MLPTrainer
+from flox.transfer.code.program import Program
 from tests.client import site_code
 
 PRIVACY = "privacy: {clip_norm: 1, noise_multiplier: 5}\n"
@@ -157,6 +162,11 @@ def test_an_alias_stands_for_the_host_name(site):
     assert site.controller().check().rows[0]["host"] == "St. Mary's"
 
 
+def test_a_shareable_report_may_name_an_endpoint_after_its_alias(site):
+    site.rules("alias: ward")
+    assert ">ward<" in site.run().write_report(shareable=True).read_text()
+
+
 def test_the_log_has_what_was_asked_and_what_left(site, wire, monkeypatch):
     monkeypatch.setenv("FLOX_REQUESTER", "coordinator@uni.example")
     site.rules(PRIVACY + "metrics: [loss]\nallowed_code: [flox.trainers:MLPTrainer]")
@@ -221,3 +231,37 @@ def test_a_task_that_outlasts_the_study_sends_nothing(site):
     site.rules(f"expires: {end:%Y-%m-%dT%H:%M:%S.%f}Z")
     site.refuses("expires", Late())
     assert site.audit()[-1]["update_digest"] is None
+
+
+def test_under_privacy_the_steps_do_not_count_a_label(site, wire):
+    import torch
+
+    loss = partial(torch.nn.functional.cross_entropy, ignore_index=0)
+    trainer = flox.trainers.TorchTrainer(partial(torch.nn.Linear, 2, 2), loss_fn=loss)
+    steps = []
+    for rules in ("", PRIVACY):
+        site.rules(rules)
+        steps.append(site.run(trainer, config={"batch_size": 1}).tasks[0]["steps"])
+    assert steps == [30, 60]
+
+
+def test_under_privacy_no_model_is_run_for_scores_that_cannot_leave(site, wire):
+    class Failing(MLPTrainer):
+        def evaluate(self, weights, data, config):
+            raise ValueError("a row has overflowed")
+
+    site.rules(PRIVACY)
+    tasks = site.run(Failing([2, 2]), config={"evaluate": True}).tasks
+    assert [(task["status"], task["samples_count"]) for task in tasks] == [("ok", 60), ("ok", 10)]
+
+
+def test_the_keys_of_a_result_do_not_show_which_scores_were_withheld():
+    full = {"samples_count": 9, "metrics": {"a": 1}, "denominators": {"a": 2}, "counts": {"b": 1}}
+    for result in (full, {"samples_count": 9}):
+        expected = {"samples_count": 9, "metrics": {}, "metrics_withheld": True}
+        assert with_listed_scores(result, ["loss"], "eval_") == expected
+
+
+def test_a_task_cannot_choose_a_share_that_its_config_does_not_have(site, wire):
+    request = Request("t", "train", {"path_dir": str(site.data), "tasks_per_endpoint": 1}, share=7)
+    assert "has no share 7" in execute(request.encode(), Program({}), dict)[0]

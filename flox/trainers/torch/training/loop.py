@@ -35,8 +35,9 @@ def train(
     task, trained, batch = task_or_idle(), federated.trained_parameters(), None
     check_parameters(optimizer, federated.model)
     corrector = GradientCorrector(task.correction, trained) if task.correction else None
-    stepper = OptimizerSteps(optimizer, corrector)
+    stepper, batches = OptimizerSteps(optimizer, corrector), 0
     for batch in source.training():
+        batches += 1
         stepper.zero_grad()
         score = runner.train_on(batch)
         totals.add(score)
@@ -49,7 +50,8 @@ def train(
     if not stepper.steps:
         raise ArrayError("y", "there is nothing to train on: every label is to be ignored")
     stepper.finish(trained, start)
-    return stepper.steps, batch
+    # How many batches were passed over depends on the labels.
+    return batches if task.is_private else stepper.steps, batch
 
 
 def check_parameters(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> None:
