@@ -43,6 +43,7 @@ if TYPE_CHECKING:
         Checkpoints as Checkpoints,
     )
     from flox.study.study import Study as Study
+    from flox.study.training.client import TableClient as TableClient
 else:
     __getattr__, __dir__, __all__ = lazy_exports(
         __name__,
@@ -65,7 +66,8 @@ else:
             "flox.display.run": ["Run", "plot_runs"],
             "flox.runs.checkpoints": ["Checkpoint", "CheckpointManager", "Checkpoints"],
             "flox.study.study": ["Study"],
+            "flox.study.training.client": ["TableClient"],
         },
-        extras={"Study": "tables"},
+        extras={"Study": "tables", "TableClient": "tables"},
     )
     __all__ += ["__version__"]

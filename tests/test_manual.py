@@ -166,6 +166,16 @@ def test_the_sample_study_prints_its_table_one_and_saves_it(tmp_path):
     assert (tmp_path / "results" / "002-table_one.csv").exists()
 
 
+def test_the_sample_model_is_trained_on_tables_from_python_and_from_the_file(tmp_path):
+    printed = printed_by("docs/study-training.md", tmp_path)
+    assert printed.endswith("['no' 'yes']\n")
+    (tmp_path / "f.yaml").write_text(samples("docs/study-training.md", "yaml")[0])
+    done = flox_command("run", "f.yaml", cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    from_python, from_file = (flox.Run.open(tmp_path / "runs" / n) for n in ("wards", "from-file"))
+    assert from_file.rounds[-1]["eval_auc"] == from_python.rounds[-1]["eval_auc"] > 0.8
+
+
 def test_the_sample_way_back_in_is_an_endpoint():
     (sample,) = samples("docs/run-directory.md", "python")
     assert eval(sample, {"flox": flox}).config == {"discard_state_until": 12}

@@ -17,6 +17,7 @@ from flox.tables.table import Kind, column_key
 _MODULES = {
     "CategoryNames": "flox.analysis.descriptive.levels",
     "CellCounts": "flox.analysis.descriptive.counts",
+    "FeatureSums": "flox.analysis.features",
     "Moments": "flox.analysis.descriptive.moments",
     "RankCounts": "flox.analysis.descriptive.quantiles",
 }

@@ -86,13 +86,17 @@ def build(kind: str, entry: Entry, folder: Path) -> Any:
             raise entry.error(in_one_line(error)) from None
 
 
+def type_word(typed: str) -> str:
+    return re.sub(r"[\s_-]", "", typed).lower()
+
+
 def _built_in(kind: str, named: Entry | None, entry: Entry) -> Any:
     family = FAMILIES[kind]
     types = family.types()
     typed = named.text() if named else family.default
     if typed is None:
         raise entry.error(f"the key 'type' is missing. Choose from: {', '.join(types)}.")
-    word = re.sub(r"[\s_-]", "", typed).lower()
+    word = type_word(typed)
     name = types.get(word) or types.get(word.removesuffix(family.suffix.lower()))
     if name is None:
         raise (named or entry).error(

@@ -12,8 +12,10 @@ from typing import Any
 from flox.cli.components import build
 from flox.cli.endpoint_list import read_endpoints
 from flox.cli.overrides import apply_overrides
+from flox.cli.table_client import EncodingSources, fill_in_sizes, is_table_client, read_table_client
 from flox.cli.user_code import resolve
 from flox.controller.controller import Controller
+from flox.controller.schedules.synchronous import Synchronous
 from flox.controller.setup.evaluator import SourcedData
 from flox.core.arguments import boolean, whole_number
 from flox.core.config import TEXT_KEYS, TypoWarning, checked_config
@@ -30,8 +32,14 @@ class FederationFile:
 
 
 def load(
-    path: Path, *, overrides: Sequence[str] = (), output_dir: Path | None = None
+    path: Path,
+    *,
+    overrides: Sequence[str] = (),
+    output_dir: Path | None = None,
+    scored_weights: Path | None = None,
+    timeout: float | None = None,
 ) -> FederationFile:
+    """A table client asks the sites, within `timeout`, unless a stored run has its encoding."""
     document = read_yaml_file(path)
     if document.value is None:
         raise document.error("the file is empty. `flox demo` writes one to start from")
@@ -51,10 +59,26 @@ def load(
     with document.blamed(), warnings.catch_warnings():
         warnings.simplefilter("ignore", TypoWarning)  # They were given above, with their place.
         endpoints = read_endpoints(keys["endpoints"], keys.get("backends"), folder)
-        arguments = read(_CONTROLLER_KEYS)
+        has_tables = "client" in keys and is_table_client(keys["client"])
+        # These two come last then, so that other mistakes are told before any site is asked.
+        client, trainer = (keys.pop(key) if has_tables else None for key in ("client", "trainer"))
+        arguments, run_options = read(_CONTROLLER_KEYS), read(_RUN_KEYS)
         if output_dir is not None:
-            arguments["output_dir"] = output_dir
-        return FederationFile(Controller(endpoints, **arguments), read(_RUN_KEYS))
+            arguments["output_dir"] = output_dir.expanduser()
+        if client and trainer:
+            config = arguments.get("config")
+            sources = EncodingSources(
+                endpoints,
+                config(1) if callable(config) else config,
+                Synchronous(round_timeout=timeout) if timeout else arguments.get("schedule"),
+                scored_weights,
+                arguments.get("output_dir"),
+                arguments.get("initial_weights"),
+            )
+            arguments["client"] = read_table_client(client, folder, sources)
+            fill_in_sizes(trainer, arguments["client"])
+            arguments["trainer"] = build("trainer", trainer, folder)
+        return FederationFile(Controller(endpoints, **arguments), run_options)
 
 
 def _check_configs(keys: dict[str, Entry]) -> None:
@@ -96,7 +120,7 @@ def _checked(check: Callable[[str, Any], Any], name: str) -> _Reader:
 
 
 _Reader = Callable[[Entry, Path], Any]
-_COMPONENTS = ("trainer", "client", "strategy", "selector", "schedule", "checkpoints")
+_COMPONENTS = ("client", "trainer", "strategy", "selector", "schedule", "checkpoints")
 _CONTROLLER_KEYS: dict[str, _Reader] = {
     **{kind: partial(build, kind) for kind in _COMPONENTS},
     "config": _config,

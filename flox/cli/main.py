@@ -100,7 +100,7 @@ def check(file: Path, timeout: float, overrides: list[str]) -> None:
     from flox.cli.federation_file import load
 
     with stoppable_run(saves=False):
-        result = load(file, overrides=overrides).controller.check(timeout=timeout)
+        result = load(file, overrides=overrides, timeout=timeout).controller.check(timeout=timeout)
     Console(width=None if sys.stdout.isatty() else 120).print(result)
     if not result.ok:
         sys.exit(FAILED)
@@ -123,8 +123,8 @@ def evaluate(
     from flox.cli.federation_file import load
 
     with stoppable_run(saves=False):
-        controller = load(file, overrides=overrides, output_dir=output_dir).controller
-        scores = controller.evaluate(weights, progress=not as_json)
+        federation = load(file, overrides=overrides, output_dir=output_dir, scored_weights=weights)
+        scores = federation.controller.evaluate(weights, progress=not as_json)
     if as_json:  # JSON has no NaN or infinity.
         click.echo(json.dumps(json.loads(json.dumps(scores), parse_constant=lambda _: None)))
         return

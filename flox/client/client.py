@@ -206,6 +206,18 @@ class Client:
             return int(config.get("num_samples") or 1)
         return row_count(training_data)
 
+    def record_for_run(self) -> dict[str, Any] | None:
+        """Return JSON values for the run directory to keep, such as how the inputs are scaled."""
+        return None
+
+    def conflict_with_run(self, record: dict[str, Any]) -> str | None:
+        """Return why this client does not suit a stored run's model, if it does not.
+
+        Args:
+            record: What `record_for_run` gave when that run was last trained.
+        """
+        return None
+
 
 def load_data(client: Client, config: Config, trainer: Trainer) -> Any:
     """The task's data, through the client's hooks."""

@@ -11,6 +11,7 @@ from typing import Any
 
 from flox.client.data_files import manifest
 from flox.controller.changes import first_release, history, unopened_files
+from flox.controller.changes.client import begin_record, refuse_another_client, save_record
 from flox.controller.changes.data import compare_data, data_changes
 from flox.controller.changes.fingerprints import Comparison, Fingerprints
 from flox.controller.changes.settings import differences, settings_of
@@ -95,6 +96,7 @@ def open_run(
     if in_background:  # At its end, a change in what was sent to the endpoints is the user's.
         fingerprints.note_run_changes(stretch)
     directory.write_record(record, history.hparams(record))
+    begin_record(federation.client, directory.path, federation.initial_weights)
     directory.begin(initial)
     plan.remind_callbacks([], directory.path)
     return StartState(record["run_id"], initial, fingerprints)
@@ -109,6 +111,7 @@ def _resume(
     fingerprints: Fingerprints,
     model: Weights,
 ) -> StartState:
+    refuse_another_client(federation.client, directory.path)
     last = _latest(directory, federation.trainer, model)
     past = history.as_of(record, last.round, directory.path)
     found = history.compare(past, federation, settings, fingerprints, model)
@@ -144,6 +147,7 @@ def _resume(
             past, last.round + 1, settings, fingerprints.stored(model), changed
         )
         directory.write_record(record, history.hparams(record))
+        save_record(federation.client, directory.path)
     history.warn_of_unknown(found, directory.path)
     directory.rewind(last.round)
     row = next((row for row in rows[-1:] if row["round"] == last.round), None)

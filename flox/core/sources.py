@@ -21,6 +21,15 @@ class HasWeights(Protocol):
 WeightsSource: TypeAlias = Weights | HasWeights | str | os.PathLike[str]
 
 
+def folders_around(source: WeightsSource | None) -> list[Path]:
+    """The places where the weights' own run could be, up to three levels above a file."""
+    place = source if isinstance(source, os.PathLike) else getattr(source, "path", source)
+    if not isinstance(place, str | os.PathLike):
+        return []
+    path = Path(place).expanduser().absolute()
+    return [path, *path.parents][:4]
+
+
 def weights_in(source: WeightsSource) -> Weights:
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()

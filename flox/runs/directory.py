@@ -24,6 +24,7 @@ from flox.core.sources import MODEL
 from flox.core.weights import Weights, as_weights
 from flox.runs.cells import Row
 from flox.runs.checkpoints import Checkpoint, CheckpointManager, Checkpoints
+from flox.runs.client_record import CLIENT_RECORD
 from flox.runs.formats import RUN_FORMAT, DamagedError, read_versioned, versioned, writing_to
 from flox.runs.lock import locked
 from flox.runs.table import CsvTable, numbered_rows
@@ -105,7 +106,7 @@ class RunDirectory:
         """The content of run.json, or None if no run was ever begun here."""
         if (self.path / RECORD).exists():
             return read_record(self.path)
-        for name in (MODEL, ROUNDS, TASKS, HPARAMS, CHECKPOINTS, JOURNAL):
+        for name in (MODEL, ROUNDS, TASKS, HPARAMS, CHECKPOINTS, JOURNAL, CLIENT_RECORD):
             if (self.path / name).exists():
                 raise RunDirectoryError(
                     f"{self.path} holds {name} but no {RECORD}, so it is not a flox run. "

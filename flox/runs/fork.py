@@ -29,6 +29,7 @@ from flox.core.state_versions import (
 )
 from flox.runs.best import BEST_MODEL, BestModels
 from flox.runs.checkpoints import CheckpointManager, Checkpoints
+from flox.runs.client_record import CLIENT_RECORD
 from flox.runs.directory import (
     BEST_MODELS,
     CHECKPOINTS,
@@ -169,7 +170,7 @@ def _copy_records(source: Path, target: Path, number: int, run_id: str) -> None:
     """Copy what tells of the rounds up to `number`, and the whole of each privacy ledger."""
     _copy_checkpoints(source / BEST_MODELS, target / BEST_MODELS, number, required=False)
     # The best model comes before the table, so it is of no later round than the table's last.
-    for name in (BEST_MODEL, ROUNDS, TASKS, LEDGER):
+    for name in (BEST_MODEL, ROUNDS, TASKS, LEDGER, CLIENT_RECORD):
         _copy(source, target, name)
     for file in (*source.glob(f"{DATA_FILES}/*.json"), *source.glob(f"{LEDGERS_FOLDER}/*/*.jsonl")):
         _copy(source, target, file.relative_to(source))

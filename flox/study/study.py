@@ -30,6 +30,9 @@ from flox.study.arguments import bins_or_edges, column_name, column_names, optio
 from flox.study.results import as_result
 from flox.study.saving import save
 from flox.study.sites import Inquiry, Sites, disagreement, shared_kind
+from flox.study.training.client import TableClient
+from flox.study.training.fitting import checked_options, fit_encoding
+from flox.study.training.sources import table_configs
 from flox.tables.table import column_key
 
 if TYPE_CHECKING:
@@ -202,6 +205,49 @@ class Study:
         """
         given = {"column": column_name("column", column), "bins": bins_or_edges(bins)}
         return self._call(descriptions.histogram, **given, by=optional_name("by", by))
+
+    def client(
+        self,
+        target: str,
+        features: str | Sequence[str] | None = None,
+        *,
+        categorical: str | Sequence[str] = (),
+        task: str | None = None,
+        classes: Sequence[Any] | None = None,
+        scale_target: bool = False,
+        split_by: str | None = None,
+    ) -> TableClient:
+        """Return a client for `Controller` that encodes every site's table in the same way.
+
+        Args:
+            target: The column to predict. Rows that have no value there are left out.
+            features: The columns to predict it from. By default, all that are suitable.
+            categorical: The columns of numbers that are to be features with categories.
+            task: "classification" or "regression". By default, text and up to ten whole numbers
+                are classes.
+            classes: All labels, in their order. By default, those that are not rare everywhere.
+            scale_target: Whether a regression target is scaled as the features are.
+            split_by: A column, such as a person's id, whose rows are held out together.
+        """
+        options = checked_options(
+            target,
+            features,
+            categorical=categorical,
+            task=task,
+            classes=classes,
+            scale_target=scale_target,
+            split_by=split_by,
+        )
+        with self._sites.asking("client") as ask:
+            schemas = ask.schemas() if features is None else {}
+            absent = {n: [s for s in ask.rows_by_site if s not in at] for n, at in schemas.items()}
+            encoding = fit_encoding(ask, options, absent)
+        sites = self._sites
+        shared = sites.config | {
+            "where": checked_filters(sites.config.get("where")) + sites.filters
+        }
+        own = {name: sites.config_for(member) for name, member in sites.roster.members.items()}
+        return TableClient(encoding, table_configs(shared, own))
 
     def close(self) -> None:
         """End the study's local workers, as happens anyway when it is no longer used."""

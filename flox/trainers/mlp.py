@@ -15,8 +15,10 @@ from flox.core.arguments import whole_number
 from flox.core.config import Config, watched
 from flox.core.correction import Correction
 from flox.core.errors import SettingsError, WeightsError, suggest
+from flox.core.sources import WeightsSource, weights_in
 from flox.core.trainer import Evaluation, Trainer, Update
 from flox.core.weights import Array, Weights, check_structure, copy_of
+from flox.datasets.arrays import as_features
 from flox.trainers.arrays import FloatRows, as_pair
 from flox.trainers.batches import batches
 from flox.trainers.meters import MetricMeans, TrainingMeter
@@ -134,6 +136,18 @@ class MLPTrainer(Trainer):
         x, loss = self._features_and_loss(data, config)
         x.check_all()
         loss.check_all()
+
+    def predict(self, source: WeightsSource, x: Any) -> Array:
+        """Return the model's outputs for each row: a logit for each class, or the values.
+
+        Args:
+            source: A `Run`, a run directory, a safetensors file or a dict of weights.
+            x: The features.
+        """
+        parameters = list(self._parameters(weights_in(source)).values())
+        features = FloatRows(as_features(x), "x", self.layers[0])
+        pieces = self._pieces(np.arange(len(features)))
+        return np.concatenate([_activations(parameters, features[rows])[-1] for rows in pieces])
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         shapes: dict[str, tuple[int, ...]] = {}

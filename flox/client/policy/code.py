@@ -23,7 +23,11 @@ from flox.core.trainer import Trainer
 from flox.transfer.code.decoding import Node, nodes_in
 from flox.transfer.code.package import Package
 
-_ALWAYS_ALLOWED = ("flox.client.client:Client", "flox.core.dpsgd:DPSGD")
+_ALWAYS_ALLOWED = (
+    "flox.client.client:Client",
+    "flox.core.dpsgd:DPSGD",
+    "flox.study.training.client:TableClient",
+)
 _PLAIN_CALLS: dict[str, Any] = {"builtins:range": range, "pathlib:Path": Path}
 _CONTAINERS = {"list": list, "tuple": tuple, "set": set}
 

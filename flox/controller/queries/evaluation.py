@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from flox.client.operations.evaluate import Evaluate
+from flox.controller.changes.client import refuse_another_client
 from flox.controller.dispatch.exchange import Exchange
 from flox.controller.dispatch.round_model import RoundModel
 from flox.controller.queries.stored_run import (
@@ -22,9 +23,8 @@ from flox.controller.records.withheld_notice import WithheldNotice
 from flox.controller.roster import Member
 from flox.controller.setup.federation import Federation
 from flox.core.errors import FloxError, RunDirectoryError, WeightsError, warn
-from flox.core.sources import WeightsSource
+from flox.core.sources import WeightsSource, folders_around
 from flox.display.live.views import exchange_watcher
-from flox.display.run import Run
 from flox.display.withheld import ADVICE, who_withholds, withholding
 from flox.runs.cells import Row
 from flox.runs.checkpoints import Checkpoint, CheckpointManager
@@ -97,8 +97,10 @@ def _opened(
         return
     given = federation.model_from(weights, "weights")
     at, run_id = Checkpoint(0, given), os.urandom(6).hex()
+    if own := next(filter(holds_run, folders_around(weights)), None):
+        refuse_another_client(federation.client, own)
     # No lock is taken, so that this works in a callback, and on a run that is going.
-    if home := next(filter(holds_run, [*_folders_around(weights), folder]), None):
+    if home := next(filter(holds_run, [own, folder]), None):
         saved, run_id = CheckpointManager(home / CHECKPOINTS), read_record(home)["run_id"]
         at = replace(saved.load(saved.round_with(given)), weights=given) if saved.rounds() else at
     at = under_present_config(federation, at)
@@ -107,12 +109,3 @@ def _opened(
         closing(exchange_watcher("evaluation", progress)) as watcher,
     ):
         yield at, federation.exchange(run_id, watcher, home)
-
-
-def _folders_around(weights: WeightsSource) -> list[Path]:
-    """The places where the weights' own run could be, up to three levels above a file."""
-    place = weights.path if isinstance(weights, Run) else weights
-    if not isinstance(place, str | os.PathLike):
-        return []
-    path = Path(place).expanduser().absolute()
-    return [path, *path.parents][:4]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeGuard
 
 from flox.controller.changes import history
+from flox.controller.changes.client import refuse_another_client
 from flox.controller.changes.fingerprints import Fingerprints
 from flox.controller.changes.settings import settings_of
 from flox.controller.dispatch.exchange import Exchange
@@ -49,7 +50,8 @@ def reopened(
 
 
 def refuse_another_trainer(federation: Federation, run: RunDirectory, last: Checkpoint) -> None:
-    """Raise if the trainer has changed, since it may mean something else by the run's weights."""
+    """Raise if the trainer or its inputs have changed: the weights may then mean something else."""
+    refuse_another_client(federation.client, run.path)
     past = history.as_of(run.read_record() or {}, last.round, run.path)
     fingerprints = Fingerprints(federation)
     settings = settings_of(replace(federation, initial_weights=None), {})
