@@ -17,9 +17,13 @@ from flox.tables.table import Kind, column_key
 _MODULES = {
     "CategoryNames": "flox.analysis.descriptive.levels",
     "CellCounts": "flox.analysis.descriptive.counts",
+    "CoxLikelihood": "flox.analysis.models.cox",
     "FeatureSums": "flox.analysis.features",
+    "GlmLikelihood": "flox.analysis.models.glm",
+    "ModelColumns": "flox.analysis.models.design",
     "Moments": "flox.analysis.descriptive.moments",
     "RankCounts": "flox.analysis.descriptive.quantiles",
+    "SurvivalCounts": "flox.analysis.models.kaplan_meier",
 }
 
 

@@ -30,6 +30,8 @@ class Rows:
     def __init__(self, table: Table, limits: Limits) -> None:
         self.limits = limits
         self.count = table.rows
+        #: How many rows `complete` left out to give these.
+        self.left_out = 0
         #: The columns that were asked for, from these rows or any that were chosen from them.
         self.used: dict[str, Column] = {}
         self._table = table
@@ -112,7 +114,9 @@ class Rows:
                 kept &= self.has_value(key)
             return kept
 
-        return self.where(("complete", keys), is_complete) if keys else self
+        rows = self.where(("complete", keys), is_complete) if keys else self
+        rows.left_out += self.count - rows.count
+        return rows
 
     def remembered(self, key: Hashable, compute: Callable[[], T]) -> T:
         """A small result for these rows and limits, which the worker keeps with the table."""

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from itertools import pairwise
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 from flox.analysis.descriptive.groups import MAX_BINS
+from flox.analysis.models.glm import FAMILIES, INTERCEPT
 from flox.core.arguments import real_number, whole_number
 from flox.core.errors import SettingsError
 from flox.tables.table import column_key
@@ -51,3 +55,40 @@ def bins_or_edges(bins: Any) -> int | list[float]:
         )
     whole_number("the number of bins", len(edges) - 1, limit=MAX_BINS)
     return list(map(float, edges))
+
+
+def time_bins(bins: Any) -> int | list[float]:
+    checked = bins_or_edges(bins)
+    if isinstance(checked, list) and not 0 <= checked[0] < checked[-1] < math.inf:
+        raise SettingsError(f"the edges of bins must be finite and not negative, not {bins!r:.80}")
+    return checked
+
+
+def model_columns(outcomes: dict[str, Any], features: Any, categorical: Any) -> dict[str, Any]:
+    """The checked arguments of a regression. Its `outcomes` are columns, by argument."""
+    named = {argument: column_name(argument, name) for argument, name in outcomes.items()}
+    listed, coded = column_names("features", features), column_names("categorical", categorical)
+    column_names("the model", [*named.values(), *listed])
+    by_key = {column_key(name): name for name in listed}
+    if others := [name for name in coded if column_key(name) not in by_key]:
+        raise SettingsError(f"categorical has {others[0]!r}, which is not among the features")
+    if INTERCEPT in listed:
+        raise SettingsError(f"{INTERCEPT!r} is the name of a model's constant, not of a feature")
+    return {**named, "features": listed, "categorical": [by_key[column_key(n)] for n in coded]}
+
+
+def glm_family(family: object, event_value: object) -> str:
+    if not isinstance(family, str) or family not in FAMILIES:
+        choices = ", ".join(map(repr, FAMILIES))
+        raise SettingsError(f"family must be one of {choices}, not {family!r:.80}")
+    if event_value is not None and family != "binomial":
+        raise SettingsError(f"event_value is for a binomial target, not a {family} one")
+    return family
+
+
+def text_or_number(argument: str, value: Any) -> str | float | None:
+    """A cell's value, if one is given. True and false are 1 and 0, as in a table."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if value is None or isinstance(value, str):
+        return value
+    return int(value) if isinstance(value, int) else real_number(argument, value)

@@ -34,6 +34,15 @@ def caption_html(attrs: Mapping[str, Any]) -> str:
     )
 
 
+def left_out_note(rows: int) -> list[str]:
+    return [f"Left out for a missing value: {counted(rows, 'row')}."] * bool(rows)
+
+
+def without_formulas(markup: str | None) -> str | None:
+    """The same HTML, in which a notebook does not take dollar signs for mathematics."""
+    return markup and f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>'
+
+
 class ResultFrame(pd.DataFrame):  # type: ignore[misc]
     """A frame that shows the sites and rows in its `attrs`. What is derived from it is plain."""
 

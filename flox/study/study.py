@@ -21,12 +21,22 @@ from flox.controller.endpoint import Endpoint
 from flox.controller.roster import Roster
 from flox.controller.schedules.base import Schedule
 from flox.controller.schedules.synchronous import Synchronous
-from flox.core.arguments import check_kind
+from flox.core.arguments import check_kind, real_number
 from flox.core.config import checked_config
 from flox.core.errors import SettingsError
 from flox.core.references import CallableOrName, resolved
-from flox.study import descriptions, table_one
-from flox.study.arguments import bins_or_edges, column_name, column_names, optional_name, shares
+from flox.study import descriptions, regression, survival, table_one
+from flox.study.arguments import (
+    bins_or_edges,
+    column_name,
+    column_names,
+    glm_family,
+    model_columns,
+    optional_name,
+    shares,
+    text_or_number,
+    time_bins,
+)
 from flox.study.results import as_result
 from flox.study.saving import save
 from flox.study.sites import Inquiry, Sites, disagreement, shared_kind
@@ -205,6 +215,85 @@ class Study:
         """
         given = {"column": column_name("column", column), "bins": bins_or_edges(bins)}
         return self._call(descriptions.histogram, **given, by=optional_name("by", by))
+
+    def glm(
+        self,
+        target: str,
+        features: str | Sequence[str],
+        *,
+        family: str,
+        categorical: str | Sequence[str] = (),
+        event_value: str | float | None = None,
+    ) -> regression.GlmResult:
+        """Fit a linear, logistic or Poisson regression to the rows that have all of its columns.
+
+        Args:
+            target: The column to explain.
+            features: The columns that explain it. Those of text are categories.
+            family: "gaussian", "binomial" or "poisson".
+            categorical: The features whose numbers are codes of categories.
+            event_value: Which of a binomial target's two values is the event. By default it is 1,
+                true, or the text that sorts last.
+        """
+        given = model_columns({"target": target}, features, categorical)
+        value = text_or_number("event_value", event_value)
+        return self._call(
+            regression.glm, **given, family=glm_family(family, value), event_value=value
+        )
+
+    def cox(
+        self,
+        duration: str,
+        event: str,
+        features: str | Sequence[str],
+        *,
+        categorical: str | Sequence[str] = (),
+        event_value: str | float | None = None,
+    ) -> regression.CoxResult:
+        """Fit a Cox model in which each site has a baseline hazard of its own, with Efron's ties.
+
+        Args:
+            duration: The column of times until the event or censoring.
+            event: The column that is 1 or true for an event, and 0 or false for a censored row.
+            features: The columns that explain the hazard. Those of text are categories.
+            categorical: The features whose numbers are codes of categories.
+            event_value: The value that marks an event, if `event` has two other values.
+        """
+        given = model_columns({"duration": duration, "event": event}, features, categorical)
+        if not given["features"]:
+            raise SettingsError("a Cox model needs at least one feature")
+        value = text_or_number("event_value", event_value)
+        return self._call(regression.cox, **given, event_value=value)
+
+    def kaplan_meier(
+        self,
+        duration: str,
+        event: str,
+        *,
+        bins: int | Sequence[float],
+        by: str | None = None,
+        event_value: str | float | None = None,
+        alpha: float = 0.05,
+    ) -> survival.SurvivalTable:
+        """Return survival at the right edge of each bin of time, as a frame that has `plot()`.
+
+        Args:
+            duration: The column of times until the event or censoring.
+            event: The column that is 1 or true for an event, and 0 or false for a censored row.
+            bins: Their edges, or their number. Those with a few rows at some site are merged.
+            by: A column of categories, each of which gets a curve.
+            event_value: The value that marks an event, if `event` has two other values.
+            alpha: The intervals have the confidence 1 - `alpha`.
+        """
+        return self._call(
+            survival.kaplan_meier,
+            duration=column_name("duration", duration),
+            event=column_name("event", event),
+            bins=time_bins(bins),
+            by=optional_name("by", by),
+            event_value=text_or_number("event_value", event_value),
+            alpha=real_number("alpha", alpha, above=0, below=1),
+        )
 
     def client(
         self,

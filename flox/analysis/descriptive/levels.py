@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flox.analysis.base import Ask, Statistic
+from flox.analysis.base import Ask, Statistic, Sums
 from flox.analysis.limits import DisclosureError
 from flox.analysis.rows import Rows
 from flox.core.errors import TableError
@@ -68,6 +68,13 @@ def find_levels(
 ) -> dict[str, ColumnLevels]:
     """Each column's kind and categories, from the rows that have a value in all of `complete`."""
     sums = ask(CategoryNames(list(categorical), list(others), list(complete)))
+    return levels_in(sums, categorical, others)
+
+
+def levels_in(
+    sums: Sums, categorical: Sequence[str], others: Sequence[str]
+) -> dict[str, ColumnLevels]:
+    """What the keys of `CategoryNames`, or keys like them, say of each column."""
     found = {}
     try:
         keys = list(map(json.loads, sums))

@@ -1,4 +1,4 @@
-"""A run's matplotlib figures. They leave pyplot and its global state alone."""
+"""The matplotlib figures of runs and studies. They leave pyplot and its global state alone."""
 
 from __future__ import annotations
 
@@ -128,6 +128,27 @@ def cross_site(result: CrossEvaluation, metric: str | None) -> Figure:
     return with_fallback_fonts(figure)
 
 
+def survival(
+    groups: Mapping[str, Sequence[Sequence[float]]], duration: str, by: str | None = None
+) -> Figure:
+    """Each group has its times, and at each its survival and the interval's two bounds."""
+    figure = _PngFigure(figsize=(6, 3.5), layout="constrained")
+    chart = figure.subplots()
+    for times, shares, lower, upper in groups.values():
+        (line,) = chart.step([0, *times], [1, *shares], ".-", where="post")
+        shade = {"color": line.get_color(), "alpha": 0.15, "linewidth": 0}
+        chart.fill_between([0, *times], [1, *lower], [1, *upper], step="post", **shade)
+        # The last step has no width in which its interval could show.
+        chart.vlines(times[-1:], lower[-1:], upper[-1:], line.get_color(), alpha=0.15, linewidth=5)
+    chart.set(xlabel=_label(duration), xlim=(0, None), ylim=(0, 1.02))
+    chart.set_title("survival" + (f" by {_label(by)}" if by else ""), loc="left")
+    chart.grid(axis="y", alpha=0.3)
+    chart.spines[["top", "right"]].set_visible(False)
+    if by:
+        _legend(chart, list(map(_label, groups)))
+    return with_fallback_fonts(figure)
+
+
 def _columns_of(metric: str, runs: Sequence[Snapshot]) -> list[str]:
     check_kind("a metric", metric, str, "a name, such as 'loss'", optional=False)
     rows = [row for run in runs for row in run.rounds]
@@ -177,6 +198,10 @@ def _finish(
         chart.xaxis.set_major_locator(whole)
     chart.grid(axis="y", alpha=0.3)
     chart.spines[["top", "right"]].set_visible(False)
+    _legend(chart, labels)
+
+
+def _legend(chart: Any, labels: Sequence[str]) -> None:
     # Set afterwards, as some versions of matplotlib leave out a label that starts with "_".
     legend = chart.legend(chart.lines, ["-"] * len(labels), frameon=False)
     for text, label in zip(legend.get_texts(), labels, strict=True):

@@ -1,0 +1,1 @@
+"""Regression and survival from sums over the sites."""
