@@ -17,10 +17,12 @@ from flox.controller.event import RoundEvent
 from flox.core.correction import Correction
 from flox.display.check_report import CheckReport
 from flox.display.cross_evaluation import CrossEvaluation
+from flox.study.regression import CoxResult, GlmResult
 
 PACKAGES = (flox, flox.callbacks, flox.datasets, flox.strategies, flox.trainers)
 #: Users get these from flox, and never build them.
 RETURNED = (BackgroundRun, CheckReport, CrossEvaluation, RoundEvent, TaskContext, flox.Run)
+RETURNED += (CoxResult, GlmResult)
 
 
 def public_objects():

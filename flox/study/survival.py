@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING
@@ -31,9 +32,11 @@ class SurvivalTable(ResultFrame):
     def plot(self) -> Figure:
         """Draw each curve with its interval."""
         try:
-            from flox.display.plots import figures
+            importlib.import_module("matplotlib")
         except ModuleNotFoundError as error:
             raise MissingExtraError("plot", "plots", error) from error
+        from flox.display.plots import figures
+
         *by, duration = self.index.names
         groups = self.groupby(level=0, sort=False) if by else [("", self)]
         curves = {}

@@ -34,6 +34,14 @@ def test_built_in_statistics_need_no_shipped_code_and_are_logged(
     assert last["files"][0].endswith("c/table.csv")
 
 
+def test_models_need_no_shipped_code(study_of, wards, pooled, policy):
+    policy()
+    study, rows = study_of(wards), pooled.stay.count()
+    assert study.glm("stay", "sex", family="gaussian").nobs == rows
+    assert study.cox("stay", "smoker", "sex").nobs == rows
+    assert study.kaplan_meier("stay", "smoker", bins=[0, 10])["at_risk"].tolist() == [rows]
+
+
 def test_a_function_runs_only_if_it_is_listed(study_of, wards, policy):
     policy("allowed_code: [tests.client.site_code:row_count]")
     study = study_of(wards)

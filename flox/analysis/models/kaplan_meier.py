@@ -71,7 +71,7 @@ def _first_merge(counts: Array, limits: Limits) -> Array:
     """
     bins = counts.shape[2]
     merge, running = np.zeros((bins, bins), np.int8), counts.cumsum(axis=2)
-    leaves_few = limits.is_small(running[..., -1:] - running).any(axis=(0, 1))
+    leaves_few = np.asarray(limits.is_small(running[..., -1:] - running).any(axis=(0, 1)))
     if (is_refused := limits.is_small(counts).any(axis=(0, 1)) | leaves_few).any():
         first = int(is_refused.argmax())
         has_few = limits.is_small(counts[..., first:].cumsum(axis=2)).any(axis=(0, 1))

@@ -70,7 +70,7 @@ class Likelihood(Statistic):
         basis = np.eye(width) if self.basis is None else np.array(self.basis, float)
         if count > MAX_POINTS or (points.shape, basis.shape) != ((count, width), (width, width)):
             raise ProtocolError("the coefficients do not fit the model's features")
-        sent = {
+        sent: dict[str, Array] = {
             "loss": np.zeros(count),
             "score": np.zeros((count, width)),
             "information": np.zeros((count, width, width)),
