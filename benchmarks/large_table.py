@@ -1,10 +1,10 @@
 """The time and memory in which one site's large table is described and fitted.
 
-    python benchmarks/large_table.py [--rows 10000000] [--format parquet] [--only flox]
+    python benchmarks/large_table.py [--rows 10000000] [--format parquet] [--against irls]
 
 flox parses the file, describes its 20 columns, and fits a logistic regression on 19 of them. Then
-statsmodels fits the same model, in a process of its own. It needs Linux, and for 10 million rows
-about 16 GB of memory, nearly all for statsmodels.
+statsmodels fits the same model, in a process of its own. It needs Linux. For 10 million rows,
+statsmodels takes 8 GB of memory with Newton's method, and over 20 GB with its default, IRLS.
 """
 
 import argparse
@@ -23,6 +23,7 @@ import psutil
 NUMBERS = [f"x{number}" for number in range(15)]
 FEATURES = ["sex", "stage", "smoker", "insured", *NUMBERS]
 BATCH_ROWS = 250_000
+METHODS = {"newton": {"method": "newton", "max_start_irls": 0}, "irls": {}}
 
 
 def batch(rows, rng):
@@ -88,7 +89,7 @@ def with_flox(path):
     return sum(times.values()), fit.params, fit.bse
 
 
-def with_statsmodels(path):
+def with_statsmodels(path, method):
     """Only the fit counts. Reading the file and building the matrix are shown beside it."""
     import statsmodels.api as sm
 
@@ -103,10 +104,10 @@ def with_statsmodels(path):
         matrix = frame.to_numpy(float)
         del frame
     with timed(times, "fit"):
-        fit = sm.GLM(target, matrix, sm.families.Binomial()).fit()
-    peak = peak_gigabytes(psutil.Process())
-    print(f"  {fit.fit_history['iteration']} iterations in the fit; the peak is {peak:.2f} GB")
-    return times["fit"], pd.Series(fit.params, names), pd.Series(fit.bse, names)
+        fit = sm.GLM(target, matrix, sm.families.Binomial()).fit(**METHODS[method])
+        errors = fit.bse
+    print(f"  the peak is {peak_gigabytes(psutil.Process()):.2f} GB")
+    return times["fit"], pd.Series(fit.params, names), pd.Series(errors, names)
 
 
 def apart(function, *arguments):
@@ -119,17 +120,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", type=int, default=10_000_000)
     parser.add_argument("--format", choices=["csv", "parquet"], default="csv")
-    parser.add_argument("--only", choices=["flox"])
+    parser.add_argument("--against", choices=[*METHODS, "nothing"], default="newton")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"table.{options.format}")
         apart(write_table, path, options.rows)
         print(f"{options.rows:,} rows, {path.stat().st_size / 1e6:,.0f} MB\nflox", flush=True)
         ours, params, bse = with_flox(path)
-        if options.only:
+        if options.against == "nothing":
             return
-        print("statsmodels", flush=True)
-        theirs, their_params, their_bse = apart(with_statsmodels, path)
+        print(f"statsmodels, {options.against}", flush=True)
+        theirs, their_params, their_bse = apart(with_statsmodels, path, options.against)
     wall, cpu = ours / theirs
     print(f"All of flox's work over statsmodels' fit: {wall:.2f} in time, {cpu:.2f} in CPU time")
     gap = np.abs(pd.concat([params - their_params, bse - their_bse]).to_numpy()).max()

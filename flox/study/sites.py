@@ -47,6 +47,9 @@ class Sites:
         config = self.roster.config_for(
             member, self.config, {}, round=round, total_rounds=0, seed=0
         )
+        # On the small blocks of a model, BLAS's threads gain nothing, and on a busy machine they
+        # take many times as long.
+        config["threads"] = config.get("threads") or 1
         return config | {"where": checked_filters(config.get("where")) + self.filters}
 
     @contextmanager

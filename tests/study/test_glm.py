@@ -18,14 +18,15 @@ FAMILIES = {
 
 
 def pooled_fit(formula, frames, family):
-    pooled = pd.concat(frames, ignore_index=True)
-    return smf.glm(formula, pooled, family=FAMILIES[family]).fit(tol=1e-13, maxiter=30)
+    """statsmodels takes its errors from before its last step, so it fits once more."""
+    model = smf.glm(formula, pd.concat(frames, ignore_index=True), family=FAMILIES[family])
+    return model.fit(model.fit(tol=1e-13, maxiter=30).params, maxiter=2)
 
 
 def assert_same(fit, expected):
     assert list(fit.params.index) == list(expected.params.index)
     np.testing.assert_allclose(fit.params, expected.params, rtol=1e-9, atol=1e-11)
-    np.testing.assert_allclose(fit.bse, expected.bse, rtol=5e-9)
+    np.testing.assert_allclose(fit.bse, expected.bse, rtol=2e-9)
     assert fit.nobs == expected.nobs
     assert fit.attrs["exchanges"] <= 10
 

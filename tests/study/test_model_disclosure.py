@@ -91,6 +91,22 @@ def test_a_model_has_at_most_a_parameter_for_three_rows(study_of, site):
         study.glm("y", list("abcde"), family="gaussian")
 
 
+def test_a_rare_value_cannot_be_guessed_as_the_event(site):
+    refusals = set()
+    for guess in ("Fabry disease", "measles"):
+        with pytest.raises(DisclosureError) as refused:
+            SurvivalCounts("time", "illness", guess, {}, [10]).compute(rows_of(site))
+        refusals.add(str(refused.value))
+    assert len(refusals) == 1
+
+
+def test_cox_counts_only_the_rows_that_were_ever_at_risk(study_of, site):
+    site["group"] = np.where(site.index.isin(range(0, 12, 2)), "early", "usual")
+    site.loc[range(0, 10, 2), "time"] = 0
+    with pytest.raises(flox.FloxError, match="'group' has a category with fewer than 5"):
+        study_of([site]).cox("time", "died", ["x", "group"])
+
+
 def test_the_columns_are_checked_once(study_of, site, monkeypatch):
     checks, check = [], likelihood.check_columns
     monkeypatch.setattr(likelihood, "check_columns", lambda *given: checks.append(check(*given)))

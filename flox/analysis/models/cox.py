@@ -77,6 +77,9 @@ class CoxLikelihood(Likelihood):
         self._check(rows, [], {self.event: is_event})
         if not is_event.any():
             return []
+        # The sums hold nothing of the rows that were censored before the first event.
+        choice = "at risk", self.duration, self.event, self.event_value
+        self._check(rows.where(choice, lambda: durations >= durations[is_event].min()), [], {})
         sets = RiskSets(durations, is_event)
         matrix = np.empty((width_of(self.features), rows.count))
         for span, block in design_blocks(rows, self.features, constant=False):

@@ -17,8 +17,8 @@ from flox.analysis.rows import Rows
 from flox.core.errors import StudyError, TableError
 from flox.core.weights import Array
 
-#: The numbers in a block of the matrix. Two megabytes stay in the processor's cache.
-_BLOCK_CELLS = 2**18
+#: The numbers in a block of the matrix. Four megabytes stay in the processor's cache.
+_BLOCK_CELLS = 2**19
 _LEAST_BLOCK_ROWS = 1024
 
 

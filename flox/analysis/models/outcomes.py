@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from flox.analysis.models.exposure import check_levels
 from flox.analysis.rows import Rows, described
 from flox.core.errors import TableError
 from flox.core.weights import Array
@@ -24,6 +25,8 @@ def events_in(rows: Rows, column: str, event_value: EventValue) -> Array:
             f"event_value must be the value that marks an event in the column {column!r}, where "
             f"{described(found)}"
         )
+    if event_value is not None:
+        check_levels(rows, column)  # Or the answer would confirm a guess at a rare value.
     if isinstance(event_value, str):
         values, levels = rows.categories(column)
         is_event = values == (levels.index(event_value) if event_value in levels else -1)  # type: ignore[arg-type]
