@@ -176,6 +176,10 @@ def test_the_sample_model_is_trained_on_tables_from_python_and_from_the_file(tmp
     assert from_file.rounds[-1]["eval_auc"] == from_python.rounds[-1]["eval_auc"] > 0.8
 
 
+def test_the_secure_sample_learns(execute):
+    assert execute("docs/secure-aggregation.md")["run"].rounds[-1]["eval_accuracy"] > 0.8
+
+
 def test_the_sample_way_back_in_is_an_endpoint():
     (sample,) = samples("docs/run-directory.md", "python")
     assert eval(sample, {"flox": flox}).config == {"discard_state_until": 12}

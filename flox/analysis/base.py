@@ -56,10 +56,10 @@ class Sums(dict[str, Array]):
     """
 
     def __init__(
-        self, sums: Mapping[str, Array], rows_by_site: dict[str, int], kinds: Mapping[str, Kind]
+        self, sums: Mapping[str, Array], basis: dict[str, Any], kinds: Mapping[str, Kind]
     ) -> None:
         super().__init__(sums)
-        self.attrs = basis(rows_by_site)
+        self.attrs = dict(basis)
         self._kinds = kinds
 
     @property
@@ -74,12 +74,6 @@ class Sums(dict[str, Array]):
 
 #: Has every site compute a statistic, and raises unless all of them did.
 Ask: TypeAlias = Callable[[Statistic], Sums]
-
-
-def basis(rows_by_site: dict[str, int]) -> dict[str, Any]:
-    """What a result says of the sites and rows that it rests on."""
-    rows = sum(rows_by_site.values())
-    return {"sites": list(rows_by_site), "rows": rows, "rows_by_site": rows_by_site}
 
 
 def statistic_named(name: str, fields: dict[str, Any]) -> Statistic:

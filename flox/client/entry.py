@@ -13,7 +13,7 @@ from flox.client.data_files.watch import loads_with_own_code, watching_data
 from flox.client.failures import failure as failure
 from flox.client.guard import Guard, answers_to_another_party
 from flox.client.machine.hardware import gpu_is_lost, machine_facts
-from flox.client.operations.base import Operation, TaskInputs
+from flox.client.operations.base import Operation, Output, TaskInputs
 from flox.client.policy.loading import new_guard
 from flox.client.state.endpoint_state import EndpointState
 from flox.core.config import TaskConfig
@@ -58,8 +58,10 @@ def execute(
             operation = guard.admit(request)
             if not operation.runs_user_code:
                 on_start()
-                result, arrays = guard.run(operation, TaskInputs(request))
-                result = result | guard.facts() | guard.charge(request)
+                result, arrays = guard.run(
+                    operation, TaskInputs(request, secure_rule=guard.secure_rule)
+                )
+                result = result | guard.charge(request)
                 return guard.finish(Reply("ok", result=result), _encoded(arrays))
             model = load_model if operation.takes_model else None
             # A Globus or executor worker whose GPU is lost cannot be replaced.
@@ -130,9 +132,10 @@ def _run(
         is_watched = operation.takes_model and guard.sends_fingerprint(objects["trainer"])
         watched = request if is_watched else replace(request, is_recorded=False)
         own_code = is_watched and loads_with_own_code(objects["client"], objects["trainer"])
-        inputs, rejection = TaskInputs(request, task, objects), None
+        inputs, rejection = TaskInputs(request, task, objects, guard.secure_rule), None
         with running(task):
             operation.prepare(inputs)
+            masked = _masking(operation, inputs)
             try:
                 with watching_data(watched, own_code=own_code, in_worker=in_worker) as data_facts:
                     result, arrays = guard.run(operation, inputs)
@@ -145,9 +148,18 @@ def _run(
         return guard.finish(Reply.given_up(request, overdue=task.overdue), [])
     if rejection is not None:
         return guard.finish(Reply("rejected", failure(rejection).error), [], rejection)
+    result, arrays = masked(Output(result, arrays))
     update, version = _encoded(arrays), state.save()
     result = result | data_facts | guard.charge(request)  # Last, so that a failure costs nothing.
     return guard.finish(Reply("ok", result=result, state_version=version), update)
+
+
+def _masking(operation: Operation[Any], inputs: TaskInputs) -> Callable[[Output], Output]:
+    if inputs.request.masking is None:
+        return lambda output: output
+    from flox.client.secure.masking import Masker
+
+    return Masker(operation, inputs).masked
 
 
 def _encoded(arrays: Weights | None) -> list[Bytes]:

@@ -16,6 +16,7 @@ from flox.client.folders import POLICY_VARIABLE, cache_dir
 from flox.client.operations import operation_in
 from flox.client.operations.base import Operation, Output, TaskInputs
 from flox.client.operations.train import Train
+from flox.client.secure.rule import SecureRule
 from flox.core.clock import utc_now
 from flox.core.disclosure import is_withholding, withheld
 from flox.core.files.atomic import Bytes
@@ -33,6 +34,7 @@ class Guard:
 
     #: Whether the endpoint's paths may be named in what is sent.
     sends_paths = True
+    secure_rule = SecureRule()
     #: Whether the site's own rule is what keeps unlisted scores and the data's fingerprint here.
     _has_privacy_rule = False
     #: The scores that may leave. None allows all, unless they would get around noise.
@@ -43,10 +45,6 @@ class Guard:
     def host_name(self) -> str | None:
         """What the controller is told that this machine is called."""
         return platform.node()
-
-    def facts(self) -> dict[str, Any]:
-        """What `Controller.check` shows of the policy."""
-        return {}
 
     def admit_message(self, request_text: str | None) -> None:
         """Raise if the site takes nothing at all, not even a piece of a model."""

@@ -22,6 +22,7 @@ from flox.core.config import Config
 from flox.core.errors import RunDirectoryError, SettingsError, WeightsError
 from flox.core.profiles import PROFILE_KEY
 from flox.core.seeds import derive_seed
+from flox.core.trainer import Update
 from flox.datasets.rows import TOO_MANY_SHARES
 from flox.runs.checkpoints import Checkpoint
 
@@ -58,6 +59,8 @@ class Round:
 
         self.schedule_state = dict(before.schedule_state)
         self.one_update_per_endpoint = True
+        #: What a masked sum lacked, if it failed.
+        self.needed: str | None = None
         extras = self._step.extras(federation.roster.task_count(self._config))
         self.model = RoundModel(before.round, before.weights, extras)
 
@@ -103,6 +106,13 @@ class Round:
         """Fold an attempt's update in, if it has a good one, and note how the attempt ended."""
         if attempt.reply.status == "ok":
             self._fold_in(attempt)
+        self.note(attempt)
+
+    def aggregate_mean(self, mean: Update) -> None:
+        """Take the mean from a masked sum, whose attempts have been noted."""
+        self._step.add_mean(mean)
+
+    def note(self, attempt: Attempt) -> None:
         if profile := attempt.reply.result.pop(PROFILE_KEY, None):
             text, name = f"endpoint {attempt.member.label!r}\n{profile}", attempt.member.index
             self._recorder.directory.write_profile(
@@ -147,6 +157,8 @@ class Round:
 
     def shortfall(self) -> str | None:
         """What the round needs, if it has less."""
+        if self.needed:
+            return self.needed
         if len(self.stats.participants) < (least := self._federation.schedule.min_endpoints):
             return str(least)
         if self.updates < self._min_updates:

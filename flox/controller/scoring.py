@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 
 from flox.controller.dispatch.exchange import Exchange
-from flox.controller.queries.evaluation import score_at_endpoints
+from flox.controller.queries.evaluation import gathering_for, score_at_endpoints
 from flox.controller.records.failure_log import FailureLog
 from flox.controller.setup.federation import Federation
 from flox.runs.cells import Row
@@ -21,6 +21,7 @@ class RoundScorer:
     ) -> None:
         self._federation = federation
         self._exchange = replace(training, beside=training)
+        self._gather = gathering_for(federation, will_repeat=True)
         self._failures = failures
         self._total_rounds = total_rounds
 
@@ -36,7 +37,7 @@ class RoundScorer:
         columns = federation.scores(done, self._total_rounds)
         if members := federation.evaluating(done.config):
             scores = score_at_endpoints(
-                federation, self._exchange, members, done, self._total_rounds
+                federation, self._exchange, members, done, self._total_rounds, self._gather
             )
             self._failures.of_evaluation(done.round, scores)
             tasks += scores.tasks

@@ -84,6 +84,16 @@ class PolicyError(FloxError):
         return "refused by the site policy ({}): {}".format(*self.args)
 
 
+class MaskingError(PolicyError):
+    """A site refuses a step of secure aggregation."""
+
+    def __init__(self, cause: str) -> None:
+        FloxError.__init__(self, cause)
+
+    def __str__(self) -> str:
+        return f"refused by the secure aggregation: {self.args[0]}"
+
+
 class BackendError(FloxError):
     """A backend cannot start, or cannot carry a task."""
 

@@ -47,6 +47,9 @@ class Request:
     data_seed: int | None = None
     #: Whether it gets a row in tasks.csv, and so reports a fingerprint of its data.
     is_recorded: bool = False
+    #: Under secure aggregation, the terms of the sum that it adds to. If they are empty, it sends
+    #: nothing that would have to be masked.
+    masking: dict[str, Any] | None = None
 
     def encode(self) -> str:
         return json.dumps({"protocol": PROTOCOL_VERSION, "flox": __version__, **vars(self)})

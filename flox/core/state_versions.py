@@ -14,6 +14,8 @@ from typing import NamedTuple, TypedDict
 STATE_FOLDER = "state"
 #: Beside it: what DP-SGD has spent, which has no versions because it must never be rewound.
 LEDGERS_FOLDER = "ledgers"
+#: Beside it too: what the endpoint has answered in each masked sum.
+SESSIONS_FOLDER = "sessions"
 #: After a name, it asks the endpoint to read that version without the strategy's part.
 RESTARTED = "_restarted"
 #: The config key with which a user gives up the state saved in rounds up to its value.

@@ -11,7 +11,7 @@ from flox.display.curves import is_drawable
 from flox.display.privacy_rules import PrivacyRule
 from flox.display.wording import counted, some_of
 
-_IN_SENTENCES = ("privacy", "metrics", "expires")
+_IN_SENTENCES = ("privacy", "metrics", "expires", "secure_aggregation")
 
 
 def short_rules(policy: object) -> list[str]:
@@ -28,6 +28,13 @@ def sentences(policy: object) -> list[str]:
         return []
     privacy, metrics = policy.get("privacy"), policy.get("metrics")
     told = [*_privacy(privacy), *_budget(privacy)] if isinstance(privacy, dict) else []
+    match policy.get("secure_aggregation"):
+        case {"min_sites": int(least), "peers": list(peers)}:
+            told.append(
+                f"sends only masked sums of at least {least} sites, and only with the "
+                f"{counted(len(peers), 'peer')} whose keys it lists. That takes SecureMean, or "
+                "Study(secure=True)."
+            )
     if expires := policy.get("expires"):
         with suppress(ValueError):
             expires = f"{datetime.fromisoformat(str(expires)):%Y-%m-%d %H:%M %Z}".strip()

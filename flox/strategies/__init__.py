@@ -7,6 +7,7 @@ from flox.core.lazy import lazy_exports
 if TYPE_CHECKING:
     from flox.aggregation.krum import Krum as Krum
     from flox.aggregation.private_mean import PrivateMean as PrivateMean
+    from flox.aggregation.secure_mean import SecureMean as SecureMean
     from flox.aggregation.trimmed_mean import Median as Median, TrimmedMean as TrimmedMean
     from flox.aggregation.weighted_mean import WeightedMean as WeightedMean
     from flox.strategies.adaptive import (
@@ -28,6 +29,7 @@ else:
         {
             "flox.aggregation.krum": ["Krum"],
             "flox.aggregation.private_mean": ["PrivateMean"],
+            "flox.aggregation.secure_mean": ["SecureMean"],
             "flox.aggregation.trimmed_mean": ["Median", "TrimmedMean"],
             "flox.aggregation.weighted_mean": ["WeightedMean"],
             "flox.strategies.adaptive": ["FedAdagrad", "FedAdam", "FedYogi"],

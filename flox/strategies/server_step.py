@@ -90,6 +90,10 @@ class ServerStep:
             with np.errstate(all="ignore"):
                 self._strategy.observe(endpoint, update, trained, self._state)
 
+    def add_mean(self, mean: Update) -> None:
+        """Take the mean from a masked sum, in place of single updates."""
+        self._fold.add("", mean, self._model, 0)
+
     def result(self) -> tuple[Weights, Weights]:
         """The next model and strategy state."""
         try:

@@ -19,9 +19,12 @@ SUPPRESSED = (
 
 def caption(attrs: Mapping[str, Any]) -> str:
     """The sentences under a result."""
-    by_site = attrs["rows_by_site"]
-    sites = some_of([f"{site} ({rows:,})" for site, rows in by_site.items()], 12)
-    said = [f"{counted(attrs['rows'], 'row')} at {counted(len(by_site), 'site')}: {sites}."]
+    by_site, rows = attrs["rows_by_site"], attrs["rows"]
+    names = (
+        [f"{site} ({count:,})" for site, count in by_site.items()] if by_site else attrs["sites"]
+    )
+    sites = f"{counted(len(names), 'site')}: {some_of(names, 12)}."
+    said = [sites if rows is None else f"{counted(rows, 'row')} at {sites}"]
     if filters := attrs.get("where"):
         told = " and ".join(f"{column} {how} {value!r}" for column, how, value in filters)
         said.append(f"Only rows with {told}.")

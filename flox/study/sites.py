@@ -16,6 +16,7 @@ from flox.analysis.filters import Filter, checked_filters
 from flox.analysis.rows import described
 from flox.client.operations.base import Operation
 from flox.client.operations.sums import ReadSchema, SitePart, SumFunction, SumStatistic
+from flox.controller.dispatch.attempt import Attempt
 from flox.controller.dispatch.exchange import Exchange
 from flox.controller.dispatch.round_model import RoundModel
 from flox.controller.roster import Member, Roster
@@ -40,6 +41,8 @@ class Sites:
     schedule: Schedule
     #: Those of `Study.where`, which apply on top of the config's.
     filters: list[Filter] = field(default_factory=list)
+    #: Makes what carries out one call. By default that sees each site's part.
+    inquiry: Callable[[Sites, Exchange, str], Inquiry] | None = None
     #: What the sites' audit logs call the study.
     run_id: str = field(default_factory=lambda: os.urandom(6).hex())
 
@@ -59,7 +62,7 @@ class Sites:
             exchange = Exchange(
                 program=Program({}), watcher=watcher, run_id=self.run_id, seed=0, **limits
             )
-            yield Inquiry(self, exchange, call)
+            yield (self.inquiry or Inquiry)(self, exchange, call)
 
 
 class Inquiry:
@@ -69,12 +72,13 @@ class Inquiry:
         self._sites, self._exchange, self._call = sites, exchange, call
         self._versions: dict[str, str] = {}
         self.exchanges = 0
-        #: What the latest exchange rested on.
-        self.rows_by_site: dict[str, int] = {}
+        self.sites = list(sites.roster.members)
+        #: What the latest exchange rested on. A count that is masked is None.
+        self.basis: dict[str, Any] = {}
 
     def __call__(self, statistic: Statistic) -> Sums:
-        parts = self._ask(SumStatistic(type(statistic).__name__, vars(statistic)), self._exchange)
-        return self._summed(parts, statistic.has_optional_keys)
+        operation = SumStatistic(type(statistic).__name__, vars(statistic))
+        return self._sums(operation, self._exchange, statistic.has_optional_keys)
 
     def schemas(self) -> dict[str, dict[str, Column]]:
         """For each column, under the name that most sites give it: what each site has."""
@@ -82,11 +86,11 @@ class Inquiry:
 
     def sum_function(self, function: Callable[..., Any]) -> Sums:
         """The sums of a user's function, whose frame has the columns on which the sites agree."""
-        schemas, sites = self.schemas(), len(self.rows_by_site)
+        schemas, sites = self.schemas(), len(self.sites)
         shared = [n for n, found in schemas.items() if len(found) == sites and shared_kind(found)]
         exchange = replace(self._exchange, program=Program({"function": function}))
         try:
-            return self._summed(self._ask(SumFunction(shared), exchange), False)
+            return self._sums(SumFunction(shared), exchange, False)
         except StudyError as error:
             if others := [repr(name) for name in schemas if name not in shared]:
                 error.args = (
@@ -95,16 +99,20 @@ class Inquiry:
                 )
             raise
 
-    def _ask(self, operation: Operation[SitePart], exchange: Exchange) -> dict[str, SitePart]:
+    def _attempts(
+        self, operation: Operation[SitePart], exchange: Exchange, model: RoundModel
+    ) -> list[Attempt]:
         self.exchanges += 1
+        return [
+            exchange.attempt(operation, m, self._sites.config_for(m, self.exchanges), model)
+            for m in self._sites.roster.members.values()
+        ]
+
+    def _ask(self, operation: Operation[SitePart], exchange: Exchange) -> dict[str, SitePart]:
         parts: dict[str, SitePart] = {}
         failed: dict[str, Reply] = {}
         with closing(RoundModel(0, {})) as model:
-            attempts = (
-                exchange.attempt(operation, m, self._sites.config_for(m, self.exchanges), model)
-                for m in self._sites.roster.members.values()
-            )
-            for attempt in exchange.ask(attempts):
+            for attempt in exchange.ask(self._attempts(operation, exchange, model)):
                 if attempt.reply.status == "ok":  # Its arrays last only until the next attempt.
                     arrays = {name: _widest(a) for name, a in attempt.value.arrays.items()}
                     parts[attempt.member.name] = attempt.value._replace(arrays=arrays)
@@ -112,41 +120,52 @@ class Inquiry:
                     failed[attempt.member.name] = attempt.reply
         if failed:
             raise self._failure(failed)
+        self._note(parts)
+        return parts
+
+    def _note(self, parts: dict[str, SitePart], rows: int | None = None) -> None:
         for site, part in parts.items():
             if self._versions.setdefault(site, part.version) != part.version:
                 raise self._error(site, "its table changed in the middle. Ask again")
-        self.rows_by_site = {site: part.rows for site, part in parts.items()}
-        return parts
+        known = {site: part.rows for site, part in parts.items() if part.rows is not None}
+        by_site = known if len(known) == len(parts) else None
+        rows = sum(by_site.values()) if by_site else rows
+        self.basis = {"sites": self.sites, "rows": rows, "rows_by_site": by_site}
 
-    def _summed(self, parts: dict[str, SitePart], has_optional_keys: bool) -> Sums:
-        kinds = self._kinds(parts)
-        if not any(self.rows_by_site.values()):
-            raise StudyError(f"{self._call} failed: no site has a row that passes the filters")
+    def _sums(self, operation: Operation[SitePart], exchange: Exchange, optional: bool) -> Sums:
+        """`optional` says whether a site may leave a key out."""
+        parts = self._ask(operation, exchange)
+        kinds = self._agreed(parts)
         first_site, first = next(iter(parts.items()))
         sums: dict[str, Array] = {}
         for site, part in parts.items():
-            if not has_optional_keys and (odd := part.arrays.keys() ^ first.arrays.keys()):
+            if not optional and (odd := part.arrays.keys() ^ first.arrays.keys()):
                 has = "has" if min(odd) in part.arrays else "lacks"
                 raise self._error(site, f"its result {has} {min(odd)!r}, unlike {first_site!r}")
             for name, array in part.arrays.items():
                 total = sums.setdefault(name, np.zeros_like(array))
-                if array.shape != total.shape or part.labels.get(name) != first.labels.get(name):
-                    raise self._error(
-                        site,
-                        f"its {name!r}, shaped {list(array.shape)}, has another shape or other "
-                        f"labels than that of {first_site!r}. Reindex both to one list",
-                    )
+                if array.shape != total.shape:
+                    cause = f"its {name!r}, shaped {list(array.shape)}, has another shape than"
+                    raise self._error(site, f"{cause} that of {first_site!r}")
                 if not np.isfinite(array).all():
                     raise self._error(site, f"its {name!r} has a value that is NaN or infinite")
                 sums[name] = total + array
-        return Sums(sums, self.rows_by_site, kinds)
+        return Sums(sums, self.basis, kinds)
 
-    def _kinds(self, parts: dict[str, SitePart]) -> dict[str, Kind]:
-        kinds = {}
+    def _agreed(self, parts: dict[str, SitePart]) -> dict[str, Kind]:
+        """The kinds of the columns that were used. Raises unless the parts can be added."""
+        (first_site, first), kinds = next(iter(parts.items())), {}
+        for site, part in parts.items():
+            for name in part.labels.keys() & first.labels.keys():
+                if part.labels[name] != first.labels[name]:
+                    cause = f"its {name!r} has other labels than that of {first_site!r}"
+                    raise self._error(site, f"{cause}. Reindex both to one list")
         for name, found in _by_column(parts).items():
             if (kind := shared_kind(found)) is None:
                 raise StudyError(f"{self._call} failed: {disagreement(found)}")
             kinds[column_key(name)] = kind
+        if not self.basis["rows"]:
+            raise StudyError(f"{self._call} failed: no site has a row that passes the filters")
         return kinds
 
     def _failure(self, failed: dict[str, Reply]) -> StudyError:

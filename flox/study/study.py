@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import pandas as pd
 
-from flox.analysis.base import Sums, basis
+from flox.analysis.base import Sums
 from flox.analysis.filters import checked_filters
 from flox.analysis.limits import limits_for
 from flox.backends.local import LocalBackend
@@ -21,7 +21,7 @@ from flox.controller.endpoint import Endpoint
 from flox.controller.roster import Roster
 from flox.controller.schedules.base import Schedule
 from flox.controller.schedules.synchronous import Synchronous
-from flox.core.arguments import check_kind, real_number
+from flox.core.arguments import boolean, check_kind, real_number
 from flox.core.config import checked_config
 from flox.core.errors import SettingsError
 from flox.core.references import CallableOrName, resolved
@@ -63,6 +63,8 @@ class Study:
             "sheet", "where", "min_cell_count" and "max_categories".
         output_dir: A folder that gets each result as a CSV file. By default nothing is saved.
         schedule: A `Synchronous`, for its timeouts and retries.
+        secure: Whether the sites mask their parts, so that the controller sees only the sums. It
+            needs the extra `secure`, and at least three sites.
     """
 
     def __init__(
@@ -72,6 +74,7 @@ class Study:
         config: Mapping[str, Any] | None = None,
         output_dir: str | os.PathLike[str] | None = None,
         schedule: Schedule | None = None,
+        secure: bool = False,
     ) -> None:
         check_kind("schedule", schedule, Schedule, "one such as flox.Synchronous(timeout=600)")
         check_kind("output_dir", output_dir, str | os.PathLike, "a path")
@@ -79,6 +82,10 @@ class Study:
         own_workers = LocalBackend()
         roster = Roster(endpoints, default=own_workers)
         self._sites = Sites(roster, checked_config(config, "config"), schedule or Synchronous())
+        if boolean("secure", secure):
+            from flox.study.secure import secure_inquiries
+
+            self._sites = replace(self._sites, inquiry=secure_inquiries(roster))
         for member in roster.members.values():
             limits_for(task_config := self._sites.config_for(member))
             if not isinstance(task_config.get("table"), str):
@@ -124,7 +131,7 @@ class Study:
                 site: [
                     found[site].kind if site in found else "absent" for found in schemas.values()
                 ]
-                for site in ask.rows_by_site
+                for site in ask.sites
             }
             result = as_result(pd.DataFrame(kinds, pd.Index(schemas, name="column")))
             odd = (found for found in schemas.values() if not shared_kind(found))
@@ -329,7 +336,7 @@ class Study:
         )
         with self._sites.asking("client") as ask:
             schemas = ask.schemas() if features is None else {}
-            absent = {n: [s for s in ask.rows_by_site if s not in at] for n, at in schemas.items()}
+            absent = {n: [s for s in ask.sites if s not in at] for n, at in schemas.items()}
             encoding = fit_encoding(ask, options, absent)
         sites = self._sites
         shared = sites.config | {
@@ -360,7 +367,7 @@ class Study:
         with self._sites.asking(call) as ask:
             result: Any = compute(ask)
         filters = checked_filters(self._sites.config.get("where")) + self._sites.filters
-        result.attrs.update(basis(ask.rows_by_site), exchanges=ask.exchanges, where=filters)
+        result.attrs.update(ask.basis, exchanges=ask.exchanges, where=filters)
         if self.output_dir:
             save(self.output_dir, call, {**arguments, "config": self._sites.config}, result)
         return result  # type: ignore[no-any-return]

@@ -44,7 +44,7 @@ def test_whole_numbers_are_summed_exactly_whatever_their_type(study_of, wards):
     [
         (lambda f, c: dict.fromkeys(f.stage.dropna(), 1), "'c': its result lacks 'III'"),
         (lambda f, c: {"n": np.ones(f.stage.nunique())}, "'c': its 'n', shaped [2], has another"),
-        (lambda f, c: {"n": pd.Series({c["endpoint"]: 1})}, "'b': its 'n', shaped [1], has an"),
+        (lambda f, c: {"n": pd.Series({c["endpoint"]: 1})}, "'b': its 'n' has other labels"),
         (lambda f, c: {"n": f.age.to_numpy().sum()}, "'a': its 'n' has a value that is NaN"),
         (lambda f, c: {"n": "many"}, "must be numbers"),
         (lambda f, c: len(f), "must return a dict of arrays, not int"),

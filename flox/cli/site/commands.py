@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 import textwrap
 from pathlib import Path
@@ -126,6 +127,34 @@ def purge(
         click.echo(f"Removed {size(sum(found.values()))}. The ledger and the audit log stay.")
 
 
+@site.command()
+@_policy
+def key(policy_file: str | None) -> None:
+    """Print the fingerprint of the site's key, which its peers list under secure_aggregation.
+
+    The key is made the first time, beside the policy. Run as root, it is given to the owner of the
+    audit log, who runs the tasks.
+    """
+    from flox.client.secure.site_key import make_key, read_key
+    from flox.secure.keys import fingerprint
+
+    # The policy need not be valid yet: it may be waiting for the peers' fingerprints.
+    policy = _read(policy_file)
+    if not policy.key_file.exists():
+        log = policy.audit_log
+        try:
+            make_key(
+                policy.key_file,
+                owned_like=log if log and log.exists() and os.geteuid() == 0 else None,
+            )
+        except OSError as error:
+            raise SettingsError(f"{policy.key_file} cannot be made: {error.strerror}") from None
+        click.echo(f"Made {policy.key_file}. Keep it secret. Its fingerprint is:", err=True)
+    signing_key = read_key(policy.key_file)
+    assert signing_key is not None
+    click.echo(fingerprint(signing_key.public))
+
+
 def _read(file: str | None, *, must_be_valid: bool = False) -> Policy:
     from flox.client.policy.reading import read_policy
 
@@ -133,8 +162,8 @@ def _read(file: str | None, *, must_be_valid: bool = False) -> Policy:
         raise SettingsError("name the site's policy with --policy FILE, or set FLOX_SITE_POLICY")
     policy = read_policy(file)
     # A log still matters while its policy is broken or gone, but a misspelt name has none.
-    has_log = policy.audit_log and policy.audit_log.exists()
-    if policy.mistake and (must_be_valid or not has_log):
+    is_known = policy.path.is_file() or (policy.audit_log and policy.audit_log.exists())
+    if policy.mistake and (must_be_valid or not is_known):
         raise SettingsError(f"{policy.mistake}. Until this is mended, the site refuses every task")
     return policy
 

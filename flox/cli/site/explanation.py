@@ -20,6 +20,7 @@ def explained(policy: Policy) -> dict[str, list[str]]:
     return {
         "What may run": list(_what_runs(policy)),
         "What may leave": [
+            *_masking(policy),
             *_updates(policy),
             *_scores(policy),
             *_statistics(policy),
@@ -48,6 +49,16 @@ def _what_runs(policy: Policy) -> Iterator[str]:
         yield f"From {policy.expires:%Y-%m-%d %H:%M %Z} on, every task is refused."
     else:
         yield "The study has no end. To give it one, set expires."
+
+
+def _masking(policy: Policy) -> Iterator[str]:
+    if rule := policy.secure_aggregation:
+        yield (
+            "Models, scores, statistics and row counts leave only under a mask, which comes off "
+            f"only in a sum of at least {rule.min_sites} sites. The others must be among the "
+            f"{counted(len(rule.peers or ()), 'peer')} whose keys are listed. What follows is "
+            "about those sums."
+        )
 
 
 def _updates(policy: Policy) -> Iterator[str]:

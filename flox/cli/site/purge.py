@@ -12,7 +12,7 @@ from flox.cli.site.records import logged
 from flox.client.folders import state_root
 from flox.client.policy.rules import Policy
 from flox.core.errors import SettingsError
-from flox.core.state_versions import STATE_FOLDER, first_run_id
+from flox.core.state_versions import SESSIONS_FOLDER, STATE_FOLDER, first_run_id
 
 
 def leftovers(policy: Policy, runs: Sequence[str], *, everything: bool) -> dict[Path, int]:
@@ -58,7 +58,7 @@ def remove(paths: Iterable[Path]) -> None:
 
 def _left_in(root: Path, runs: Collection[str] | None, *, with_shared: bool) -> Iterator[Path]:
     """`with_shared` adds what belongs to no one run, and can be sent again or is of no use."""
-    for formats in (root / STATE_FOLDER, root / "cache" / "pieces"):
+    for formats in (root / STATE_FOLDER, root / SESSIONS_FOLDER, root / "cache" / "pieces"):
         for folder in filter(Path.is_dir, _entries(formats)):
             yield from (path for path in _entries(folder) if runs is None or _is_of(path, runs))
     if with_shared:

@@ -45,6 +45,7 @@ class SiteTrial:
             self.problems.append(f"Every task is {closure}.")
         self._try_files()
         self._try_budget()
+        self._try_key()
         code = self._installed_code()
         for folder in folders:
             self._try_given(folder.expanduser().absolute())
@@ -78,6 +79,17 @@ class SiteTrial:
             is_spent = figures["epsilon"] is None or figures["epsilon"] >= budget.max_epsilon
             if is_spent or figures["updates_left"] == 0:
                 self.problems.append("The privacy budget allows no further update.")
+
+    def _try_key(self) -> None:
+        if self._policy.secure_aggregation is None:
+            return
+        try:
+            from flox.client.secure.site_key import read_key
+
+            if read_key(self._policy.key_file) is None:
+                self.problems.append("The site has no key yet. Run `flox site key`.")
+        except FloxError as error:
+            self.problems.append(f"No masked sum can leave: {error}")
 
     def _installed_code(self) -> list[Any]:
         found = []

@@ -15,7 +15,7 @@ from flox.client.data_files.listing import CODE_SUFFIXES, files_under
 from flox.client.data_files.manifest import DataSource
 from flox.client.folders import state_root
 from flox.core.messages import Request
-from flox.core.state_versions import LEDGERS_FOLDER, STATE_FOLDER
+from flox.core.state_versions import LEDGERS_FOLDER, SESSIONS_FOLDER, STATE_FOLDER
 from flox.datasets.listing import expanded
 from flox.workers.environment import working_directory
 
@@ -26,7 +26,7 @@ UNSEEN_SUFFIXES = (
     *(".he5", ".nc4", ".pq", ".ipc"),
 )
 _SYSTEM_FOLDERS = ("/proc", "/sys", "/etc", "/usr/share", "/usr/lib")
-_OWN_FOLDERS = (STATE_FOLDER, LEDGERS_FOLDER, "cache")
+_OWN_FOLDERS = (STATE_FOLDER, LEDGERS_FOLDER, SESSIONS_FOLDER, "cache")
 #: So many files of one kind are rows, of which the next task may draw others.
 _MANY = 8
 #: Every task looks for such files, so it may not go through a whole tree of images.

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from flox.client.client import Client
 from flox.client.context import TaskContext
+from flox.client.secure.rule import SecureRule
 from flox.core.config import Config
 from flox.core.dpsgd import DPSGD
 from flox.core.messages import Request
@@ -27,6 +28,7 @@ class TaskInputs:
     task: TaskContext = field(default_factory=TaskContext)
     #: The user's objects, built anew for this task.
     objects: dict[str, Any] = field(default_factory=dict)
+    secure_rule: SecureRule = field(default_factory=SecureRule)
 
     @property
     def client(self) -> Client:

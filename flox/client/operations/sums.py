@@ -26,7 +26,8 @@ class SitePart(NamedTuple):
     """One site's answer about its table."""
 
     arrays: Weights
-    rows: int
+    #: None if it is masked.
+    rows: int | None
     columns: list[Column]
     #: It differs once the file has changed.
     version: str
@@ -56,16 +57,7 @@ class _TableOperation(Operation[SitePart]):
         """The rows that the answer rests on, and its values."""
 
     def accept(self, result: dict[str, Any], arrays: Weights, model: Weights) -> SitePart:
-        match result:
-            case {
-                "samples_count": int(rows),
-                "columns": list(columns),
-                "version": str(version),
-                "labels": dict(labels),
-            } if 0 <= rows <= MAX_SAMPLES_COUNT and all(map(_is_column, columns)):
-                arrays = {name: a for name, a in arrays.items() if name != _ALWAYS_THERE}
-                return SitePart(arrays, rows, [Column(*c) for c in columns], version, labels)
-        raise WeightsError("the reply does not describe a table")
+        return site_part(result, arrays)
 
 
 @dataclass(frozen=True)
@@ -134,11 +126,24 @@ class SumFunction(_Sum):
 
 
 #: A reply that may hold arrays must hold one, and a site may have no category to name.
-_ALWAYS_THERE = "flox/"
+ALWAYS_THERE = "flox/"
+
+
+def site_part(result: dict[str, Any], arrays: Weights) -> SitePart:
+    match {"samples_count": None} | result:
+        case {
+            "samples_count": int() | None as rows,
+            "columns": list(columns),
+            "version": str(version),
+            "labels": dict(labels),
+        } if 0 <= (rows or 0) <= MAX_SAMPLES_COUNT and all(map(_is_column, columns)):
+            arrays = {name: a for name, a in arrays.items() if name != ALWAYS_THERE}
+            return SitePart(arrays, rows, [Column(*c) for c in columns], version, labels)
+    raise WeightsError("the reply does not describe a table")
 
 
 def _arrays(values: Mapping[str, Any]) -> Weights:
-    arrays = {_ALWAYS_THERE: np.zeros(0)}
+    arrays = {ALWAYS_THERE: np.zeros(0)}
     for name, value in values.items():
         array = np.asarray(value)
         if not isinstance(name, str) or array.dtype.kind not in "biuf":

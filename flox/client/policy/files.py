@@ -78,7 +78,7 @@ class FileWatch:
             with suppress(OSError):
                 if os.path.samestat(os.stat(path, dir_fd=folder), own.stat()):
                     raise PolicyError(
-                        "data_roots", "no task may touch the policy, its ledger or its audit log"
+                        "data_roots", "no task may touch the policy, or its key, ledger or log"
                     )
 
     def admit_file(self, path: Path, what: str) -> None:

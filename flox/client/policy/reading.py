@@ -11,8 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
-from flox.client.policy.rules import Policy, SitePrivacy
+from flox.client.policy.rules import Policy, SitePrivacy, beside
 from flox.client.privacy.budget import Level
+from flox.client.secure.rule import SecureRule
 from flox.core.arguments import boolean, real_number, whole_number
 from flox.core.disclosure import confidential, is_withholding
 from flox.core.errors import SettingsError, suggest
@@ -25,6 +26,8 @@ SPARE_LOG = "audit.jsonl"
 
 _UNUSABLE = (SettingsError, OSError, RuntimeError, ValueError)
 _MOST_ALIAS_CHARACTERS = 200
+#: With two sites, each can subtract its own part from the sum.
+DEFAULT_MIN_SITES = 3
 
 
 def read_policy(name: str) -> Policy:
@@ -71,9 +74,7 @@ def _without_paths(cause: str, path: Path) -> str:
 
 
 def _usual_ledger(path: Path) -> Path:
-    # By the file itself, so that all the links to one policy share its budget.
-    real = Path(os.path.realpath(path))
-    return real.parent / f"{real.stem}.ledger.jsonl"
+    return beside(path, ".ledger.jsonl")
 
 
 def _policy(root: Entry, path: Path) -> Policy:
@@ -95,6 +96,7 @@ def _policy(root: Entry, path: Path) -> Policy:
         "audit_log": lambda entry: entry.path(folder),
         "ledger": lambda entry: entry.path(folder),
         "privacy": _privacy,
+        "secure_aggregation": partial(_secure_rule, beside(path, ".key")),
     }
     entries = _filled_in(root, list(readers))
     rules = {key: readers[key](entry) for key, entry in entries.items()}
@@ -102,7 +104,7 @@ def _policy(root: Entry, path: Path) -> Policy:
         raise entries["allowed_code"].error("it means nothing while allow_shipped_code is true")
     policy = Policy(path=path, **{"ledger": _usual_ledger(path), **rules})
     if len(set(map(os.path.realpath, policy.own_files))) < len(policy.own_files):
-        raise root.error("the policy, its audit_log and its ledger must be three files")
+        raise root.error("the policy, its key, its audit_log and its ledger must be separate files")
     return policy
 
 
@@ -180,6 +182,24 @@ def _privacy(entry: Entry) -> SitePrivacy:
         if privacy.max_epsilon and not privacy.noise_multiplier:
             raise entries["max_epsilon"].error("no update is within it while noise_multiplier is 0")
     return privacy
+
+
+def _secure_rule(key_file: Path, entry: Entry) -> SecureRule:
+    entries = _filled_in(entry, ["min_sites", "peers"])
+    if "peers" not in entries:
+        raise entry.error("the key 'peers' is missing. List what `flox site key` prints at each")
+    peers, least = frozenset(_each(_fingerprint)(entries["peers"])), DEFAULT_MIN_SITES
+    if "min_sites" in entries:
+        least = _checked(partial(whole_number, minimum=2), entries["min_sites"])
+    if least > len(peers) + 1:
+        raise entry.error(f"min_sites is {least}, but this site and its peers are {len(peers) + 1}")
+    return SecureRule(key_file=key_file, peers=peers, min_sites=least)
+
+
+def _fingerprint(entry: Entry) -> str:
+    if not re.fullmatch("[0-9a-f]{64}", text := entry.text().strip().lower()):
+        raise entry.error("a fingerprint is the 64 characters that `flox site key` prints")
+    return text
 
 
 def _level(entry: Entry) -> str:

@@ -26,6 +26,10 @@ class Release:
 
     #: Whether the reply may hold arrays.
     has_arrays: ClassVar[bool] = False
+    #: Whether it can go into a masked sum.
+    can_be_masked: ClassVar[bool] = False
+    #: Whether it needs no mask, even where a site insists on them.
+    is_harmless: ClassVar[bool] = False
 
     def __init__(self, policy: Policy, operation: Operation[Any]) -> None:
         self._policy = policy
@@ -35,6 +39,14 @@ class Release:
     def noise(self) -> NoisySteps | None:
         """The noise that the site gives the reply's arrays, which its budget is charged for."""
         return None
+
+    def admit_masked(self, *, is_masked: bool) -> None:
+        """Raise `PolicyError` unless it may leave a site that insists on secure aggregation."""
+        if not (self.is_harmless or (is_masked and self.can_be_masked)):
+            advice = ". Use SecureMean, or Study(secure=True)" * self.can_be_masked
+            raise PolicyError(
+                "secure_aggregation", f"its {self._operation.release} would leave unmasked{advice}"
+            )
 
     def admit(self, config: Config) -> None:
         """Raise `PolicyError` for a request, before any of the user's code is built."""
@@ -51,12 +63,21 @@ class Release:
         return output
 
 
+class KeysRelease(Release):
+    """Public keys, signatures and shares, which tell nothing of the data."""
+
+    is_harmless = True
+
+
 class MachineRelease(Release):
-    """Facts about the machine."""
+    """Facts about the machine, and the policy itself."""
+
+    is_harmless = True
 
     def released(self, output: Output, inputs: TaskInputs) -> Output:
         hidden = () if self._policy.send_tracebacks else ("state_folder",)
-        return Output({key: fact for key, fact in output.result.items() if key not in hidden})
+        facts = {key: fact for key, fact in output.result.items() if key not in hidden}
+        return Output(facts | {"policy": self._policy.summary()})
 
 
 class DataRelease(Release):
@@ -101,11 +122,21 @@ class TrainingDataRelease(DataRelease):
         return config.get("tasks_per_endpoint") or 1
 
 
+class SummaryRelease(TrainingDataRelease):
+    """The shapes of the data, or a table's columns. Where counts are masked, it has none."""
+
+    is_harmless = True
+
+    def released(self, output: Output, inputs: TaskInputs) -> Output:
+        result, _ = super().released(output, inputs)
+        hidden = ("samples_count", "data") if self._policy.secure_aggregation else ()
+        return Output({key: value for key, value in result.items() if key not in hidden})
+
+
 class UpdateRelease(TrainingDataRelease):
     """A trained model. Under `privacy` it has the site's noise or DP-SGD's, and no extras."""
 
-    has_arrays = True
-    counts_rows = True
+    has_arrays = can_be_masked = counts_rows = True
 
     @property
     def noise(self) -> NoisySteps | None:
@@ -149,7 +180,7 @@ class UpdateRelease(TrainingDataRelease):
 class ScoresRelease(DataRelease):
     """A model's scores on the test rows. One that needs a histogram takes `allow_auc`."""
 
-    counts_rows = True
+    can_be_masked = counts_rows = True
 
     def admit(self, config: Config) -> None:
         if config.get("auc") and not self._policy.allow_auc:
@@ -197,7 +228,7 @@ class InitialModelRelease(DataRelease):
 class StatisticsRelease(DataRelease):
     """Exact sums over a table's rows. The statistics themselves keep to the policy's `limits`."""
 
-    has_arrays = True
+    has_arrays = can_be_masked = True
 
     def admit(self, config: Config) -> None:
         if self._policy.privacy:
@@ -206,7 +237,8 @@ class StatisticsRelease(DataRelease):
 
 RELEASES: dict[str, type[Release]] = {
     "machine facts": MachineRelease,
-    "data summary": TrainingDataRelease,
+    "keys": KeysRelease,
+    "data summary": SummaryRelease,
     "update": UpdateRelease,
     "scores": ScoresRelease,
     "statistics": StatisticsRelease,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -11,6 +12,7 @@ from flox.analysis.limits import MAX_CATEGORIES, MIN_CELL_COUNT, TABLE_SUFFIXES,
 from flox.client.folders import POLICY_VARIABLE
 from flox.client.privacy.budget import EndpointBudget, Level
 from flox.client.privacy.ledger import EndpointLedger
+from flox.client.secure.rule import SecureRule
 from flox.core.errors import PolicyError
 from flox.transfer.store import public_url
 
@@ -53,11 +55,16 @@ class Policy:
     expires: datetime | None = None
     audit_log: Path | None = None
     privacy: SitePrivacy | None = None
+    secure_aggregation: SecureRule | None = None
+
+    @property
+    def key_file(self) -> Path:
+        return beside(self.path, ".key")
 
     @property
     def own_files(self) -> list[Path]:
         """The files that no task may touch, and that no purge removes."""
-        return [path for path in (self.path, self.ledger, self.audit_log) if path]
+        return [path for path in (self.path, self.ledger, self.audit_log, self.key_file) if path]
 
     @property
     def limits(self) -> Limits:
@@ -108,11 +115,19 @@ class Policy:
             "expires": self.expires and self.expires.isoformat(),
             "audit_log": self.audit_log is not None,
             "privacy": privacy,
+            "secure_aggregation": (secure := self.secure_aggregation)
+            and {"min_sites": secure.min_sites, "peers": sorted(secure.peers or ())},
         }
         return {rule: value for rule, value in shown.items() if value is not None}
 
     def _paths(self, paths: tuple[Path, ...]) -> list[str] | int:
         return list(map(str, paths)) if self.send_tracebacks else len(paths)
+
+
+def beside(policy: Path, suffix: str) -> Path:
+    """A file that goes by the policy's file itself, so that all the links to that share it."""
+    real = Path(os.path.realpath(policy))
+    return real.parent / f"{real.stem}{suffix}"
 
 
 def _is_remote(url: str) -> bool:

@@ -19,6 +19,7 @@ from flox.client.policy.modules import SiteModules
 from flox.client.policy.releases import release_for
 from flox.client.policy.rules import Policy
 from flox.client.policy.spending import SiteSpending
+from flox.client.secure.rule import SecureRule
 from flox.core.config import checked_built_in_keys
 from flox.core.disclosure import withheld
 from flox.core.encoding import checksum
@@ -40,6 +41,7 @@ class SiteGuard(Guard):
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self.sends_paths = policy.send_tracebacks
+        self.secure_rule = policy.secure_aggregation or SecureRule(key_file=policy.key_file)
         self._has_privacy_rule = policy.privacy is not None
         self._listed_scores = policy.metrics
         self._files = FileWatch(policy.data_roots, policy.own_files)
@@ -53,9 +55,6 @@ class SiteGuard(Guard):
     def host_name(self) -> str | None:
         # A policy that cannot be read may have an alias.
         return None if self._policy.mistake else self._policy.alias or super().host_name
-
-    def facts(self) -> dict[str, Any]:
-        return {"policy": self._policy.summary()}
 
     def admit_message(self, request_text: str | None) -> None:
         if closure := self._policy.closure():
@@ -88,6 +87,8 @@ class SiteGuard(Guard):
             self._files.distrust(config)
         previews = (release_for(previewed, policy) for previewed in operation.previews(config))
         for release in (self._release, *previews):
+            if policy.secure_aggregation:
+                release.admit_masked(is_masked=request.masking is not None)
             release.admit(config)
             self._spending.admit(release.noise)
         return operation

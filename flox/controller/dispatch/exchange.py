@@ -48,6 +48,8 @@ class Exchange:
     run_dir: Path | None = None
     #: Whether its tasks get rows in tasks.csv.
     is_recorded: bool = False
+    #: Empty under secure aggregation, so that a task that is in no masked sum sends no result.
+    masking: dict[str, Any] | None = None
     #: Seconds for each task, and for all of one call of `ask` or `in_order`.
     timeout: float | None = None
     round_timeout: float | None = None
@@ -93,6 +95,7 @@ class Exchange:
             share=member.share if member.shares > 1 else None,
             data_seed=derive_seed(self.seed, "data", member.name),
             is_recorded=self.is_recorded,
+            masking=self.masking,
         )
         expected, limit = operation.reply_size(model.weights, model.extras)
         header = model.header_bytes

@@ -24,6 +24,7 @@ from flox.runs.lines import read_lines
 def cross_evaluate(
     federation: Federation, folder: Path | None, *, progress: bool
 ) -> CrossEvaluation:
+    federation.refuse_if_masked("cross_evaluate, which shows each endpoint's model and scores")
     federation.check_endpoints_can_evaluate("cross_evaluate was called")
     members = federation.roster.members
     with reopened(federation, folder, "cross-site evaluation", progress) as (run, last, exchange):
@@ -69,6 +70,7 @@ def _save(run: RunDirectory, rows: list[Row]) -> None:
 def local_weights(
     federation: Federation, folder: Path | None, name: str, *, progress: bool
 ) -> Weights:
+    federation.refuse_if_masked("an endpoint's local model, which is its update")
     members = federation.roster.members
     if name not in members:
         raise SettingsError(f"there is no endpoint {name!r}. {suggest(name, list(members)[:50])}")

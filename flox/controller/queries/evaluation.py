@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeAlias
 
 from flox.client.operations.evaluate import Evaluate
 from flox.controller.changes.client import refuse_another_client
+from flox.controller.dispatch.attempt import Attempt
 from flox.controller.dispatch.exchange import Exchange
 from flox.controller.dispatch.round_model import RoundModel
 from flox.controller.queries.stored_run import (
@@ -30,18 +32,30 @@ from flox.runs.cells import Row
 from flox.runs.checkpoints import Checkpoint, CheckpointManager
 from flox.runs.directory import CHECKPOINTS, read_record
 
+#: Runs the tasks that its second argument makes, and puts what comes of them into the third.
+Gathering: TypeAlias = Callable[[Exchange, Callable[[], Sequence[Attempt]], EndpointScores], None]
+
+
+def gathering_for(federation: Federation, *, will_repeat: bool = False) -> Gathering:
+    if not federation.aggregation.is_masked:
+        return _one_by_one
+    from flox.controller.secure.evaluation import MaskedEvaluation
+
+    return MaskedEvaluation(federation, will_repeat=will_repeat).gather
+
 
 def score_at_endpoints(
     federation: Federation,
     exchange: Exchange,
-    members: Iterable[Member],
+    members: Collection[Member],
     at: Checkpoint,
     total_rounds: int,
+    gather: Gathering | None = None,
 ) -> EndpointScores:
     """The checkpoint's model on each member's test data, with the state that goes with it."""
-    scores = EndpointScores(at.round, federation)
-    with closing(RoundModel(at.round, at.weights)) as model:
-        attempts = [
+
+    def attempts() -> list[Attempt]:
+        return [
             exchange.attempt(
                 Evaluate(),
                 member,
@@ -51,13 +65,22 @@ def score_at_endpoints(
             )
             for member in members
         ]
-        for attempt in exchange.ask(attempts):
-            try:
-                scores.add(attempt)
-            except WeightsError as error:
-                exchange.reject(attempt, str(error))
-                scores.add(attempt)
+
+    scores = EndpointScores(at.round, federation)
+    with closing(RoundModel(at.round, at.weights)) as model:
+        (gather or gathering_for(federation))(exchange, attempts, scores)
     return scores
+
+
+def _one_by_one(
+    exchange: Exchange, attempts: Callable[[], Sequence[Attempt]], scores: EndpointScores
+) -> None:
+    for attempt in exchange.ask(attempts()):
+        try:
+            scores.add(attempt)
+        except WeightsError as error:
+            exchange.reject(attempt, str(error))
+            scores.add(attempt)
 
 
 def evaluate(

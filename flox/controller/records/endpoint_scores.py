@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from typing import Any
 
@@ -22,16 +22,24 @@ class EndpointScores:
         self.failed: list[Attempt] = []
         #: For each endpoint that answered: the scores that it gave, and its `samples_count`.
         self.by_endpoint: dict[str, dict[str, Any]] = {}
+        #: Under secure aggregation: the pooled scores, or else why there are none.
+        self.summed: Row = {}
+        self.fault = ""
         self._round = round_number
         self._federation = federation
         self._scores = PooledScores(federation.trainer)
 
     def add(self, attempt: Attempt) -> None:
         """Take an attempt in. If its counts are unusable, raise `WeightsError` instead."""
-        summary = self._take(attempt) if attempt.reply.status == "ok" else {}
+        is_readable = attempt.reply.status == "ok" and attempt.value is not None
+        summary = self._take(attempt) if is_readable else {}
         if attempt.reply.status != "ok":
             self.failed.append(attempt)
         self.tasks.append(task_row(self._round, attempt) | _as_columns(summary))
+
+    def add_failures(self, calls: Iterable[Attempt]) -> None:
+        """Record calls for keys that failed."""
+        self.tasks += (task_row(self._round, call) for call in calls)
 
     def faults(self) -> str:
         """Why each endpoint that gave no scores did not, in one line."""
@@ -40,10 +48,10 @@ class EndpointScores:
             for a in self.failed
             if not a.retried
         ]
-        return one_line(some_of(told, 5, "; "))
+        return one_line(some_of([*filter(None, [self.fault]), *told], 5, "; "))
 
     def round_columns(self) -> Row:
-        return _as_columns(self._scores.result() | self._scores.totals())
+        return _as_columns(self.summed or self._scores.result() | self._scores.totals())
 
     def _take(self, attempt: Attempt) -> dict[str, Any]:
         evaluation, name, count = attempt.value, attempt.member.name, attempt.value.samples_count

@@ -28,6 +28,7 @@ class RoundStats:
         self.state_versions: dict[str, str] = {}
         self.aggregation_seconds = 0.0
         self._samples = 0
+        self._summed: Row = {}
         # One endpoint's NaN must not blank the whole training curve.
         self._scores = PooledScores(trainer, finite_only=True)
 
@@ -45,14 +46,19 @@ class RoundStats:
             return
         self.participants.add(name)
         self.updates += 1
-        self._samples += update.samples_count
         if attempt.reply.state_version:
             self.state_versions[attempt.member.label] = attempt.reply.state_version
+        if update is None:  # It is masked, and `add_sum` will have its share.
+            return
+        self._samples += update.samples_count
         try:
             self._scores.summary(update)
         except WeightsError:  # Bad counts are no reason to lose the weights.
             update = replace(update, counts=None)
         self._scores.add(update, endpoint=name, withholds=attempt.withholds)
+
+    def add_sum(self, samples: int, scores: Row) -> None:
+        self._samples, self._summed = samples, scores
 
     def round_row(self) -> Row:
         accepted = [task for task in self.tasks if task["status"] == "ok"]
@@ -61,6 +67,7 @@ class RoundStats:
             times = [task[column] for task in accepted if is_finite_number(task.get(column))]
             return max(times, default=None)
 
+        scores = self._summed or self._scores.result()
         return {
             "round": self.round,
             "participants": len(self.participants),
@@ -76,5 +83,5 @@ class RoundStats:
             "checkpoint_seconds": None,
             "bytes_sent": sum(task["bytes_sent"] for task in self.tasks),
             "bytes_received": sum(task["bytes_received"] for task in self.tasks),
-            **{column_name("train_", name): score for name, score in self._scores.result().items()},
+            **{column_name("train_", name): score for name, score in scores.items()},
         }

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from flox.aggregation.base import Aggregator, Traits, held_by, traits_of
 from flox.aggregation.round_fold import RoundFold
+from flox.aggregation.secure_mean import SumFold
 from flox.client.client import Client
 from flox.controller.roster import Roster
 from flox.controller.schedules.base import Schedule
@@ -15,6 +16,7 @@ from flox.core.correction import GradientRule
 from flox.core.errors import SettingsError, warn
 from flox.core.trainer import Trainer, overrides
 from flox.privacy.accounting import PrivacyCost
+from flox.secure.words import MAX_SITES
 from flox.strategies.fedavg import FedAvg
 from flox.strategies.selectors.base import LearningSelector, Selector
 
@@ -36,7 +38,11 @@ class Combination:
 
     @property
     def fold_type(self) -> type[RoundFold]:
-        return self.schedule.fold_type(self.strategy)
+        return SumFold if self.aggregation.is_masked else self.schedule.fold_type(self.strategy)
+
+    @property
+    def least_in_a_sum(self) -> int:
+        return max(self.aggregation.min_updates, self.schedule.min_endpoints)
 
     @property
     def needs_correction(self) -> bool:
@@ -59,6 +65,8 @@ class Combination:
         self._check_wrapping()
         if privacy := self.aggregation.privacy:
             self._check_privacy(privacy)
+        if self.aggregation.is_masked:
+            self._check_masking()
         if schedule.buffer_size:
             self._check_enough_updates(schedule.buffer_size)
         only_averages = self.fold_type.only_averages and not overrides(strategy, FedAvg, "step")
@@ -77,6 +85,8 @@ class Combination:
             raise self._privacy_error(
                 "tasks_per_endpoint, with which an endpoint counts many times"
             )
+        if shares[-1] > 1:
+            self.refuse_if_masked("tasks_per_endpoint, with which one site would pass for several")
         if not self.schedule.buffer_size:
             most_endpoints = getattr(self.selector, "max_endpoints", len(shares))
             self._check_enough_updates(sum(shares[-most_endpoints:]))
@@ -88,6 +98,32 @@ class Combination:
                 f"{reason}, but {type(self.trainer).__name__} has no evaluate method"
             )
 
+    def refuse_if_masked(self, what: str) -> None:
+        if self.aggregation.is_masked:
+            raise SettingsError(
+                f"{type(self.strategy.aggregator).__name__} cannot be used with {what}"
+            )
+
+    def _check_masking(self) -> None:
+        """Refuse each part that needs to see a single endpoint's update or scores."""
+        strategy, schedule, name = self.strategy, self.schedule, type(self.strategy).__name__
+        selected = min(len(self.roster.members), getattr(self.selector, "max_endpoints", 10**9))
+        needs = {
+            f"{name}, which reads each update": any(
+                overrides(strategy, FedAvg, method) for method in ("observe", "check_update")
+            ),
+            f"{name}, which scales each update by its steps": strategy.fold_type.needs_steps,
+            "balance, which scales each update by its steps": schedule.balance,
+            "Asynchronous, which takes updates one by one": schedule.buffer_size,
+            f"{type(self.selector).__name__}, which chooses by what each endpoint reports": (
+                isinstance(self.selector, LearningSelector)
+            ),
+            f"more than {MAX_SITES} endpoints in a round": selected > MAX_SITES,
+        }
+        for what, is_needed in needs.items():
+            if is_needed:
+                self.refuse_if_masked(what)
+
     def _check_wrapping(self) -> None:
         """Refuse an aggregator that holds another, and would hide one of its traits."""
         outer, traits = self.strategy.aggregator, self.aggregation
@@ -96,6 +132,11 @@ class Combination:
         for inner in held_by(outer):
             needs = traits_of(inner)
             hides_changes = needs.takes_changes and not traits.takes_changes
+            if needs.is_masked:
+                raise SettingsError(
+                    f"{name} holds a {type(inner).__name__}, under which there are no single "
+                    "updates to pass on. Give that to the strategy itself"
+                )
             if needs.privacy and needs.privacy != traits.privacy:
                 lost = "the run would keep no privacy budget for it"
             elif hides_changes and not hasattr(outer, "takes_changes"):

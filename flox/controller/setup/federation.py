@@ -65,6 +65,7 @@ class Federation(Combination):
             run_id=run_id,
             seed=self.seed,
             run_dir=run_dir,
+            masking={} if self.aggregation.is_masked else None,
             **(limits | options),
         )
 
@@ -135,6 +136,12 @@ class Federation(Combination):
                 )
         names = shuffled(names, derive_seed(self.seed, round_number, 1))
         return [share for name in names for share in self.roster.members[name].split(config)]
+
+    def foreseen_for(self, round_number: int) -> list[Member]:
+        """A later round's endpoints, if it does no harm to ask for them early. Otherwise none."""
+        if self.selector is None or getattr(self.selector, "is_repeatable", False):
+            return self.chosen_for(round_number, {}, {}, frozenset())
+        return []
 
     def selector_state_after(self, tasks: Sequence[Row], state: SelectorState) -> SelectorState:
         if not isinstance(self.selector, LearningSelector):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 
 import numpy as np
@@ -58,6 +59,18 @@ class LogitHistogram:
 
 def has_logits(counts: Mapping[str, float]) -> bool:
     return any(name.startswith(_PREFIXES) for name in counts)
+
+
+def on_fixed_bins(counts: Mapping[str, float]) -> dict[str, float]:
+    """The counts with each logit cut to 9 significant bits, so that all sites share their bins."""
+    binned: dict[str, float] = defaultdict(int)
+    for name, count in counts.items():
+        if name.startswith(_PREFIXES):
+            prefix, _, logit = name.rpartition("/")
+            fraction, exponent = np.frexp(float(logit))
+            name = f"{prefix}/{np.ldexp(np.round(fraction * 512) / 512, exponent):.4g}"
+        binned[name] += count
+    return binned
 
 
 def auc(counts: Mapping[str, float]) -> dict[str, float]:

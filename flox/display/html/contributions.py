@@ -65,7 +65,7 @@ def by_round(run: Snapshot, endpoints: Mapping[str, Participation]) -> Iterator[
 
 def privacy(run: Snapshot, endpoints: Mapping[str, Participation]) -> Iterator[Html]:
     """The controller's rule, and a table of the rules under which each endpoint's updates left."""
-    central = list(_private_mean(run))
+    central = [*_private_mean(run), *_secure_mean(run)]
     yield from central
     if any(rule for own in endpoints.values() for rule in own.rules):
         yield from _rules_at_sites(endpoints)
@@ -123,6 +123,16 @@ def _private_mean(run: Snapshot) -> Iterator[Html]:
         f" was applied at the controller, in every round.{effect} By round {run.last_round:,} it "
         f"had spent {rule.spending(epsilon)}. It hides nothing from the controller itself.",
     )
+
+
+def _secure_mean(run: Snapshot) -> Iterator[Html]:
+    match run.record["settings"]["strategy"]:
+        case {"aggregator": {"type": "SecureMean", "min_endpoints": int(least)}} if run.last_round:
+            yield paragraph(
+                tag("b", "SecureMean"),
+                f" was used in every round. Under this secure aggregation the controller saw only "
+                f"sums over at least {least:,} endpoints, of updates, row counts and scores alike.",
+            )
 
 
 def _noise_settings(described: object) -> Iterator[dict[str, Any]]:

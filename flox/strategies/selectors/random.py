@@ -16,6 +16,9 @@ class RandomSelector(Selector):
         count: How many it picks, without replacement. If there are no more, it picks all.
     """
 
+    #: Whether its choice follows from its arguments alone, so that it may be asked ahead.
+    is_repeatable = True
+
     def __init__(self, count: int) -> None:
         self.count = whole_number("count", count)
 

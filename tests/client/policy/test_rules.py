@@ -43,7 +43,7 @@ from flox.trainers import DeltaTrainer
         ("expires: 2030-02-30", "year-month-day"),
         ("expires: 2030", "year-month-day"),
         ("alias: ''", "1 to 200 characters"),
-        ("audit_log: a.jsonl\nledger: a.jsonl", "must be three files"),
+        ("audit_log: a.jsonl\nledger: a.jsonl", "must be separate files"),
         ("allow_auc: 1", "must be true or false"),
         ("min_samples: [", "not valid YAML"),
     ],
