@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import os
 import re
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from flox.core.errors import ProtocolError
+from flox.datasets.listing import expanded
 from flox.workers.environment import working_directory
 
 STATE_DIR_VARIABLE = "FLOX_STATE_DIR"
@@ -40,6 +42,13 @@ def state_roots(state_dir: str | None, run_dir: str | None) -> Iterator[Path]:
     for folders in ((state_dir, None), (None, run_dir)):
         with suppress(OSError, RuntimeError):  # There may be no home folder.
             yield state_root(*folders)
+
+
+def policy_mark() -> str:
+    """What tells the site's policy from others that share its state folder. It may have none."""
+    if (name := os.environ.get(POLICY_VARIABLE)) is None:
+        return ""
+    return hashlib.sha256(os.fsencode(os.path.realpath(expanded(name)))).hexdigest()[:16]
 
 
 def cache_dir(state_dir: str | None) -> Path:

@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from flox.cli.site.records import logged, sent_a_model
 from flox.client.policy.rules import Policy
+from flox.client.privacy.budget import for_one_row
 from flox.client.privacy.ledger import EndpointLedger, LedgerError
 from flox.display.tables import grouped
 from flox.display.wording import counted
-from flox.privacy.accounting import NoisySteps
+from flox.privacy.accounting import NoisySteps, epsilon_of
 from flox.runs.cells import one_line
 
 _MOST_UPDATES_COUNTED = 10**6
@@ -73,7 +73,8 @@ class Spending:
         more = "at least " * (left == _MOST_UPDATES_COUNTED) + counted(left, "more update")
         yield f"That allows {more}." if left else "No further update is within it."
         if self._charges or left:
-            for_rows = replace(budget, level="record").epsilon(self._charges, [self._update(left)])
+            noise = [*(each for c in self._charges for each in c.noise), self._update(left)]
+            for_rows = epsilon_of(map(for_one_row, noise), budget.delta)
             yield (
                 "These figures compare the site's updates with no updates. Between any two sets of "
                 f"rows, the whole budget is an epsilon of {for_rows:.4g}."

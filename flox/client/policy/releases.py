@@ -162,6 +162,8 @@ class UpdateRelease(TrainingDataRelease):
             # So that the steps use as many rows as `admit` took them to.
             config["batch_size"] = config.get("batch_size") or DEFAULT_BATCH_SIZE
             config["local_steps"] = max(steps, math.ceil(least / config["batch_size"]))
+        if self._policy.privacy:  # It could never leave, so it is not kept without noise either.
+            config["keep_local_model"] = False
         if self.noise:  # Training may change the model in place.
             self._start = copy_of(config["weights"])
 

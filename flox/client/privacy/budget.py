@@ -33,7 +33,12 @@ class EndpointBudget:
         """The epsilon at this budget's level, also of what was released under the other."""
         noise = [*(steps for charge in charges for steps in charge.noise), *more]
         if self.level == "record":
-            return epsilon_of(map(_for_one_row, noise), self.delta)
+            # As sampled steps, so that one accountant counts all, and epsilon never falls.
+            steps = (
+                each if each.sample_rate else for_one_row(each)._replace(sample_rate=1.0)
+                for each in noise
+            )
+            return epsilon_of(steps, self.delta)
         if any(steps.sample_rate is not None for steps in noise):
             return math.inf  # DP-SGD hides each row, but not what all of them have in common.
         return epsilon_of(noise, self.delta)
@@ -87,7 +92,6 @@ class EndpointBudget:
         )
 
 
-def _for_one_row(steps: NoisySteps) -> NoisySteps:
-    # One row can turn a clipped update around, which moves it by twice the clipping norm.
-    is_whole_update = steps.sample_rate is None
-    return steps._replace(noise_multiplier=steps.noise_multiplier / 2) if is_whole_update else steps
+def for_one_row(update: NoisySteps) -> NoisySteps:
+    """One row can turn a clipped update around, which moves it by twice the clipping norm."""
+    return update._replace(noise_multiplier=update.noise_multiplier / 2)

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from io import FileIO
 from typing import Any
 
-from flox.client.folders import plain_name, state_root
+from flox.client.folders import plain_name, policy_mark, state_root
 from flox.core.errors import MaskingError
 from flox.core.files.atomic import write_atomically
 from flox.core.files.locks import lock
@@ -34,7 +34,9 @@ class SessionFolder:
     def __init__(self, request: Request, session: str) -> None:
         self._runs = state_root(request.state_dir) / SESSIONS_FOLDER / FORMAT_FOLDER
         self._run = self._runs / plain_name(first_run_id(request.run_id))
-        self._path = self._run / endpoint_folder(request.config["endpoint"]) / plain_name(session)
+        # No other policy may take a step in this one's sessions.
+        own = endpoint_folder(request.config["endpoint"]) + policy_mark()
+        self._path = self._run / own / plain_name(session)
 
     def begin(self) -> None:
         """Make the folder, and clear away those of finished and abandoned sessions."""

@@ -11,10 +11,10 @@ from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
-from flox.client.folders import POLICY_VARIABLE
+from flox.client.folders import POLICY_VARIABLE, policy_mark
 from flox.client.state.folder import StateFolder
 from flox.core.encoding import checksum, decode, encode, read_encoded
-from flox.core.errors import FloxError, ProtocolError, WeightsError
+from flox.core.errors import FloxError, PolicyError, ProtocolError, WeightsError
 from flox.core.messages import Request
 from flox.core.state_versions import DISCARD_KEY, RESTARTED, StateVersion
 from flox.core.weights import Weights, as_section, as_weights, section
@@ -58,8 +58,9 @@ class EndpointState:
         try:
             parts = (as_section(part, as_weights(arrays)) for part, arrays in self._parts.items())
             arrays = {name: array for part in parts for name, array in part.items()}
-            if POLICY_VARIABLE in os.environ:  # The checksum leaves, and must confirm no guess.
+            if mark := policy_mark():  # The checksum leaves, and must confirm no guess.
                 arrays["salt"] = np.frombuffer(os.urandom(16), np.uint8)
+                arrays["policy"] = np.frombuffer(mark.encode(), np.uint8)
             chunks = encode(arrays)
         except WeightsError as error:
             raise StateError(f"current_task().state cannot be saved: {error}") from None
@@ -96,7 +97,15 @@ def _load(folder: StateFolder, name: str) -> Weights:
         content = bytearray()
     if checksum([content])[:_CHECKSUM_DIGITS] != version.checksum:
         raise StateError(f"the state that this run saved here is damaged: {path}. {advice}")
-    return decode(content)
+    arrays, mark = decode(content), policy_mark()
+    # It rests on another study's data, and this policy could let out what that one would not.
+    if mark and "policy" in arrays and arrays["policy"].tobytes() != mark.encode():
+        raise PolicyError(
+            POLICY_VARIABLE,
+            "this run's state was saved under another policy file. Go back to that file, or add "
+            f"`{DISCARD_KEY}: {version.round}` to this endpoint's config",
+        )
+    return arrays
 
 
 def _parsed(name: str) -> StateVersion:

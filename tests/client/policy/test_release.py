@@ -1,5 +1,7 @@
 """What may leave the site, and what it keeps."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -154,4 +156,26 @@ def test_a_private_site_lets_nothing_around_its_noise(site):
     controller = site.controller(config={"keep_local_model": True})
     controller.run(1)
     with pytest.raises(flox.FloxError, match=r"\(privacy\): the local model"):
+        controller.local_weights("ward")
+
+
+def test_state_from_one_policy_does_not_leave_through_another(site, tmp_path, monkeypatch):
+    monkeypatch.setenv("FLOX_SITE_POLICY", str(site.policy))
+    with ThreadPoolExecutor(1) as thread:
+        site.backend = flox.ExecutorBackend(thread)
+        first = site.controller(DeltaTrainer(), config={"keep_local_model": True})
+        first.run(1)
+        assert first.local_weights("ward")
+        (tmp_path / "second.yaml").write_text("min_samples: 1")
+        monkeypatch.setenv("FLOX_SITE_POLICY", str(tmp_path / "second.yaml"))
+        with pytest.raises(flox.FloxError, match="saved under another policy file"):
+            first.local_weights("ward")
+
+
+def test_under_privacy_no_model_is_kept_without_noise(site):
+    site.rules("privacy: {clip_norm: 1, noise_multiplier: 5}")
+    controller = site.controller(config={"keep_local_model": True})
+    controller.run(1)
+    site.rules("")
+    with pytest.raises(flox.FloxError, match="keep_local_model"):
         controller.local_weights("ward")
