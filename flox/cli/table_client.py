@@ -47,8 +47,10 @@ class EncodingSources:
 
 
 def is_table_client(entry: Entry) -> bool:
-    named = entry if isinstance(entry.value, str) else entry.mapping().get("type")
-    return named is not None and type_word(named.text()) in ("table", "tableclient")
+    keys = {"type": entry} if isinstance(entry.value, str) else entry.mapping()
+    if "type" not in keys:
+        return "target" in keys
+    return type_word(keys["type"].text()) in ("table", "tableclient")
 
 
 def read_table_client(entry: Entry, folder: Path, sources: EncodingSources) -> TableClient:

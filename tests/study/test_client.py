@@ -91,7 +91,7 @@ def test_rare_and_unseen_categories_are_unlike_all_others_and_never_leave(study_
     frame = {"g": ["p"] * 20 + ["q"] * 20 + ["secret"] * 2 + [None] * 6, "y": [0, 1] * 24}
     client = study_of([frame]).client("y")
     assert client.feature_names == ["g=p", "g=q", "g is missing"]
-    new = pd.DataFrame({"g": ["q", "secret", "new", None]})
+    new = pd.DataFrame({"g": ["Q", "secret", "new", None]})
     assert client.transform(new).tolist() == [[0, 1, 0], [0, 0, 0], [0, 0, 0], [0, 0, 1]]
     assert "secret" not in wire.text()
 

@@ -79,7 +79,7 @@ def test_names_and_labels_stay_as_typed_and_reach_the_users_own_trainer(file, wa
     (tmp_path / "sized.py").write_text(
         "import flox\ndef make(inputs, outputs): return flox.trainers.MLPTrainer([inputs, outputs])"
     )
-    client = "client={type: Table, target: sex, features: [2024, on], classes: [yes, no, unsure]}"
+    client = "client={target: sex, features: [2024, on], classes: [yes, no, unsure]}"
     trainer = "trainer={type: 'sized.py:make', inputs: n_features, outputs: n_classes}"
     command("run", "--set", client, "--set", trainer)
     assert flox.TableClient.load("run").classes == ["yes", "no", "unsure"]

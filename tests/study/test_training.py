@@ -209,3 +209,30 @@ def test_a_site_with_a_privacy_rule_trains_on_an_encoding_from_elsewhere(
     run, new = controller.run(5, progress=False), patients(200, 2, ["west"])
     outputs = MLPTrainer([3, 2]).predict(run, client.transform(new))
     assert np.mean(client.decode(outputs) == new.outcome) > 0.85
+
+
+def test_under_a_privacy_rule_the_row_count_counts_no_category(endpoints, controller_of, policy):
+    policy("privacy: {clip_norm: 1, noise_multiplier: 1}")
+    public, config = patients(300, 0), CONFIG | {"evaluate": False}
+
+    def problems(**options):
+        client = flox.TableClient.from_table(public, "outcome", "stamp", **options)
+        return str(controller_of(endpoints[:1], client, config=config).check().rows)
+
+    assert "split_by needs a column with over 40 values" in problems(split_by="ward")
+    odd = pd.concat([public, public[:1].assign(outcome="secret")])
+    odd.to_csv(Path(endpoints[0].path_dir, "table.csv"), index=False)
+    assert "a class that is not among" in (told := problems()) and "secret" not in told
+
+
+def test_a_record_of_format_1_gives_the_same_features_for_ever(tmp_path):
+    age = {"column": "age", "centre": 60.0, "scale": 10.0, "marks_missing": True}
+    stage = {"column": "stage", "levels": ["I", "II"], "marks_missing": False}
+    target = {"column": "died", "levels": ["no", "yes"]}
+    encoding = {"target": target, "features": [age, stage], "split_by": None, "options": {}}
+    record = {"encoding": encoding, "tables": {"shared": {"table": "t.csv"}, "by_endpoint": {}}}
+    stored = {"format_version": 1, "flox_version": "0", "record": record}
+    (tmp_path / "client_record.json").write_text(json.dumps(stored))
+    new = pd.DataFrame({"age": [75, None], "stage": ["II", "I"], "died": ["yes", "no"]})
+    x, y = flox.TableClient.load(tmp_path).labelled(new)
+    assert (x.tolist(), y.tolist()) == ([[1.5, 0, 0, 1], [0, 1, 1, 0]], [1, 0])

@@ -91,10 +91,12 @@ def labelled_rows(rows: Rows, target: ColumnEncoding) -> Rows:
         return rows.complete([name])
     cells, values = cells_of(rows, target)
     codes = _codes(cells, values, target["levels"])
-    if np.bincount(cells[codes == UNKNOWN], minlength=1).max() >= rows.limits.min_cell_count:
+    # To leave rows out by their class is a filter, which a privacy rule forbids.
+    least = rows.limits.min_cell_count if rows.limits.allows_filters else 1
+    if np.bincount(cells[codes == UNKNOWN], minlength=1).max() >= least:
         raise TableError(
             f"the target {name!r} has a class that is not among {target['levels']!r:.200}. Spell "
-            "it as the others do, filter its rows out, or list it in `classes`"
+            "it as the others do, or list it in `classes`"
         )
     return rows.where(("classes", column_key(name), *target["levels"]), lambda: codes >= 0)
 
@@ -106,7 +108,11 @@ def targets_of(rows: Rows, target: ColumnEncoding) -> Array:
 
 def codes_of(rows: Rows, encoding: ColumnEncoding) -> Array:
     """Each row's place in the encoding's levels, or else `NO_VALUE` or `UNKNOWN`."""
-    return _codes(*cells_of(rows, encoding), encoding["levels"])
+    (cells, values), levels = cells_of(rows, encoding), encoding["levels"]
+    # A study refuses categories that differ only in letter case, so here they are one.
+    spelled = {column_key(str(level)): level for level in levels} | {v: v for v in levels}
+    values = [spelled.get(v if v in spelled else column_key(str(v)), v) for v in values]
+    return _codes(cells, values, levels)
 
 
 def _codes(cells: Array, values: list[Any], levels: list[Any]) -> Array:

@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from flox.analysis.limits import MAX_CATEGORIES
 from flox.analysis.rows import Rows
+from flox.core.errors import PolicyError
 from flox.core.weights import Array
 from flox.study.training.encoding import ColumnEncoding, TableEncoding, cells_of
 from flox.tables.table import column_key
@@ -40,6 +42,12 @@ def _are_held_out(rows: Rows, columns: list[ColumnEncoding], split_by: str | Non
     parts = (_mixed(hashes) % _PARTS + turns) % _PARTS
     if split_by is not None:
         codes, values = pd.factorize(rows.frame([split_by])[split_by])
+        if len(values) <= MAX_CATEGORIES and not rows.limits.allows_filters:
+            raise PolicyError(
+                "privacy",
+                f"split_by needs a column with over {MAX_CATEGORIES} values, or the number of test "
+                "rows would count a category",
+            )
         parts = np.where(codes < 0, parts, _of_values(codes, values.tolist()) % _PARTS)
     return np.asarray(parts == 0)
 
