@@ -7,7 +7,9 @@ import nbformat
 import pytest
 
 import flox
+from tests.rigs.globus import Engine, Limits, Service
 from tests.rigs.kernel import execute_notebook
+from tests.rigs.other_python import CHECKOUT
 from tests.rigs.processes import run_script
 
 FOLDER = Path(__file__).parents[2] / "notebooks"
@@ -23,15 +25,17 @@ def kinds_of_output(notebook):
     return [sorted(output["data"]) for output in outputs if "data" in output]
 
 
-def executed(number, folder):
+def executed(number, folder, replacing=("", "")):
     """The runs that the notebook made, oldest first. It must show what its stored copy does."""
     notebook = nbformat.read(NOTEBOOKS[number - 1], as_version=4)
     stored = kinds_of_output(notebook)
     for cell in notebook.cells:
         cell.source = cell.source.replace("seconds=5", "seconds=1")  # Time limits only.
+        cell.source = cell.source.replace(*replacing)
     execute_notebook(notebook, folder)
     assert kinds_of_output(notebook) == stored
     assert ">running<" not in nbformat.writes(notebook)
+    nbformat.write(notebook, folder / "executed.ipynb")
     return [flox.Run.open(path) for path in sorted((folder / "runs").iterdir())]
 
 
@@ -67,6 +71,33 @@ def test_unequal_machines(tmp_path):
     assert {task["steps"] for task in plain.tasks} == {24}
     assert all("planned_steps" in task for task in balanced.tasks)
     assert all("staleness" in task for task in asynchronous.tasks)
+
+
+def check_the_study_on_tables(folder, run):
+    printed = (folder / "executed.ipynb").read_text()
+    assert "5,638 rows at 6 sites" in printed and "below 1e-8: True" in printed
+    assert run.rounds[-1]["eval_auc"] > 0.68
+
+
+def test_a_study_on_tables(tmp_path):
+    (run,) = executed(5, tmp_path)
+    check_the_study_on_tables(tmp_path, run)
+
+
+def test_a_study_on_tables_over_globus_compute(tmp_path, monkeypatch):
+    with (
+        Engine(workers=2, environment={"PYTHONPATH": CHECKOUT}) as engine,
+        Service(Limits(window=0.2)) as service,
+    ):
+        for name, value in service.environment().items():
+            monkeypatch.setenv(name, value)
+        ids = {f"site-{number}": str(service.add_endpoint(engine).id) for number in range(1, 7)}
+        quicker = "from flox.backends.globus import limits; limits.WINDOW = 0.2"
+        (run,) = executed(5, tmp_path, ("GLOBUS_IDS = {}", f"{quicker}\nGLOBUS_IDS = {ids}"))
+    check_the_study_on_tables(tmp_path, run)
+    assert all(
+        "globus" in str(e["backend"]).lower() for e in run.record["settings"]["endpoints"].values()
+    )
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

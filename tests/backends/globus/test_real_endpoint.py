@@ -17,6 +17,7 @@ from flox.datasets.digits import load_digits
 from flox.trainers import DeltaTrainer, MLPTrainer
 from tests.backends.globus.federating import error_of, eventually, statuses
 from tests.rigs.globus import run_real_endpoint
+from tests.study.backends import check_a_study
 
 
 def test_the_workstation_configuration_checks_trains_and_outlasts_its_user_endpoint(
@@ -119,8 +120,9 @@ def test_the_locked_down_configuration_trains_what_is_listed_and_nothing_else(
             train(mlp, store=str(tmp_path / "store"))
         with pytest.raises(flox.FloxError, match="allow"):
             train(mlp, function_id=None)
+        lines = map(json.loads, (folder / "audit.jsonl").read_text().splitlines())
+        check_a_study(globus.backend(endpoint, function_id=function_id), inside / "tables")
 
-    lines = map(json.loads, (folder / "audit.jsonl").read_text().splitlines())
     assert [line["status"] for line in lines] == ["rejected", "ok", "ok", *["rejected"] * 3]
 
 
