@@ -27,8 +27,7 @@ endpoints:
 def file(endpoints_of, wards, wire, tmp_path, monkeypatch):
     """The sites' tasks run in this process, where `wire` sees them."""
     endpoints_of([wards[0], wards[2]])
-    for module in ("flox.controller.roster", "flox.study.study"):
-        monkeypatch.setattr(f"{module}.LocalBackend", lambda: flox.ExecutorBackend(wire))
+    monkeypatch.setattr(flox, "LocalBackend", lambda: flox.ExecutorBackend(wire))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "f.yaml").write_text(FILE)
     return tmp_path / "f.yaml"
@@ -49,6 +48,7 @@ def test_check_run_and_evaluate_size_the_model_and_keep_the_first_encoding(file,
     assert first.transform(wards[0].assign(age=ages.mean()))[0, 0] == pytest.approx(0, abs=1e-6)
 
     pd.concat([wards[2], wards[1].assign(stage="IV")]).to_csv("sites0/b/table.csv", index=False)
+    assert "signs" in wire.text()
     wire.sent.clear()
     with pytest.warns(flox.FloxWarning, match="data of endpoint 'c' has changed"):
         command("run", "--rounds", "2")
