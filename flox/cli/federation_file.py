@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from flox.aggregation.base import traits_of
 from flox.cli.components import build
 from flox.cli.endpoint_list import read_endpoints
 from flox.cli.overrides import apply_overrides
@@ -66,11 +67,12 @@ def load(
         if output_dir is not None:
             arguments["output_dir"] = output_dir.expanduser()
         if client and trainer:
-            config = arguments.get("config")
+            config, strategy = arguments.get("config"), arguments.get("strategy")
             sources = EncodingSources(
                 endpoints,
                 config(1) if callable(config) else config,
                 Synchronous(round_timeout=timeout) if timeout else arguments.get("schedule"),
+                traits_of(getattr(strategy, "aggregator", None)).is_masked,
                 scored_weights,
                 arguments.get("output_dir"),
                 arguments.get("initial_weights"),

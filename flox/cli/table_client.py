@@ -32,6 +32,8 @@ class EncodingSources:
     endpoints: Sequence[Endpoint]
     config: Config | None
     schedule: Schedule | None
+    #: Whether the run masks its sums. Those for the encoding must then be masked too.
+    is_secure: bool
     scored_weights: Path | None
     output_dir: Path | None
     initial_weights: Path | None
@@ -78,7 +80,9 @@ def read_table_client(entry: Entry, folder: Path, sources: EncodingSources) -> T
         if "from_table" in keys:
             return client_type.from_table(keys["from_table"].path(folder), **given)
         endpoints = _chosen(keys.get("from_endpoints"), sources.endpoints)
-        study = flox.Study(endpoints, config=sources.config, schedule=sources.schedule)
+        study = flox.Study(
+            endpoints, config=sources.config, schedule=sources.schedule, secure=sources.is_secure
+        )
         with study:
             return client_type(study.client(**given).record_for_run()["encoding"])
 

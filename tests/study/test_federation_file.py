@@ -72,6 +72,16 @@ def test_the_encoding_comes_from_some_sites_or_from_a_public_table(file, wards):
     np.testing.assert_equal(some.weights, public.weights)
 
 
+def test_a_run_with_secure_aggregation_masks_the_sums_for_its_encoding_too(file, wire):
+    file.write_text(FILE + "  - {name: d, path_dir: sites0/a}\n")
+    load(file)
+    assert "signs" in wire.text()
+    wire.sent.clear()
+    command("run", "--set", "strategy={type: fedavg, aggregator: secure_mean}")
+    assert "signs" not in "".join(name for arrays in wire.arrays() for name in arrays)
+    assert flox.Run.open("run").rounds[-1]["participants"] == 3
+
+
 def test_names_and_labels_stay_as_typed_and_reach_the_users_own_trainer(file, wards, tmp_path):
     frame = wards[0].rename(columns={"age": "2024", "stage": "on"})
     for site in "ab":

@@ -88,7 +88,7 @@ def fit_to_rows(rows: Rows, options: EncodingOptions) -> TableEncoding:
     def ask(statistic: Statistic) -> Sums:
         arrays = {name: np.asarray(value) for name, value in statistic.compute(rows).items()}
         kinds = {key: column.kind for key, column in rows.used.items()}
-        return Sums(arrays, {"table": rows.count}, kinds)
+        return Sums(arrays, {"rows": rows.count}, kinds)
 
     return fit_encoding(ask, options, {column.name: [] for column in rows.columns()})
 
