@@ -4,7 +4,7 @@
 
 flox parses the file, describes its 20 columns, and fits a logistic regression on 19 of them. Then
 statsmodels fits the same model, in a process of its own. It needs Linux. For 10 million rows,
-statsmodels takes 8 GB of memory with Newton's method, and over 20 GB with its default, IRLS.
+statsmodels takes 6 GB of memory with Newton's method, and over 20 GB with its default, IRLS.
 """
 
 import argparse

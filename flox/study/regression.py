@@ -17,7 +17,7 @@ from flox.analysis.models.outcomes import EventValue
 from flox.core.arguments import real_number
 from flox.display.wording import counted, number
 from flox.runs.cells import one_line
-from flox.study.results import ResultFrame, caption, left_out_note, without_formulas
+from flox.study.results import ResultFrame, caption, left_out_note
 
 _MODELS = {"gaussian": "Linear", "binomial": "Logistic", "poisson": "Poisson"}
 
@@ -30,7 +30,7 @@ class CoefficientTable(ResultFrame):
 
     def _repr_html_(self) -> str | None:
         with pd.option_context("display.float_format", number, "display.max_rows", None):
-            return without_formulas(super()._repr_html_())
+            return super()._repr_html_()
 
 
 class RegressionResult:

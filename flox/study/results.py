@@ -41,23 +41,22 @@ def left_out_note(rows: int) -> list[str]:
     return [f"Left out for a missing value: {counted(rows, 'row')}."] * bool(rows)
 
 
-def without_formulas(markup: str | None) -> str | None:
-    """The same HTML, in which a notebook does not take dollar signs for mathematics."""
-    return markup and f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>'
+def _with_caption(table: str, attrs: Mapping[str, Any]) -> str:
+    """Sites chose the table's labels, so it loses the codes that would steer a terminal."""
+    lines = [*map(one_line, table.split("\n")), *(["", caption(attrs)] if "rows" in attrs else [])]
+    return "\n".join(lines)
 
 
 class ResultFrame(pd.DataFrame):  # type: ignore[misc]
     """A frame that shows the sites and rows in its `attrs`. What is derived from it is plain."""
 
     def __repr__(self) -> str:
-        return (
-            f"{super().__repr__()}\n\n{caption(self.attrs)}"
-            if "rows" in self.attrs
-            else super().__repr__()
-        )
+        return _with_caption(super().__repr__(), self.attrs)
 
     def _repr_html_(self) -> str | None:
         table: str | None = super()._repr_html_()
+        # The classes keep a notebook from taking dollar signs for mathematics.
+        table = table and f'<div class="tex2jax_ignore mathjax_ignore">{table}</div>'
         return table + caption_html(self.attrs) if table and "rows" in self.attrs else table
 
 
@@ -65,11 +64,7 @@ class ResultSeries(pd.Series):  # type: ignore[misc]
     """A series that shows the sites and rows in its `attrs`. What is derived from it is plain."""
 
     def __repr__(self) -> str:
-        return (
-            f"{super().__repr__()}\n\n{caption(self.attrs)}"
-            if "rows" in self.attrs
-            else super().__repr__()
-        )
+        return _with_caption(super().__repr__(), self.attrs)
 
 
 def as_result(table: pd.DataFrame | pd.Series, *, is_suppressed: bool = False) -> Any:

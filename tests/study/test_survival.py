@@ -200,6 +200,12 @@ def test_the_plot_has_a_line_for_each_group(study_of, clinics):
     assert list(chart.lines[0].get_xdata()) == [0, 15, 40]
 
 
+def test_a_group_name_cannot_steer_a_terminal(study_of, clinics):
+    study = study_of([site.assign(stage=site.stage + "\x1b[2J") for site in clinics])
+    shown = repr(study.kaplan_meier("time", "died", bins=[0, 40], by="stage"))
+    assert "III" in shown and "\x1b" not in shown
+
+
 def test_the_plot_names_its_extra(study_of, clinics, monkeypatch):
     curve = study_of(clinics).kaplan_meier("time", "died", bins=[0, 40])
     monkeypatch.setitem(sys.modules, "matplotlib", None)
