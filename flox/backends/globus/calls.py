@@ -22,6 +22,8 @@ from flox.transfer.encoded import EncodedWeights
 
 _FRAMING_BYTES = 100
 SMALL_ANSWER_BYTES = 8_000
+#: The service still holds the call, so no restart of the endpoint can lose it.
+WAITING_FOR_ENDPOINT = "waiting-for-ep"
 RUNNING_STATES = (
     "running",
     "execution-start",
@@ -119,6 +121,8 @@ class Call:
         self.id: str | None = None
         #: When the service accepted it, by the wall clock, which outlasts a controller.
         self.accepted_at = math.inf
+        #: When, by the same clock, a poll last found it waiting for the endpoint.
+        self.seen_waiting_at = -math.inf
         #: The service's status for the call.
         self.state = ""
         #: What holds it up, if we know more than `state` says.

@@ -1,11 +1,14 @@
 """A user endpoint that stops takes its tasks along, while the service calls the endpoint online."""
 
+import json
 import os
 import time
+from types import SimpleNamespace
 
 import pytest
 
 import flox
+from flox.backends.globus.calls import Address, Call, CallResult, Waiter
 from flox.backends.globus.service import restarts
 from tests.backends.globus.federating import error_of, eventually, statuses
 from tests.rigs.globus import on_json
@@ -74,3 +77,54 @@ def test_a_resumed_run_notices_a_restart_that_came_before_it(globus, endpoint, s
     backend = globus.backend(endpoint)
     assert statuses(globus.controller({"a": backend}).run(1), "a")[-1] == "ok"
     assert len({progress.backend_task_id for progress in backend.progress} - {None}) == 2
+
+
+@pytest.mark.parametrize(
+    ("accepted", "seen_waiting", "is_lost"),
+    [
+        pytest.param(0, None, True, id="taken long before the start"),
+        pytest.param(800, None, False, id="it may have caused the start"),
+        pytest.param(0, 990, False, id="queued until the start"),
+        pytest.param(0, 500, True, id="queued, then taken long before the start"),
+        pytest.param(0, 2100, False, id="its status lags behind the greeting's answer"),
+        pytest.param(0, 2400, True, id="it still seems to wait long after that answer"),
+    ],
+)
+def test_which_calls_a_start_has_lost(monkeypatch, accepted, seen_waiting, is_lost):
+    """The user endpoint started at 1000 s and is greeted at 2000 s. The allowance is 300 s."""
+    monkeypatch.undo()
+    address, ended = Address("endpoint", "{}", None), []
+    call = Call(address, {})
+    call.waiters.add(Waiter())
+    call.accepted("task", accepted)
+    call.seen_waiting_at = seen_waiting or call.seen_waiting_at
+    greeting = restarts._Greeting(Call(address, {}), sent_at=2000)
+    greeting.call.end(CallResult({"uptime": 1000.0}, 0))
+    poller = SimpleNamespace(end=lambda call, _: ended.append(call))
+    watch = restarts.RestartWatch(SimpleNamespace(window=10), poller, None, None)
+    watch._greetings[address] = greeting
+    monkeypatch.setattr(restarts, "time", SimpleNamespace(time=lambda: 2001))
+
+    watch._watch(address, [call])
+    assert ended == [call] * is_lost
+
+
+def test_a_task_that_queued_while_the_endpoint_was_offline_runs_once(
+    globus, endpoint, start_file, monkeypatch
+):
+    def journalled():
+        (entry,) = globus.folder.glob("run/journal/**/*.json")
+        return json.loads(entry.read_text())["accepted_at"]
+
+    monkeypatch.setattr(restarts, "_STARTUP_ALLOWANCE", 2.0)
+    endpoint.go_offline()
+    trainer = flox.trainers.DeltaTrainer(sleep=4)  # Long enough for a greeting to be answered.
+    background = globus.controller({"a": endpoint}, trainer).start(1, progress=False)
+    try:
+        eventually(lambda: len(globus.submitted()) >= 3)  # The task, and two greetings.
+        start_file.touch()
+        endpoint.resume()
+        eventually(lambda: journalled() > start_file.stat().st_mtime)  # For a resumed run.
+        assert statuses(background.wait(), "a") == ["ok"]
+    finally:
+        background.stop()

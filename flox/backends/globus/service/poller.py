@@ -11,7 +11,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from flox.backends.globus import limits
-from flox.backends.globus.calls import RUNNING_STATES, Call, CallError, CallResult
+from flox.backends.globus.calls import (
+    RUNNING_STATES,
+    WAITING_FOR_ENDPOINT,
+    Call,
+    CallError,
+    CallResult,
+)
 from flox.backends.globus.service.errors import (
     LoginDemandError,
     RequestError,
@@ -179,7 +185,9 @@ class Poller:
                 result.data.discard()
             return
         polling.suspect = False
-        if call.state == "waiting-for-ep" and state in RUNNING_STATES:  # So it is online again.
+        if state == WAITING_FOR_ENDPOINT:
+            call.seen_waiting_at = time.time()
+        if call.state == WAITING_FOR_ENDPOINT and state in RUNNING_STATES:  # It is online again.
             polling.offline = False
         now = time.monotonic()
         polling.omitted_since = None if state else polling.omitted_since or now

@@ -23,7 +23,7 @@ from flox.backends.globus.service.rate_limit import RateLimiter
 #: In windows of 10 s: a greeting every ten minutes. They queue behind a task that has the only
 #: worker, and two days of them then take a few seconds.
 _GREETING_PAUSE = 60.0
-#: A user endpoint that started this soon after a call was accepted may have been started for it.
+#: A user endpoint that started this soon after a call left the service may have started for it.
 #: Five minutes also cover a file server whose clock differs from the worker's.
 _STARTUP_ALLOWANCE = 30.0
 _CANNOT_START = ("Unable to start user endpoint", "Failed to start or unexpected error")
@@ -35,6 +35,15 @@ class _Greeting:
     call: Call
     sent_at: float = field(default_factory=time.time)
     waiter: Waiter = field(default_factory=Waiter)
+    answered_at: float = math.inf
+
+    def shows_loss_of(self, call: Call, allowance: float) -> bool:
+        """Whether `call` went to a user endpoint that has stopped since."""
+        # A call that seems to wait long after a later one was answered has left the queue: its
+        # user endpoint stopped before reporting that it had taken it.
+        is_overtaken = call.seen_waiting_at > self.answered_at + allowance
+        taken_at = call.accepted_at if is_overtaken else max(call.accepted_at, call.seen_waiting_at)
+        return taken_at < self.stopped_before() - allowance
 
     def stopped_before(self) -> float:
         """A time by which, as far as the answer shows, the last user endpoint had stopped."""
@@ -85,9 +94,10 @@ class RestartWatch:
         window = self._limiter.window
         overdue = time.time() - _GREETING_PAUSE * window
         if greeting := self._greetings.get(address):
-            last_lost = greeting.stopped_before() - _STARTUP_ALLOWANCE * window
+            if greeting.call.result:
+                greeting.answered_at = min(greeting.answered_at, time.time())
             for call in calls:
-                if call.accepted_at < last_lost:
+                if greeting.shows_loss_of(call, _STARTUP_ALLOWANCE * window):
                     self._poller.end(call, CallError("lost", _STOPPED, preempted=True))
             if calls and greeting.sent_at > overdue:
                 return

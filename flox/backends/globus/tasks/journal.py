@@ -26,6 +26,7 @@ class Submitted(NamedTuple):
     task_id: str
     #: The name under which the task leaves an update that is too large for its result.
     update_name: str
+    #: When the service accepted the task, or the endpoint did if it was seen waiting for that.
     accepted_at: float
 
 

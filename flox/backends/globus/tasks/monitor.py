@@ -10,7 +10,14 @@ from dataclasses import replace
 from typing import Literal
 
 from flox.backends.base import Progress, Report, Task
-from flox.backends.globus.calls import RUNNING_STATES, Call, CallError, CallResult, Waiter
+from flox.backends.globus.calls import (
+    RUNNING_STATES,
+    WAITING_FOR_ENDPOINT,
+    Call,
+    CallError,
+    CallResult,
+    Waiter,
+)
 from flox.backends.globus.service.connection import Connection
 from flox.backends.task_log import log_task
 
@@ -18,7 +25,7 @@ _log = logging.getLogger(__name__)
 #: Windows for which an aborted task is watched: half an hour. It may have vanished.
 _ABORTED_WATCH = 180
 _QUEUES = {
-    "waiting-for-ep": "queued until the endpoint takes it; it may be offline",
+    WAITING_FOR_ENDPOINT: "queued until the endpoint takes it; it may be offline",
     "waiting-for-nodes": "in the cluster's queue",
     "waiting-for-launch": "queued for a free worker",
 }
@@ -77,8 +84,12 @@ class CallMonitor:
     def wait_for(
         self, call: Call, doing: str = "", on_accepted: Callable[[str], None] | None = None
     ) -> CallResult:
-        """Wait for a call to end. Raises `CallError`."""
-        accepted, logged = False, ""
+        """Wait for a call to end. Raises `CallError`.
+
+        `on_accepted` gets the call's id when the service accepts it, and again when the endpoint
+        does after a wait.
+        """
+        accepted, waited, logged = False, False, ""
         while True:
             self._waiter.wake.clear()
             result = call.result
@@ -87,6 +98,10 @@ class CallMonitor:
                 if on_accepted:
                     self.backend_task_id = call.id
                     on_accepted(str(call.id))
+            waits = call.state == WAITING_FOR_ENDPOINT
+            if on_accepted and waited and not (waits or result):
+                on_accepted(str(call.id))
+            waited = waits
             if self.aborted and not result:
                 self._await_aborted(call)
                 continue
