@@ -49,9 +49,11 @@ def load_arrays(
         root = root.absolute()
         data = _load(root, root / expanded(x_filename), root / expanded(y_filename), split)
     except OSError as error:
-        raise DataError(
-            f"{error.filename or root} cannot be read: {error.strerror or error}"
-        ) from error
+        culprit = error.filename or root
+        if isinstance(error, PermissionError):
+            # Nothing in a closed folder can be looked up, so the file may not even exist.
+            culprit = next(filter(os.path.lexists, (culprit, *Path(culprit).parents)), culprit)
+        raise DataError(f"{culprit} cannot be read: {error.strerror or error}") from error
     _check_lengths(data)
     # Not before: a damaged matrix may claim billions of rows, each of which would take memory.
     return replace(data, x=data.x.tocsr()) if is_sparse(data.x) else data

@@ -2,6 +2,7 @@ import errno
 import gzip
 import os
 import pickle
+import tempfile
 import zipfile
 from pathlib import Path
 
@@ -288,6 +289,19 @@ class TestFaults:
     def test_different_lengths(self, site):
         np.save(site / "y_train.npy", Y[:5])
         assert f"x_train.npy has 6 rows, but {site / 'y_train.npy'} has 5" in refusal(site)
+
+    @pytest.mark.skipif(not hasattr(os, "seteuid"), reason="needs POSIX file modes")
+    @pytest.mark.parametrize("below", ["", "ward/2024"])
+    def test_a_closed_folder_is_named(self, below):
+        user = os.geteuid()
+        with tempfile.TemporaryDirectory() as closed:  # Other users cannot reach tmp_path.
+            Path(closed).chmod(0)
+            os.seteuid(user or 65534)  # File modes would not stop root.
+            try:
+                said = refusal(Path(closed, below))
+            finally:
+                os.seteuid(user)
+        assert said == f"{closed} cannot be read: Permission denied"
 
     def test_unreadable(self, site, monkeypatch):
         def denied(path, *args, **options):  # File modes would not stop root.
