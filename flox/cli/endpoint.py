@@ -20,6 +20,7 @@ from flox.cli.endpoint_setup.configuration import CONFIG, POLICY, Configuration,
 from flox.core.errors import SettingsError, suggest
 
 _FOLDER = click.Path(path_type=Path, file_okay=False)
+_DEFAULT_PARENT = "~/.globus_compute"
 _SITES = Path("/srv/flox")
 
 
@@ -84,7 +85,7 @@ def init(
     cluster = locked_down.CLUSTERS.get(kind)
     configuration = _shipped(locked_down.KIND if cluster else kind)
     _check_options(kind, name, email, bool(coordinator))
-    usual = _absolute(os.environ.get("GLOBUS_COMPUTE_USER_DIR") or "~/.globus_compute")
+    usual = _absolute(os.environ.get("GLOBUS_COMPUTE_USER_DIR") or _DEFAULT_PARENT)
     folder = _absolute(output_dir or usual) / name
     site = _absolute(site_dir or _SITES / name) if coordinator else folder
 
@@ -191,13 +192,30 @@ def _write(
             (Path(__file__).parents[1], "flox"),
         ]:
             user.check_cannot_replace(place, what)
-    with new_folder(folder, 0o700, "Choose another --name"):
+    with new_folder(folder, 0o700, _how_to_correct(configuration, site)):
         policy_text = configuration.texts.pop(POLICY) if user else ""
         configuration.write(folder)
         if user:
-            remedy = "It may hold a study's ledger. Choose another --site-dir"
+            quoted = shlex.quote(str(site))
+            remedy = (
+                "It may hold a study's ledger. Choose another --site-dir, or if no task has run "
+                f"there, remove it with `chattr -ai {quoted}/*; rm -r {quoted}`"
+            )
             with new_folder(site, admission.SITE_FOLDER_MODE, remedy):
                 user.write_site_files(site, policy_text)
+
+
+def _how_to_correct(configuration: Configuration, site: Path) -> str:
+    """What to do in place of a second `init` under the same name."""
+    if POLICY not in configuration.texts:
+        return "Edit its files and restart the endpoint, or choose another --name"
+    has_coordinator = admission.MAPPING in configuration.texts
+    identity = f"the coordinator in {admission.MAPPING} there, or " * has_coordinator
+    return (
+        f"To correct it, edit {identity}the function id in {CONFIG} there, and restart the "
+        f"endpoint. Data and code are listed in {site / POLICY}. For a second study, choose "
+        f"another --name{', and best another --user' * has_coordinator}"
+    )
 
 
 def _next_steps(
@@ -216,9 +234,18 @@ def _next_steps(
     if policy.exists():
         check = ["flox", "site", "check", "--policy", str(policy)]
         steps.append(shlex.join(["runuser", "-u", user, "--", *check] if user else check))
-    return [
-        *steps,
-        "globus-compute-endpoint login",
-        f"globus-compute-endpoint start {folder.name} --detach",
-        f"cat {shlex.quote(str(folder / 'endpoint.json'))}    (the id to give to GlobusBackend)",
-    ]
+    # Globus's service unit finds only an endpoint in the default folder. It logs in if need be.
+    if user and folder.parent == _absolute(_DEFAULT_PARENT):
+        steps.append(f"globus-compute-endpoint enable-on-boot {folder.name}")
+        steps.append(f"systemctl enable --now globus-compute-endpoint-{folder.name}")
+    else:
+        steps.append("globus-compute-endpoint login")
+        steps.append(
+            f"globus-compute-endpoint start {folder.name} --detach    "
+            "(or, to start it at every boot, see docs/globus.md in flox)"
+        )
+    reader = "the coordinator" if user else "GlobusBackend"
+    steps.append(
+        f"cat {shlex.quote(str(folder / 'endpoint.json'))}    (the id to give to {reader})"
+    )
+    return steps

@@ -84,6 +84,14 @@ def test_nothing_is_overwritten(home):
     assert "workstation" in (home / ".globus_compute/flox/config.yaml").read_text()
 
 
+def test_a_second_init_says_which_files_to_edit(home):
+    init("locked-down")
+    with pytest.raises(
+        SettingsError, match=r"id in config.yaml.*site_policy.yaml.*another --name$"
+    ):
+        init("locked-down", "--function-id", uuid.uuid4())
+
+
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [

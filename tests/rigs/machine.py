@@ -48,7 +48,7 @@ class Machine:
         require(works, "root, and namespaces")
         with ExitStack() as stack:
             self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="machine-")))
-            stack.callback(subprocess.run, ["chattr", "-Rf", "-a", self._folder / "empty"])
+            stack.callback(subprocess.run, ["chattr", "-Rf", "-ai", self._folder / "empty"])
             self._first = Program(
                 [*_UNSHARE, "bash", "-ec", self._boot_script()],
                 environment={"PATH": _PATH},

@@ -57,7 +57,13 @@ class SiteTrial:
         written = {"The audit log": policy.audit_log, "The state folder": state_root(None)}
         for what, path in (written | {"The ledger": policy.privacy and policy.ledger}).items():
             if isinstance(path, Path) and not _is_writable(path):
-                self.problems.append(f"{what} {path} cannot be written by {getpass.getuser()}.")
+                problem = f"{what} {path} cannot be written by {getpass.getuser()}."
+                if path in (policy.audit_log, policy.ledger) and not os.path.lexists(path):
+                    problem += (
+                        " Root must make it as an empty file, give it to that user with chown, and "
+                        "make it append-only with chattr +a."
+                    )
+                self.problems.append(problem)
 
     def _try_budget(self) -> None:
         if (budget := self._policy.budget()) is None:

@@ -174,7 +174,7 @@ def test_a_lost_job_is_a_preemption_and_not_a_retry(globus, endpoint):
 
 def test_a_refused_function_and_its_remedy(globus, service, bad, beside_a_good_one):
     bad.allowed_functions = []
-    assert "`flox endpoint register`" in error_of(beside_a_good_one(bad), "bad")
+    assert "the id that the site sent you as function_id" in error_of(beside_a_good_one(bad), "bad")
 
     bad.allowed_functions = [function_id] = list(service.functions)
     globus.client = service.client()  # As another process would have.

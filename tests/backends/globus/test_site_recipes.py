@@ -33,6 +33,13 @@ def blocks(page, heading, language="sh"):
     return re.findall(rf"```{language}\n(.*?)```", section, re.DOTALL)
 
 
+def inline_command(start):
+    """The one command in the officer's page that begins with `start`, outside its blocks."""
+    page = (CHECKOUT / "docs/data-officer.md").read_text()
+    (command,) = re.findall(rf"`({re.escape(start)}.*?)`", page)
+    return command
+
+
 def without(script, line):
     """`script` less a line that the rig plays. The page must have it."""
     assert f"{line}\n" in script
@@ -55,6 +62,8 @@ def put_digits(folder):
     folder.mkdir(mode=0o700)
     for name, array in zip("xy", load_digits(), strict=True):
         np.save(folder / f"{name}_train.npy", array)
+    for path in (folder, *folder.iterdir()):
+        path.chmod(path.stat().st_mode | 0o022)  # Step 1 must take this away.
 
 
 def test_a_data_officer_admits_a_coordinator_and_nobody_else(machine, service, globus, tmp_path):
@@ -86,7 +95,9 @@ def test_a_data_officer_admits_a_coordinator_and_nobody_else(machine, service, g
         '/opt/flox/bin/pip install ".[privacy]" globus-compute-endpoint'
     )
     officer(without(install, pip))
-    assert "warning" not in officer(admit)
+    said = officer(admit)
+    assert "warning" not in said and "--detach" not in said
+    assert all(line in said for line in start.splitlines())
     assert "The site is ready" in officer(
         limit.replace("2030", str(datetime.date.today().year + 1))
     )
@@ -150,10 +161,47 @@ def assert_only_appending_is_allowed(machine):
         return not machine.run(f"cd {SITE}; {command}", user="flox", check=False).returncode
 
     refused = ["echo >> site_policy.yaml", "touch new", f"mv {SITE} {SITE}2"]
+    refused += ["rm -f /srv/study/y_train.npy", ": >> /srv/study/x_train.npy"]
     for file in ("site_policy.yaml", "audit.jsonl", "site_policy.ledger.jsonl"):
         refused += [f"rm -f {file}", f"truncate -s 0 {file}", f"chattr -a {file} && : > {file}"]
     assert may("cat site_policy.yaml; : >> audit.jsonl; : >> site_policy.ledger.jsonl")
     assert list(filter(may, refused)) == []
+
+
+def test_the_officer_adds_to_a_site_and_starts_again(service):
+    def root(script, **options):
+        start = f". /opt/flox/bin/activate; export FLOX_SITE_POLICY={SITE}/site_policy.yaml"
+        return " ".join(machine.run(f"{start}; {script}", **options).output.split())
+
+    init = (
+        f"flox endpoint init locked-down --coordinator {COORDINATOR} --email a@b.org "
+        "--data /srv/study --allow ward_models:make_model"
+    )
+    check, ledger, key = "runuser -u flox -- flox site check", f"{SITE}/new", "site_policy.key"
+    rules = "ledger: new\nprivacy: {clip_norm: 1, noise_multiplier: 5, max_epsilon: 8, delta: 1e-5}"
+    with Machine(service, "officer@hospital") as machine:
+        machine.install_flox("/opt/flox")
+        put_digits(machine.path("/srv/study"))
+        machine.path("/root/ward_models.py").write_text("def make_model(): ...\n")
+        root(f"useradd -m flox; chmod o+rx /srv/study; {init}; echo '{rules}' >> $FLOX_SITE_POLICY")
+        assert "coordinator in identity_mapping.json" in root(init, check=False)
+
+        said = root(check, check=False)
+        assert "Root must make it as an empty file" in said and "cannot be loaded" in said
+        root(inline_command("touch FILE").replace("FILE", ledger))
+        root(inline_command("install -m"))
+        assert "The site is ready" in root(check)
+
+        root(inline_command("flox site key"))
+        for command, is_allowed in {
+            f"cat {key}": True,
+            f"rm -f {key}": False,
+            f"chmod u+w {key} && : > {key}": False,
+        }.items():
+            done = machine.run(f"cd {SITE}; {command}", user="flox", check=False)
+            assert (done.returncode == 0) == is_allowed, command
+
+        root(f"{inline_command('chattr -ai')}; {init}")
 
 
 def test_an_unsafe_setup_is_refused_and_leaves_nothing(machine):

@@ -15,8 +15,9 @@ _BY_CODE = {
     "ENDPOINT_NOT_FOUND": "the Globus service knows no such endpoint. "
     "Its id is in the file endpoint.json, in its folder under ~/.globus_compute",
     "ENDPOINT_ACCESS_FORBIDDEN": _OWNER_ONLY,
-    "FUNCTION_NOT_PERMITTED": "the endpoint does not allow flox's function. Put the id that "
-    "`flox endpoint register` prints in its allowed_functions, and give it as function_id",
+    "FUNCTION_NOT_PERMITTED": "the endpoint does not allow this function. Give the id that the "
+    "site sent you as function_id. If the endpoint is your own, that is the id in its "
+    "allowed_functions, which `flox endpoint register` printed",
     "FUNCTION_NOT_FOUND": "the Globus service knows no such function_id. "
     "`flox endpoint register` prints a new one",
     "FUNCTION_ACCESS_FORBIDDEN": "the function_id is not shared with you. Its owner must add you "
