@@ -37,7 +37,7 @@ def _accept_only_json() -> None:
 
 def _send_no_tracebacks() -> None:
     """Globus answers a task that fails outside flox with a traceback, which names site paths."""
-    from globus_compute_endpoint import exception_handling
+    from globus_compute_endpoint import exception_handling  # type: ignore[import-untyped]
 
     def get_error_string(*, exc: BaseException | None = None, **_: object) -> str:
         error = exc or sys.exc_info()[1]
