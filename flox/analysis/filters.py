@@ -15,7 +15,7 @@ from flox.core.arguments import is_finite_number
 from flox.core.config import as_json
 from flox.core.errors import SettingsError, TableError, suggest
 from flox.core.weights import Array
-from flox.tables.table import MAX_LEVELS
+from flox.tables.table import MAX_LEVELS, category_key
 
 Filter: TypeAlias = list[Any]
 
@@ -100,6 +100,7 @@ def _passes(rows: Rows, name: str, comparison: str, value: Any) -> Array:
         cells = rows.frame([name])[name].to_numpy("datetime64[us]")
         return np.asarray(compare(cells, moments) & rows.has_value(name))
     codes, levels = rows.categories(name, most=MAX_LEVELS)
-    return np.asarray(
-        np.append(compare(np.array(levels, object), value), False).astype(bool)[codes]
-    )
+    # Sites may spell a category differently, and no other part of the call need show that.
+    spellings = np.array([category_key(str(level)) for level in levels], object)
+    wanted = list(map(category_key, value)) if isinstance(value, list) else category_key(value)
+    return np.asarray(np.append(compare(spellings, wanted), False).astype(bool)[codes])

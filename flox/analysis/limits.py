@@ -57,12 +57,17 @@ class Limits:
         common = int(np.count_nonzero(values == commonest))
         if common >= least and self.is_small(len(values) - common):
             return True
-        if len(np.unique(values[:100])) > 3:  # Most columns end here, without a further pass.
-            return False
-        low, high = values.min(), values.max()
-        between = values[(low < values) & (values < high)]
-        counts = [np.count_nonzero(values == low), len(between), np.count_nonzero(values == high)]
-        return bool((between == between[:1]).all() and self.is_small(np.array(counts)).any())
+        return has_few_values(values) and bool(
+            self.is_small(np.unique(values, return_counts=True)[1]).any()
+        )
+
+
+def has_few_values(values: Array) -> bool:
+    """Whether there are at most three, so that a count, a sum and a sum of squares count each."""
+    if len(np.unique(values[:100])) > 3:  # Most columns end here, without a further pass.
+        return False
+    between = values[(values.min(initial=np.inf) < values) & (values < values.max(initial=-np.inf))]
+    return bool((between == between[:1]).all())
 
 
 def limits_for(config: Config, site: Limits | None = None) -> Limits:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,18 +56,26 @@ def summarize(
 def describe(ask: Ask, columns: Sequence[str], by: str | None) -> pd.DataFrame:
     groups, summaries = summarize(ask, columns, by)
     figures = {name: _figures(summary) for name, summary in summaries.items()}
-    is_suppressed = any(map(is_partly_hidden, summaries.values()))
+    notes = notes_for(summaries.values())
     if by is not None:
         cells = {
             (name, row): values for name, each in figures.items() for row, values in each.items()
         }
-        return as_result(pd.DataFrame(cells, _index(groups)), is_suppressed=is_suppressed)
+        return as_result(pd.DataFrame(cells, _index(groups)), **notes)
     rows = [row for row in _ORDER if any(row in each for each in figures.values())]
     table = {n: [each.get(row, [np.nan])[0] for row in rows] for n, each in figures.items()}
-    return as_result(pd.DataFrame(table, rows), is_suppressed=is_suppressed)
+    return as_result(pd.DataFrame(table, rows), **notes)
 
 
-def is_partly_hidden(summary: ColumnSummary) -> bool:
+def notes_for(summaries: Collection[ColumnSummary]) -> dict[str, bool]:
+    """The arguments for `as_result`."""
+    return {
+        "is_suppressed": any(map(_is_partly_hidden, summaries)),
+        "has_quantiles": any(summary.quartiles is not None for summary in summaries),
+    }
+
+
+def _is_partly_hidden(summary: ColumnSummary) -> bool:
     moments = summary.moments
     lacks_mean = (
         summary.quartiles is not None and (np.isnan(moments.mean) & (moments.count > 0)).any()
@@ -108,7 +116,7 @@ def quantiles(
     groups = _grouping(by, find_levels(ask, [by])) if by else Grouping()
     found = pool_quantiles(ask, [column], q, groups)[column]
     table = pd.DataFrame(found, _index(groups), q) if by else pd.Series(found[0], q, name=column)
-    return as_result(table, is_suppressed=bool(np.isnan(found).any()))
+    return as_result(table, is_suppressed=bool(np.isnan(found).any()), has_quantiles=True)
 
 
 def value_counts(ask: Ask, column: str) -> pd.Series:

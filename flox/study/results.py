@@ -12,9 +12,11 @@ from flox.display.wording import counted, some_of
 from flox.runs.cells import one_line
 
 SUPPRESSED = (
-    "Where a figure is missing, a site withholds its part so as not to expose a few rows. A "
+    "Where a figure is missing, a site withholds its part. There it rests on a few rows, or its "
+    "difference from a total would, as when a few rows have a rare category or no group. A "
     "category that is rare at every site is not listed."
 )
+APPROXIMATE = "Quantiles are approximate, since each site counts its rows in small blocks."
 
 
 def caption(attrs: Mapping[str, Any]) -> str:
@@ -26,9 +28,15 @@ def caption(attrs: Mapping[str, Any]) -> str:
     sites = f"{counted(len(names), 'site')}: {some_of(names, 12)}."
     said = [sites if rows is None else f"{counted(rows, 'row')} at {sites}"]
     if filters := attrs.get("where"):
-        told = " and ".join(f"{column} {how} {value!r}" for column, how, value in filters)
-        said.append(f"Only rows with {told}.")
+        said.append(f"Only rows with {_in_words(filters)}.")
+    if own := attrs.get("where_by_site"):
+        told = [f"at {site}, only those with {_in_words(each)}" for site, each in own.items()]
+        said.append(f"Further, {some_of(told, 5, '; ')}.")
     return one_line(" ".join([*said, *attrs.get("notes", ())]))
+
+
+def _in_words(filters: list[list[Any]]) -> str:
+    return " and ".join(f"{column} {how} {value!r}" for column, how, value in filters)
 
 
 def caption_html(attrs: Mapping[str, Any]) -> str:
@@ -67,7 +75,9 @@ class ResultSeries(pd.Series):  # type: ignore[misc]
         return _with_caption(super().__repr__(), self.attrs)
 
 
-def as_result(table: pd.DataFrame | pd.Series, *, is_suppressed: bool = False) -> Any:
+def as_result(
+    table: pd.DataFrame | pd.Series, *, is_suppressed: bool = False, has_quantiles: bool = False
+) -> Any:
     result = ResultFrame(table) if table.ndim == 2 else ResultSeries(table)
-    result.attrs = {"notes": [SUPPRESSED] * is_suppressed}
+    result.attrs = {"notes": [APPROXIMATE] * has_quantiles + [SUPPRESSED] * is_suppressed}
     return result

@@ -53,7 +53,15 @@ class Sites:
         # On the small blocks of a model, BLAS's threads gain nothing, and on a busy machine they
         # take many times as long.
         config["threads"] = config.get("threads") or 1
-        return config | {"where": checked_filters(config.get("where")) + self.filters}
+        return config | {"where": self.shared_filters + self.own_filters(member)}
+
+    @property
+    def shared_filters(self) -> list[Filter]:
+        return checked_filters(self.config.get("where")) + self.filters
+
+    def own_filters(self, member: Member) -> list[Filter]:
+        """Those in an endpoint's config. They apply as well, and replace none."""
+        return checked_filters(member.endpoint.config.get("where"))
 
     @contextmanager
     def asking(self, call: str) -> Iterator[Inquiry]:

@@ -339,9 +339,7 @@ class Study:
             absent = {n: [s for s in ask.sites if s not in at] for n, at in schemas.items()}
             encoding = fit_encoding(ask, options, absent)
         sites = self._sites
-        shared = sites.config | {
-            "where": checked_filters(sites.config.get("where")) + sites.filters
-        }
+        shared = sites.config | {"where": sites.shared_filters}
         own = {name: sites.config_for(member) for name, member in sites.roster.members.items()}
         return TableClient(encoding, table_configs(shared, own))
 
@@ -366,8 +364,10 @@ class Study:
         """Run a call's exchanges. Its result needs `attrs`, and `to_frame` unless it is a frame."""
         with self._sites.asking(call) as ask:
             result: Any = compute(ask)
-        filters = checked_filters(self._sites.config.get("where")) + self._sites.filters
-        result.attrs.update(ask.basis, exchanges=ask.exchanges, where=filters)
+        sites = self._sites
+        own = {name: sites.own_filters(member) for name, member in sites.roster.members.items()}
+        result.attrs.update(ask.basis, exchanges=ask.exchanges, where=sites.shared_filters)
+        result.attrs["where_by_site"] = {name: filters for name, filters in own.items() if filters}
         if self.output_dir:
             save(self.output_dir, call, {**arguments, "config": self._sites.config}, result)
         return result  # type: ignore[no-any-return]

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from flox.analysis.base import Ask
-from flox.study.descriptions import ColumnSummary, is_partly_hidden, summarize
+from flox.study.descriptions import ColumnSummary, notes_for, summarize
 from flox.study.results import as_result
 
 _HIDDEN = "–"  # noqa: RUF001  (a dash, as tables in papers have)
@@ -26,11 +26,9 @@ def table_one(
     table = {
         heading: dict(_cells(summaries, group, overall)) for heading, summaries, group in parts
     }
-    is_suppressed = any(
-        is_partly_hidden(s) for _, summaries, _ in parts for s in summaries.values()
-    )
+    notes = notes_for([each for _, summaries, _ in parts for each in summaries.values()])
     frame = pd.DataFrame(table, pd.MultiIndex.from_tuples(table["Overall"]))
-    return as_result(frame, is_suppressed=is_suppressed)
+    return as_result(frame, **notes)
 
 
 def _cells(

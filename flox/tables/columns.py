@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from flox.core.weights import Array
 from flox.tables import cells as convert
 from flox.tables.storage import CellStore, StoredArray
-from flox.tables.table import MAX_LEVELS, Column, Kind, StoredColumn, column_key
+from flox.tables.table import MAX_LEVELS, Column, Kind, StoredColumn, category_key
 
 #: A column is read in the first of these ways that suits all its cells, and else as text.
 _READINGS: dict[str, Callable[[Any], Array | None]] = {
@@ -96,7 +96,7 @@ class ColumnParser:
         texts = list(self._places)[:MAX_LEVELS]
         stored = StoredColumn(column, self._values, texts, self._free_text, fault)
         is_categorical = len(texts) <= min(_MAX_SPELLINGS_COMPARED, self._value_count / 2)
-        if is_categorical and len({column_key(text).rstrip(".") for text in texts}) < len(texts):
+        if is_categorical and len(set(map(category_key, texts))) < len(texts):
             stored.category_fault = (
                 f"the column {self.name!r} of {label} has values that differ only in letter case, "
                 "spaces or a final period. Spell them alike, or give them names that differ more"

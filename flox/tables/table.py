@@ -64,6 +64,11 @@ def column_key(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
+def category_key(text: str) -> str:
+    """What the spellings of one category have in common."""
+    return column_key(text).rstrip(".")
+
+
 class Table:
     """The columns of a parsed file or frame. Its methods take a key of `columns`.
 

@@ -127,6 +127,23 @@ def test_filters_choose_the_rows_that_pandas_does(study_of, wards, pooled, filte
     assert f"{first[0]} {first[1]}" in repr(result)
 
 
+@pytest.mark.parametrize("comparison", ["==", "!=", "in", "<"])
+def test_a_filter_finds_a_category_however_a_site_spells_it(study_of, wards, comparison):
+    shouting = [wards[0], wards[1].assign(sex=wards[1].sex.str.upper()), wards[2]]
+    value = ["m"] if comparison == "in" else "m"
+    messy, clean = (study_of(s).where("sex", comparison, value) for s in (shouting, wards))
+    pd.testing.assert_frame_equal(messy.describe("age"), clean.describe("age"))
+
+
+def test_an_endpoints_own_filter_applies_as_well_and_is_shown(endpoints_of, wards):
+    first, second = endpoints_of(wards[:2])
+    second.config["where"] = [["smoker", "==", 1]]
+    config = {"table": "table.csv", "where": [["age", ">=", 60]]}
+    result = flox.Study([first, second], config=config).describe("age")
+    assert result.attrs["rows_by_site"]["b"] == len(wards[1].query("age >= 60 and smoker == 1"))
+    assert "age >= 60. Further, at b, only those with smoker == 1." in repr(result)
+
+
 def test_a_filter_on_dates(study_of):
     frame = pd.DataFrame({"day": pd.date_range("2020-01-01", periods=60), "x": range(60)})
     for day in (date(2020, 2, 1), "2020-02-01", pd.Timestamp("2020-02-01")):

@@ -122,6 +122,26 @@ def test_no_single_value_can_be_found_by_asking_for_ranks(study_of):
     assert np.diff(np.unique(sent["at guess"][:, 0])).min() >= 5
 
 
+def test_quantiles_do_not_count_the_rows_that_a_hidden_mean_would():
+    found = set()
+    for ones in range(23, 28):
+        rows = Rows(table_of(pd.DataFrame({"x": [0] * (50 - ones) + [1] * ones})), Limits())
+        found.add(RankCounts({}, [("x", 0, 0, 64, 1.0)]).compute(rows)["at guess"].tobytes())
+    assert len(found) == 1
+
+
+def test_a_crosstab_its_transpose_and_the_means_hide_the_same(study_of):
+    rng = np.random.default_rng(0)
+    tables = [[[27, 1, 18], [1, 22, 11], [20, 3, 5]], *rng.choice([2, 6, 9, 30, 40], (12, 4, 2))]
+    for counts in tables:
+        frame = frame_of(np.array(counts))
+        study = study_of([frame.assign(b=frame.b.str[1].astype(int))])
+        table = study.crosstab("a", "b")
+        pd.testing.assert_frame_equal(pd.DataFrame(study.crosstab("b", "a").T), pd.DataFrame(table))
+        means = study.describe("b", by="a")["b"]["mean"]
+        assert means[table.isna().any(axis=1)].isna().all()
+
+
 def test_a_histogram_does_not_show_where_the_greatest_value_lies(study_of):
     values = [*np.linspace(0, 29.9, 300), 75]
     counts = study_of([{"x": values}]).histogram("x", range(0, 101, 10))

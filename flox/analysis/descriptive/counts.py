@@ -26,7 +26,7 @@ class CellCounts(Statistic):
         for number, grouping in enumerate(self.down):
             down = Groups(rows, grouping)
             counts, asked = _table(down, across), np.ix_(down.asked, across.asked)
-            hidden = _hidden(counts, down, across, rows)
+            hidden = hidden_cells(down, across, rows)
             result[str(number)] = np.where(hidden, 0, counts)[asked]
             result[f"{number} hidden"] = hidden[asked].astype(np.int32)
         return result
@@ -45,8 +45,11 @@ def _table(down: Groups, across: Groups) -> Array:
     return np.bincount(cells, minlength=shape[0] * shape[1]).reshape(shape)
 
 
-def _hidden(counts: Array, down: Groups, across: Groups, rows: Rows) -> Array:
+def hidden_cells(down: Groups, across: Groups, rows: Rows) -> Array:
     """A group whose size is hidden shows no cell. The totals still give the sums of such groups."""
+    if down.key > across.key:  # A table and its transpose must hide the same cells.
+        return hidden_cells(across, down, rows).T
+    counts = _table(down, across)
     lines = [np.where(g.hidden, len(g.hidden), np.arange(len(g.hidden))) for g in (down, across)]
     merged = np.zeros((counts.shape[0] + 1, counts.shape[1] + 1), np.int64)
     np.add.at(merged, np.ix_(*lines), counts)

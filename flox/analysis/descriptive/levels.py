@@ -13,7 +13,7 @@ from flox.analysis.base import Ask, Statistic, Sums
 from flox.analysis.limits import DisclosureError
 from flox.analysis.rows import Rows
 from flox.core.errors import TableError
-from flox.tables.table import Kind, column_key
+from flox.tables.table import Kind, category_key
 
 
 class ColumnLevels(NamedTuple):
@@ -96,7 +96,7 @@ def levels_in(
 def _check_spellings(name: str, levels: list[Any]) -> None:
     first: dict[str, Any] = {}
     for level in levels:
-        if (other := first.setdefault(column_key(str(level)).rstrip("."), level)) != level:
+        if (other := first.setdefault(category_key(str(level)), level)) != level:
             raise TableError(
                 f"the sites spell a category of the column {name!r} both {other!r} and {level!r}. "
                 "Agree on one spelling, or rename one if they differ"

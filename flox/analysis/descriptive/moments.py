@@ -10,8 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from flox.analysis.base import Ask, Statistic
+from flox.analysis.descriptive.counts import hidden_cells
 from flox.analysis.descriptive.groups import Grouping, Groups, known
 from flox.analysis.descriptive.suppression import widened
+from flox.analysis.limits import has_few_values
 from flox.analysis.rows import Rows
 from flox.core.weights import Array
 
@@ -53,6 +55,10 @@ class Moments(Statistic):
                 ungrouped = np.count_nonzero(~np.isnan(numbers)) - counts.sum()
                 if rows.limits.is_small(ungrouped) and not counts[hidden].any():
                     hidden[np.where(counts, counts, np.inf).argmin()] = True
+                if self.by and has_few_values(numbers[~np.isnan(numbers)]):
+                    # Its sums give its crosstab, so they must hide what that does.
+                    values_as_groups = Groups(rows, Grouping(column=column, levels=[]), most=3)
+                    hidden |= hidden_cells(groups, values_as_groups, rows)[:, :-1].any(axis=1)
                 hidden = widened(hidden, counts, partial(_union_exposed, rows, groups, numbers))
             result |= groups.sent(f"{number} sum", sums[0], hidden)
             result |= groups.sent(f"{number} squares", sums[1], hidden)

@@ -65,22 +65,20 @@ def _blocks_by_group(rows: Rows, column: str, by: Grouping) -> list[tuple[Array,
 
 
 def _blocks(values: Array, least: int) -> tuple[Array, Array]:
-    """The means and sizes of blocks of at least `least` of these sorted values.
+    """The values and sizes of equal blocks of at least `least` of these sorted values.
 
-    A value that so many rows share is a block of its own, and a few rows beside it join it.
+    A block that has a value which so many rows share takes that value, and any other its mean. So
+    the rows with one value are counted only in whole blocks, which keeps a hidden count hidden.
     """
     size = max(least, len(values) // _MOST_BLOCKS)
-    common = np.unique(values[size - 1 :][values[size - 1 :] == values[: len(values) - size + 1]])
-    starts, ends = np.searchsorted(values, common), np.searchsorted(values, common, "right")
-    means, sizes = [common], [ends - starts]
-    for after, (start, end) in enumerate(zip([0, *ends], [*starts, len(values)], strict=True)):
-        if count := (end - start) // size:
-            edges = np.linspace(start, end, count + 1).round().astype(int)
-            sizes.append(np.diff(edges))
-            means.append(np.add.reduceat(values[:end], edges[:-1]) / sizes[-1])
-        elif end > start:
-            sizes[0][max(after - 1, 0)] += end - start
-    return np.concatenate(means) + 0.0, np.concatenate(sizes)  # Adding zero turns -0.0 into 0.0.
+    edges = np.linspace(0, len(values), len(values) // size + 1).round().astype(int)
+    starts, sizes = edges[:-1], np.diff(edges)
+    chosen = np.add.reduceat(values, starts) / sizes if len(values) else values
+    for place in (starts + sizes - 1, starts, starts + sizes // 2):  # The middle has the last word.
+        value = values[place]
+        rows = np.searchsorted(values, value, "right") - np.searchsorted(values, value)
+        chosen = np.where(rows >= size, value, chosen)
+    return chosen + 0.0, sizes  # Adding zero turns -0.0 into 0.0.
 
 
 @dataclass
