@@ -1,6 +1,7 @@
 """flox beside Flower on the same work, and flox's other speed targets. Linux only.
 
-python benchmarks/speed [flower] [scale] [parsl] [footprint] [training] [globus] [--repeats 3]
+python benchmarks/speed [flower] [scale] [parsl] [footprint] [training] [globus] [secure]
+                        [--repeats 3]
 
 With no part named, all are run. Run it on an idle machine.
 """
@@ -12,7 +13,7 @@ import sys
 import tempfile
 
 import psutil
-from sides import HERE, Timing, flower_python, on_flower, on_flox
+from sides import HERE, Timing, flower_python, on_flower, on_flox, secure_on_flower, secure_on_flox
 
 import flox
 
@@ -99,8 +100,33 @@ def globus(options):
     subprocess.run([sys.executable, HERE / "globus.py"], check=True)
 
 
+def secure(options):
+    """One run of each, since Flower's takes minutes."""
+    python = flower_python(options.flower_env)
+
+    def say_round(side, count, size, cost):
+        figures = [
+            *(f"{seconds:.3g} s" for seconds in cost[:3]),
+            f"{cost.upload_bytes / size:.4f}",
+            f"{cost.peak_memory / MB:,.0f} MB",
+            f"{cost.error:.1e}",
+        ]
+        say(f"{count} sites, {size / MB:g} MB | {side}", " | ".join(figures))
+
+    columns = (
+        "A round | Controller's CPU | A site's CPU | Upload ÷ model | Controller's peak | Error"
+    )
+    say("Work | Side", columns)
+    for size, rounds, flower_rounds in [(MB, 12, 4), (100 * MB, 4, 2)]:
+        say_round("flox", 10, size, ours := secure_on_flox(10, size, rounds))
+        say_round("Flower", 10, size, theirs := secure_on_flower(python, 10, size, flower_rounds))
+        say("the same | Flower ÷ flox", f"{theirs.seconds / ours.seconds:.1f}")
+    say_round("flox", 100, MB, secure_on_flox(100, MB, 2))
+
+
 def main():
-    parts = {part.__name__: part for part in (flower, scale, parsl, footprint, training, globus)}
+    functions = flower, scale, parsl, footprint, training, globus, secure
+    parts = {part.__name__: part for part in functions}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}")
     parser.add_argument("--repeats", type=int, default=3)

@@ -60,7 +60,6 @@ def over_grpc(count, model_bytes, rounds):
 
 def on_ray(count, model_bytes, rounds):
     from flwr.server import ServerApp, ServerAppComponents, ServerConfig
-    from flwr.simulation import run_simulation
 
     def server_fn(context):
         strategy = strategy_for(count, model_bytes, rounds)
@@ -69,9 +68,15 @@ def on_ray(count, model_bytes, rounds):
     def client_fn(context):
         return AddOne(context.node_config["partition-id"]).to_client()
 
+    simulate(ServerApp(server_fn=server_fn), ClientApp(client_fn), count)
+
+
+def simulate(server, client, count):
+    from flwr.simulation import run_simulation
+
     run_simulation(
-        ServerApp(server_fn=server_fn),
-        ClientApp(client_fn),
+        server,
+        client,
         num_supernodes=count,
         backend_config={
             "init_args": {"num_cpus": len(os.sched_getaffinity(0)), "include_dashboard": False},

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 import venv
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -36,6 +37,20 @@ class Timing(NamedTuple):
     peak_memory: int
 
 
+class SecureRound(NamedTuple):
+    """What a round under secure aggregation costs. Times and bytes are medians after round 1."""
+
+    seconds: float
+    controller_cpu_seconds: float
+    #: The CPU time of all processes but the controller's, divided by the number of sites.
+    site_cpu_seconds: float
+    #: All that a site sends in a round.
+    upload_bytes: float
+    peak_memory: int
+    #: The largest distance of a value from the exact mean.
+    error: float
+
+
 def flower_python(folder):
     """The interpreter of an environment that has Flower, which is made if it is missing."""
     python = Path(folder).absolute() / "bin" / "python"
@@ -47,28 +62,66 @@ def flower_python(folder):
 
 
 def on_flox(count, model_bytes, rounds, mode="local"):
-    return _timed([sys.executable, HERE / "flox_side.py"], {}, count, model_bytes, rounds, mode)
+    return _timed(_flox_result, "flox_side.py", count, model_bytes, rounds, mode)
 
 
 def on_flower(python, count, model_bytes, rounds, mode):
-    command = [python, HERE / "flower_side.py"]
+    result_of = partial(_flower_result, python)
+    return _timed(result_of, "flower_side.py", count, model_bytes, rounds, mode)
+
+
+def secure_on_flox(count, model_bytes, rounds):
+    result = _flox_result("secure_flox_side.py", count, model_bytes, rounds, "local")
+    return _secure_round(result, count, tolerance=1e-6)
+
+
+def secure_on_flower(python, count, model_bytes, rounds):
+    result = _flower_result(python, "secure_flower_side.py", count, model_bytes, rounds, "ray")
+    return _secure_round(result, count, tolerance=1e-4)  # It rounds to steps of 4e-6, at random.
+
+
+def _timed(result_of, script, count, model_bytes, rounds, mode):
+    start, result = time.time(), result_of(script, count, model_bytes, rounds, mode)
+    if not all(math.isclose(value, rounds, rel_tol=1e-4) for value in result["extremes"]):
+        sys.exit(f"{script} gave a wrong result: {result}")
+    seconds = statistics.median(end - start for start, end in pairwise(result["ends"]))
+    return Timing(seconds, result["ends"][0] - start, result["peak"])
+
+
+def _secure_round(result, count, tolerance):
+    if not result["error"] <= tolerance:
+        sys.exit(f"a secure round gave a wrong mean: {result}")
+    seconds, controller, sites, upload = (
+        statistics.median(end - start for start, end in pairwise(totals))
+        for totals in zip(*result["totals"], strict=True)
+    )
+    return SecureRound(
+        seconds, controller, sites / count, upload / count, result["peak"], result["error"]
+    )
+
+
+def _flox_result(script, *work):
+    with tempfile.TemporaryDirectory() as state:
+        return _result([sys.executable, HERE / script], {"FLOX_STATE_DIR": state}, *work)
+
+
+def _flower_result(python, script, *work):
+    command = [python, HERE / script]
     if os.geteuid() == 0 and shutil.which("unshare") and shutil.which("ip"):
         command = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-", *command]
     with tempfile.TemporaryDirectory() as home:
         # Or Ray asks the clouds' metadata addresses where it is.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         variables = {**_KEEP_TO_LOOPBACK, "HOME": home, "RAY_TMPDIR": home}
-        return _timed(command, variables, count, model_bytes, rounds, mode)
+        return _result(command, variables, *work)
 
 
-def _timed(command, variables, count, model_bytes, rounds, mode):
-    command, start = [*map(str, [*command, count, model_bytes, rounds, mode])], time.time()
+def _result(command, variables, count, model_bytes, rounds, mode):
+    command = [*map(str, [*command, count, model_bytes, rounds, mode])]
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     if done.returncode or MARK not in done.stdout:
         sys.exit(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
     result = json.loads(done.stdout.partition(MARK)[2].partition("\n")[0])
-    is_right = all(math.isclose(value, rounds, rel_tol=1e-4) for value in result["extremes"])
-    if not is_right or result["participants"] != [count] * rounds:
-        sys.exit(f"{' '.join(command)} gave a wrong result: {result}")
-    seconds = statistics.median(end - start for start, end in pairwise(result["ends"]))
-    return Timing(seconds, result["ends"][0] - start, result["peak"])
+    if result["participants"] != [count] * rounds:
+        sys.exit(f"{' '.join(command)} left endpoints out: {result}")
+    return result
