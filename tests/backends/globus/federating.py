@@ -4,12 +4,14 @@ import os
 import subprocess
 import sys
 import time
+from collections import Counter
 from dataclasses import replace
 
 import flox
 from flox.backends.base import Outcome, Progress
 from flox.backends.globus.backend import GlobusBackend
 from tests.backends.contract_trainers import Shift
+from tests.rigs.globus import on_json
 from tests.rigs.other_python import CHECKOUT
 
 WINDOW = 1.0
@@ -111,6 +113,19 @@ from flox.backends.globus import limits
 from flox.backends.globus.backend import GlobusBackend
 limits.WINDOW = {service.limits.window}
 """
+
+
+def watch_messages(endpoint, edit=lambda message: None):
+    """Count the messages that reach `endpoint` by their op, and let `edit` change them."""
+    seen = Counter()
+
+    def hook(arguments):
+        seen[arguments[0]["op"]] += 1
+        edit(arguments[0])
+        return arguments
+
+    endpoint.rewrite_arguments = on_json(hook)
+    return seen
 
 
 def eventually(condition):

@@ -4,7 +4,6 @@ import base64
 import json
 import os
 import shutil
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -12,7 +11,13 @@ import pytest
 import flox
 from flox.backends.globus import limits
 from tests.backends.contract_trainers import Shift
-from tests.backends.globus.federating import TEN_KILOBYTES, error_of, eventually, statuses
+from tests.backends.globus.federating import (
+    TEN_KILOBYTES,
+    error_of,
+    eventually,
+    statuses,
+    watch_messages,
+)
 from tests.rigs.globus import Engine, on_json
 from tests.rigs.other_python import CHECKOUT
 from tests.rigs.s3 import S3
@@ -23,19 +28,6 @@ NO_RETRIES = flox.Synchronous(retries=0)
 
 def shifted(size, by):
     return Shift(size).initial_weights(0)["w"] + by
-
-
-def watch_messages(endpoint, edit=lambda message: None):
-    """Count the messages that reach `endpoint` by their op, and let `edit` change them."""
-    seen = Counter()
-
-    def hook(arguments):
-        seen[arguments[0]["op"]] += 1
-        edit(arguments[0])
-        return arguments
-
-    endpoint.rewrite_arguments = on_json(hook)
-    return seen
 
 
 def spoiling(how, *, times):
