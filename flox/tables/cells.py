@@ -61,7 +61,7 @@ def plain(cells: Any) -> Any:
     if pa.types.is_dictionary(cells.type):
         cells = cells.dictionary_decode()
     if pa.types.is_floating(cells.type):
-        return pa.array(cells.to_numpy(zero_copy_only=False).astype(float), from_pandas=True)
+        return pa.array(_widened(cells), from_pandas=True)
     if pa.types.is_timestamp(cells.type):
         cells = cells.cast(pa.timestamp("us"), safe=False)  # In UTC, if it has a time zone.
     is_whole = pa.types.is_integer(cells.type) or pa.types.is_boolean(cells.type)
@@ -71,6 +71,16 @@ def plain(cells: Any) -> Any:
         except pa.ArrowException:
             continue
     return mixed_cells(cells.to_pylist())
+
+
+def _widened(cells: Any) -> Array:
+    """Floats as float64, by their shortest decimal form. Then a float32's 0.1 equals a CSV's."""
+    if cells.type == pa.float16():  # Arrow writes these with all their digits.
+        distinct, places = np.unique(cells.to_numpy(zero_copy_only=False), return_inverse=True)
+        return np.asarray(distinct.astype(str).astype(float)[places])
+    if cells.type == pa.float32():
+        cells = cells.cast(pa.string()).cast(pa.float64())
+    return _floats(cells)
 
 
 def trimmed(texts: Any) -> Any:

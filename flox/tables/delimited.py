@@ -53,10 +53,17 @@ def _separator(sample: str) -> str:
     return str(dialect.delimiter) if dialect and dialect.delimiter else ","
 
 
+class _TextView(io.TextIOWrapper):
+    """The text of a binary file, which is left open for its owner to close."""
+
+    def close(self) -> None:
+        pass
+
+
 class _DelimitedReader:
     def __init__(self, file: IO[bytes], label: str) -> None:
         self._label = label
-        self._text = io.TextIOWrapper(file, "utf-8-sig", newline="")
+        self._text = _TextView(file, "utf-8-sig", newline="")
         with self._from_start():
             sample = "".join(self._sample_lines())
         if "\0" in sample:

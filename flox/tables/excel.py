@@ -73,17 +73,24 @@ def _chosen_sheet(book: Any, label: str, wanted: str | None) -> Any:
     if wanted is not None:
         for one in sheets:
             if column_key(one.name) == column_key(wanted):
-                return book.get_sheet_by_name(one.name)
+                return _sheet(book, one.name)
         names = confidential(f". It has {', '.join(repr(one.name) for one in sheets)}")
         raise TableError(f"{label} has no sheet named {wanted!r}{names}")
     visible = [one.name for one in sheets if one.visible == SheetVisibleEnum.Visible]
-    filled = list(itertools.islice(filter(_has_cells, map(book.get_sheet_by_name, visible)), 2))
+    filled = list(itertools.islice(filter(_has_cells, (_sheet(book, one) for one in visible)), 2))
     if not filled:
         raise TableError(f"{label} is empty")
     if len(filled) > 1:
         names = confidential(f" ({', '.join(map(repr, visible))})")
         raise TableError(f"{label} has several sheets{names}. Say which to read, with `sheet`")
     return filled[0]
+
+
+def _sheet(book: Any, name: str) -> Any:
+    try:
+        return book.get_sheet_by_name(name, load_merged_cells=False)
+    except TypeError:  # Calamine's releases for Python 3.10 lack the argument.
+        return book.get_sheet_by_name(name)
 
 
 def _has_cells(sheet: Any) -> bool:

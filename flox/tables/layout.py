@@ -24,7 +24,6 @@ HEAD_LINES = 200
 _ROWS_TO_JUDGE = 10
 #: A number, a date, a time or a truth value, however it is written.
 _VALUE = re.compile(r"[\W\d]*\d([eT][\W\d]+)?[\W\d]*Z?|true|false", re.IGNORECASE)
-_TOTALS = re.compile(r"((grand |sub)?totals?|sum|mean|average|summe|gesamt|totale)\W*", re.I)
 
 
 class SourceLine(NamedTuple):
@@ -100,7 +99,7 @@ def table_rows(label: str, names: list[str], batches: Iterable[CellBatch]) -> It
             starts = [*starts, *batch[first_named][-HEAD_LINES:].to_pylist()][-HEAD_LINES:]
             yield batch
     if last_row and _is_footer(last_row, starts):
-        raise TableError(f"the last row of {label} looks like a note or a total. Delete it")
+        raise TableError(f"the last row of {label} looks like a note. Delete it")
 
 
 def _values(rows: Sequence[list[str]], place: int) -> list[str]:
@@ -157,11 +156,9 @@ def _is_blank(cells: Any) -> Any:
 
 
 def _is_footer(row: CellBatch, starts: list[Any]) -> bool:
-    """Whether the last row is a total or a remark. `starts` has the last rows' first cells."""
+    """Whether the last row is a remark. `starts` has the last rows' first cells."""
     *above, start = (cell_text(cell).strip() for cell in starts)
     if start in above or not above:
         return False
-    if _TOTALS.fullmatch(start):
-        return True
     is_alone = len(row) > 1 and all(_is_blank(cells)[0] for cells in row[1:])
     return is_alone and start.count(" ") > max(text.count(" ") for text in above)

@@ -76,7 +76,8 @@ def _batch_rows(names: list[str]) -> int:
 
 def _array(cells: pd.Series) -> Any:
     if isinstance(cells.dtype, pd.CategoricalDtype):
-        cells = cells.astype(object)
+        kind = cells.dtype.categories.dtype
+        cells = cells.astype(kind if kind.kind == "f" else object)
     try:
         array = pa.array(cells, from_pandas=True)
         if not isinstance(array.type, pa.BaseExtensionType):

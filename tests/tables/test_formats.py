@@ -17,8 +17,7 @@ from flox.tables import excel, parquet
 from flox.tables.reading import open_table, table_of
 from flox.tables.table import MAX_LEVELS, Column
 
-# The argument that this asks for is not in calamine's releases for Python 3.10.
-pytestmark = pytest.mark.filterwarnings("ignore:The default load_merged_cells")
+pytestmark = pytest.mark.filterwarnings("error:The default load_merged_cells")
 
 FRAME = pd.DataFrame(
     {
@@ -100,7 +99,7 @@ def test_parquets_own_types(tmp_path):
         "price": ("number", [0.1, 1234.57]),
         "arm": ("text", ["b", "a"]),
         "id": ("text", [str(2**63 + 1), str(2**63)]),
-        "single": ("number", [float(np.float32(0.1)), None]),
+        "single": ("number", [0.1, None]),
         "day": ("date", ["9999-12-31", None]),
         "time": ("date", ["2024-01-01T12:00:00"] * 2),
         "list": ("text", ["[1]", None]),
@@ -232,3 +231,15 @@ def test_a_file_that_is_cut_short_is_refused(tmp_path, name):
     path.write_bytes(path.read_bytes()[:-200])
     with pytest.raises(TableError, match=rf"^{name} .*damaged"):
         open_table(path)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_narrow_floats_equal_the_decimals_that_they_were_made_from(tmp_path, dtype):
+    doses = [0.1, 0.2, np.nan, -37.6, 0.1]
+    frame = pd.DataFrame({"dose": np.array(doses, dtype)})
+    frame.to_parquet(tmp_path / "t.parquet")
+    tables = [open_table(tmp_path / "t.parquet"), table_of(frame)]
+    if dtype == "float32":  # pandas has no categories of float16.
+        tables.append(table_of(frame.astype("category")))
+    for table in tables:
+        np.testing.assert_array_equal(table.numbers("dose"), doses)

@@ -52,7 +52,6 @@ def test_parquet_keeps_its_types(split):
     assert pq.read_table("other/site-b/t.parquet")["id"].to_pylist() == list(range(1, 40, 2))
 
 
-@pytest.mark.filterwarnings("ignore:The default load_merged_cells")
 def test_a_sheet_becomes_csv(split, tmp_path):
     with pd.ExcelWriter("t.xlsx") as book:
         FRAME[:2].to_excel(book, sheet_name="pilot")

@@ -88,7 +88,7 @@ REFUSED = {
     "a title as wide as the table": ("Secret,ward\nage,bmi\n1,2\n3,4\n", "lines 1 and 2 "),
     "units": (HEADER + ",years,EUR,\n" + BODY, "lines 1 and 2 .* units"),
     "a name left out": ("name,,cost,city\n" + BODY, "line 1 .* does not name every column"),
-    "a repeated name": ("name,age,AGE ,city\n" + BODY, "two columns named 'AGE'"),
+    "a repeated name": ("name,Secret,Secret ,city\n" + BODY, "columns number 2 and 3 .* same name"),
     "a short row": (TEXT + "Secret,1\n" + BODY, "line 10 .* 4 cells .* but 2"),
     "a long row": (TEXT + "Secret,1,2,Washington, DC\n" + BODY, "line 10 .* but 5"),
     "a name too many": ("name,age,cost,city,ward\n" + BODY, "line 1 .* more cells than the rows"),
@@ -96,7 +96,7 @@ REFUSED = {
     "an unclosed quote": (TEXT + 'Secret,1,2,"x\n' + "a,1,2,y\n" * 3, "quote.* line 10"),
     "a footer": (TEXT + "Source: Secret\n", "line 10 "),
     "a footer from a sheet": (TEXT + "Source: Secret,,,\n", "last row .* a note"),
-    "a total": (TEXT + "Total,1,2,\n", "last row .* a total"),
+    "a total": (TEXT + "Total,1,2,\n", "last rows .* a total"),
     "a total in any language": (TEXT + "Yhteensä,438,100263.625,\n", "last row .* the sums"),
     "empty": ("", "is empty"),
     "Windows' encoding": (TEXT.encode("cp1252"), "not UTF-8"),
@@ -106,6 +106,7 @@ REFUSED = {
     "a comma or thousands": ('n,x\n1,"1,234"\n2,567\n', "'x' .* decimals or thousands"),
     "a point or thousands": ("n;x\n1;1.234\n2;567\n", "'x' .* decimals or thousands"),
     "a point among commas": ("n;x\n1,5;1.234\n2;567\n", "'x' .* decimals or thousands"),
+    "a comma among semicolons": ("n;x\n250.1;1,056\n2;1,067\n", "'x' .* decimals or thousands"),
     "an endless line": ("x" * 2**21, "limit of 1,048,576 characters in a line"),
     "too many columns": (("a," * 5_000 + "a\n") * 2, "limit of 5,000 columns"),
 }
@@ -142,6 +143,13 @@ def test_it_is_refused_without_a_cell_or_a_path(read, tmp_path, name):
 )
 def test_a_column_has_these_values(read, text, values):
     np.testing.assert_array_equal(read(text)["x"].tolist(), values)
+
+
+@pytest.mark.filterwarnings(
+    "error::ResourceWarning", "error::pytest.PytestUnraisableExceptionWarning"
+)
+def test_reading_leaves_nothing_unclosed(read):
+    assert len(read(TEXT)) == len(CLEAN)
 
 
 def test_floats_are_read_exactly(read):
