@@ -34,8 +34,8 @@ class Limits:
     columns: tuple[str, ...] | None = None
     #: The endings of the files that may be read as tables. None allows any.
     suffixes: tuple[str, ...] | None = None
-    #: False under a `privacy` rule. Row counts leave, so with a filter they would be a statistic.
-    allows_filters: bool = True
+    #: Row counts and failures leave exactly, so under such a rule no task may steer them.
+    has_privacy_rule: bool = False
 
     def is_small(self, counts: Array | int) -> Array:
         """Whether groups of so many rows must stay hidden."""
@@ -71,7 +71,10 @@ def has_few_values(values: Array) -> bool:
 
 
 def limits_for(config: Config, site: Limits | None = None) -> Limits:
-    """The config's limits. At a `site` with a policy, they can only be stricter than its own."""
+    """The config's limits. At a `site` with a policy, they can only be stricter than its own.
+
+    Under a privacy rule they do not count, since refusals at chosen limits would be statistics.
+    """
     asked = {
         key: whole_number(key, config[key])
         for key in ("min_cell_count", "max_categories")
@@ -79,6 +82,8 @@ def limits_for(config: Config, site: Limits | None = None) -> Limits:
     }
     if site is None:
         return Limits(**asked)  # type: ignore[arg-type]
+    if site.has_privacy_rule:
+        return site
     return replace(
         site,
         min_cell_count=max(site.min_cell_count, asked.get("min_cell_count", 1)),

@@ -24,7 +24,7 @@ def table_rows(config: Config) -> Rows:
     limits, filters = limits_for(config, task.table_limits), checked_filters(config.get("where"))
     if limits.suffixes and path.suffix.lower() not in limits.suffixes:
         raise PolicyError("data_roots", f"a table's name must end in {', '.join(limits.suffixes)}")
-    if filters and not limits.allows_filters:
+    if filters and limits.has_privacy_rule:
         raise PolicyError("privacy", "the number of rows that pass a filter would leave exactly")
     rows = Rows(open_table(path, sheet=config.get("sheet")), limits)
     if limits.is_small(rows.count):

@@ -211,18 +211,55 @@ def test_a_site_with_a_privacy_rule_trains_on_an_encoding_from_elsewhere(
     assert np.mean(client.decode(outputs) == new.outcome) > 0.85
 
 
-def test_under_a_privacy_rule_the_row_count_counts_no_category(endpoints, controller_of, policy):
+def number(column, scale=1.0):
+    return {"column": column, "centre": 0.0, "scale": scale}
+
+
+def classes(column, *levels):
+    return {"column": column, "levels": list(levels)}
+
+
+@pytest.fixture
+def checked(endpoints_of, controller_of, policy):
+    """What `check` tells of a site with a privacy rule: its training rows, and any problem."""
+    table = patients(300, 0).assign(nodes=np.arange(300) % 12, dx=["flu"] * 297 + ["secret"] * 3)
+    endpoints = endpoints_of([table.assign(bmi=table.cost[7:], ratio=np.inf)])
     policy("privacy: {clip_norm: 1, noise_multiplier: 1}")
-    public, config = patients(300, 0), CONFIG | {"evaluate": False}
 
-    def problems(**options):
-        client = flox.TableClient.from_table(public, "outcome", "stamp", **options)
-        return str(controller_of(endpoints[:1], client, config=config).check().rows)
+    def check(target, *features, split_by=None, **config):
+        encoding = {"target": target, "features": list(features), "split_by": split_by}
+        client = flox.TableClient(encoding | {"options": {}})
+        sizes = [len(client.feature_names), len(client.classes or [0])]
+        trainer = MLPTrainer(sizes, task="classification" if client.classes else "regression")
+        config |= CONFIG | {"evaluate": False}
+        row = controller_of(endpoints, client, trainer, config=config).check(progress=False).rows[0]
+        return row["samples_count"], row["problem"]
 
-    assert "split_by needs a column with over 40 values" in problems(split_by="ward")
-    odd = pd.concat([public, public[:1].assign(outcome="secret")])
-    odd.to_csv(Path(endpoints[0].path_dir, "table.csv"), index=False)
-    assert "a class that is not among" in (told := problems()) and "secret" not in told
+    return check
+
+
+def test_under_a_privacy_rule_no_choice_changes_the_row_count(checked):
+    cost, nodes = number("cost"), classes("nodes", 1)
+    count, problem = checked(cost, number("stamp"))
+    assert 220 < count < 260 and not problem
+    assert checked(classes("outcome", "ill", "well"), number("bmi"), nodes) == (count, problem)
+    assert checked(cost, number("stamp", scale=1e-300)) == (count, problem)
+    assert checked(cost, nodes, max_categories=11) == (count, problem)
+    assert checked(cost, nodes, min_cell_count=299) == (count, problem)
+    assert "split_by would make" in checked(cost, nodes, split_by="stamp")[1]
+    assert "every row needs a value" in checked(number("bmi"), nodes)[1]
+    assert "every row needs a value" in checked(classes("outcome", "ill", "fine"), nodes)[1]
+
+
+def test_under_a_privacy_rule_a_right_guess_fails_as_a_wrong_one_does(checked):
+    def told(guess, *columns):
+        return checked(*columns)[1].replace(guess, "?")
+
+    cost = number("cost")
+    right, wrong = (told(name, classes("dx", "flu", name), cost) for name in ("secret", "mumps"))
+    assert right == wrong and "at least 5 rows" in right
+    right, wrong = (told(n, cost, classes("nodes", n, f"{n}.0")) for n in ("11", "77"))
+    assert right == wrong and "must hold text" in right
 
 
 def test_a_record_of_format_1_gives_the_same_features_for_ever(tmp_path):

@@ -74,7 +74,7 @@ class Policy:
             max_categories=self.max_categories or MAX_CATEGORIES,
             columns=self.columns,
             suffixes=TABLE_SUFFIXES,
-            allows_filters=self.privacy is None,
+            has_privacy_rule=self.privacy is not None,
         )
 
     def closure(self) -> PolicyError | None:

@@ -10,13 +10,14 @@ import pandas as pd
 
 from flox.analysis.rows import Rows, described
 from flox.core.arguments import is_finite_number
-from flox.core.errors import SettingsError, TableError
+from flox.core.errors import PolicyError, SettingsError, TableError
 from flox.core.weights import Array
 from flox.tables.reading import table_of
 from flox.tables.table import column_key
 
 #: The codes of a row that has no value, and of one whose category the encoding does not know.
 NO_VALUE, UNKNOWN = -1, -2
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 class ColumnEncoding(TypedDict, total=False):
@@ -87,18 +88,43 @@ def features_of(rows: Rows, features: Sequence[ColumnEncoding]) -> Array:
 def labelled_rows(rows: Rows, target: ColumnEncoding) -> Rows:
     """The rows that have a target, less those of a class that is too rare to have been named."""
     name = target["column"]
+    if rows.limits.has_privacy_rule:
+        _check_all_labelled(rows, target)
+        return rows
     if "levels" not in target:
         return rows.complete([name])
     cells, values = cells_of(rows, target)
     codes = _codes(cells, values, target["levels"])
-    # To leave rows out by their class is a filter, which a privacy rule forbids.
-    least = rows.limits.min_cell_count if rows.limits.allows_filters else 1
-    if np.bincount(cells[codes == UNKNOWN], minlength=1).max() >= least:
+    if np.bincount(cells[codes == UNKNOWN], minlength=1).max() >= rows.limits.min_cell_count:
         raise TableError(
             f"the target {name!r} has a class that is not among {target['levels']!r:.200}. Spell "
             "it as the others do, or list it in `classes`"
         )
     return rows.where(("classes", column_key(name), *target["levels"]), lambda: codes >= 0)
+
+
+def _check_all_labelled(rows: Rows, target: ColumnEncoding) -> None:
+    """Refuse a target for which rows would be left out, since the row count would count them.
+
+    A rare class is refused even if it is listed, or to pass would confirm a guess at its name.
+    All causes get the same words.
+    """
+    name, wanted = target["column"], ""
+    is_usable = rows.has_value(name).all()
+    if "levels" in target:
+        cells, values = cells_of(rows, target)
+        is_usable &= (_codes(cells, values, target["levels"]) >= 0).all()
+        is_usable &= not rows.limits.is_small(np.bincount(cells[cells >= 0])).any()
+        wanted = (
+            f", among {target['levels']!r:.200}, and each class at least "
+            f"{rows.limits.min_cell_count} rows (the policy's min_cell_count)"
+        )
+    if not is_usable:
+        raise PolicyError(
+            "privacy",
+            f"every row needs a value of the target {name!r}{wanted}. No row can be left out "
+            "here, so the site must save a table without the others",
+        )
 
 
 def targets_of(rows: Rows, target: ColumnEncoding) -> Array:
@@ -140,7 +166,7 @@ def _as_levels(
     for level, (key, column) in zip(levels, alone.columns.items(), strict=True):
         if column.kind == kind:
             spellings.setdefault(alone.frame([key]).iloc[0, 0], []).append(level)
-    if not spellings or any(len(spellings.get(value, ())) > 1 for value in values):
+    if not spellings or any(len(alike) > 1 for alike in spellings.values()):
         raise TableError(
             f"the column {name!r} must hold text such as {levels[0]!r:.80}, but "
             f"{described(rows.column(name))}"
@@ -153,10 +179,8 @@ def _scaled(rows: Rows, encoding: ColumnEncoding) -> Array:
     with np.errstate(over="ignore"):
         values = rows.numbers(encoding["column"]) - encoding["centre"]
         values = values / encoding["scale"] if encoding["scale"] else values.clip(-1, 1)
-        scaled: Array = np.where(np.isnan(values), 0, values).astype(np.float32)
-    if not np.isfinite(scaled).all():
-        raise TableError(f"the column {encoding['column']!r} has a number too large for float32")
-    return scaled
+    # An error for a number that float32 cannot hold would, at chosen scales, tell the maximum.
+    return np.asarray(np.nan_to_num(values).clip(-_LARGEST, _LARGEST), np.float32)
 
 
 def first_difference(before: TableEncoding, after: TableEncoding) -> str | None:
