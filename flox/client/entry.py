@@ -150,7 +150,7 @@ def _run(
         return guard.finish(Reply("rejected", failure(rejection).error), [], rejection)
     result, arrays = masked(Output(result, arrays))
     update, version = _encoded(arrays), state.save()
-    result = result | data_facts | guard.charge(request)  # Last, so that a failure costs nothing.
+    result = result | data_facts | guard.charge(request)
     return guard.finish(Reply("ok", result=result, state_version=version), update)
 
 

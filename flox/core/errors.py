@@ -91,7 +91,7 @@ class MaskingError(PolicyError):
         FloxError.__init__(self, cause)
 
     def __str__(self) -> str:
-        return f"refused by the secure aggregation: {self.args[0]}"
+        return f"refused by the site (secure aggregation): {self.args[0]}"
 
 
 class BackendError(FloxError):

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flox.core.weights import Array
-from flox.secure.words import LIMB_BITS, LIMBS, WORD, as_limbs, exact_number
+from flox.secure.words import LIMB_BITS, LIMBS, WORD, as_limbs, check_range, exact_number
 
 _CELLS_PER_ENTRY = 5
 #: An entry's key has the digest of its name, its number among that name's entries, and some text.
@@ -41,7 +41,8 @@ def cells_for(entries: int) -> int:
 def as_table(numbers: Mapping[str, float], cells: int, salt: str) -> tuple[Array, int]:
     """The table, and the number of its entries. A long name takes several."""
     table, entries = np.zeros((cells, CELL_WORDS), WORD), 0
-    for name, limbs in zip(numbers, as_limbs(np.array(list(numbers.values()), float)), strict=True):
+    check_range("the result", values := np.array(list(numbers.values()), float))
+    for name, limbs in zip(numbers, as_limbs(values), strict=True):
         for key in _keys_of(name):
             check, places = _hashed(key, cells, salt)
             table[places] += np.array([1, check, *_as_words(key), *limbs], WORD)

@@ -61,8 +61,15 @@ def mean_integers(words: Array, start: Array, rows: int) -> Array:
     return np.asarray((floor + round_up).astype(start.dtype).reshape(start.shape))
 
 
+def check_range(name: str, numbers: Array) -> None:
+    if not is_integral(numbers) and not (np.abs(numbers.astype(float)) < MAX_NUMBER).all():
+        raise MaskingError(
+            f"{name!r:.200} has a value that is NaN, infinite or above {MAX_NUMBER:.0e}"
+        )
+
+
 def as_limbs(numbers: Array) -> Array:
-    """`LIMBS` words for each number, which must be finite and below `MAX_NUMBER`."""
+    """`LIMBS` words for each number, which must have passed `check_range`."""
     flat = numbers.reshape(-1)
     limbs = np.zeros((flat.size, LIMBS), WORD)
     if is_integral(flat):

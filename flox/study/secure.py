@@ -19,14 +19,14 @@ from flox.controller.dispatch.round_model import RoundModel
 from flox.controller.roster import Roster
 from flox.controller.secure.summation import Summation
 from flox.core.errors import SettingsError, StudyError, WeightsError
-from flox.core.weights import Weights
+from flox.secure.arrays import from_words
 from flox.secure.summands import Totals
 from flox.secure.words import MAX_SITES
 from flox.study.sites import Inquiry, Sites
 
 #: Of two sites, each could subtract its own part from a published sum.
 _MIN_SITES = 3
-#: Room for the names of so many categories. More cost one further sum.
+#: Room for the names of so many arrays or categories. More cost one further sum.
 _USUAL_NAMES = 400
 
 
@@ -44,8 +44,8 @@ class SecureInquiry(Inquiry):
 
     def _sums(self, operation: Operation[SitePart], exchange: Exchange, optional: bool) -> Sums:
         for _ in range(2):
-            totals, results = self._masked(operation, exchange, optional)
-            if (arrays := _arrays(totals, results, optional)) is not None:
+            totals, results = self._masked(operation, exchange)
+            if (named := totals.named()) is not None:
                 break
             self._summation.make_room(totals)
         else:
@@ -57,31 +57,25 @@ class SecureInquiry(Inquiry):
             except WeightsError as error:
                 raise self._error(site, str(error)) from None
         self._note(parts, rows=totals.rows)
-        return Sums(arrays, self.basis, self._agreed(parts))
+        kinds = self._agreed(parts)
+        if optional:
+            return Sums({n: np.array(float(s.total)) for n, s in named.items()}, self.basis, kinds)
+        try:
+            return Sums(from_words(named, totals.array_words, len(parts)), self.basis, kinds)
+        except WeightsError as error:
+            raise StudyError(f"{self._call} failed: {error}") from None
 
     def _masked(
-        self, operation: Operation[SitePart], exchange: Exchange, optional: bool
+        self, operation: Operation[SitePart], exchange: Exchange
     ) -> tuple[Totals, dict[str, dict[str, Any]]]:
         """The sum, and what each site sent beside its vector."""
         ended: list[Attempt] = []
         with closing(RoundModel(0, {})) as model:
             attempts = self._attempts(operation, exchange, model)
             members = [attempt.member for attempt in attempts]
-            result = self._summation.add_up(
-                exchange, attempts, ended.append, next_members=members, has_optional_keys=optional
-            )
+            result = self._summation.add_up(exchange, attempts, ended.append, next_members=members)
         if result.left:
             raise self._failure(result.left)
         if result.totals is None:
             raise StudyError(f"{self._call} failed: a masked sum needs {result.needed}")
         return result.totals, {a.member.name: a.reply.result for a in ended if not a.retried}
-
-
-def _arrays(totals: Totals, results: dict[str, dict[str, Any]], optional: bool) -> Weights | None:
-    """None if the sum had too little room for the sites' keys."""
-    if not optional:
-        return totals.arrays(
-            floats={n for each in results.values() for n in each.get("floats", ())}
-        )
-    named = totals.named()
-    return None if named is None else {name: np.array(int(n.total)) for name, n in named.items()}

@@ -33,7 +33,7 @@ def dying(service, deaths, *, after_answering=False):
 
 def secrets_at_the_sites(call):
     session = call.steps["mask"][0]
-    files = Path(os.environ["FLOX_STATE_DIR"]).glob(f"sessions/*/*/*/{session}/secrets")
+    files = Path(os.environ["FLOX_STATE_DIR"]).glob(f"sessions/*/*/*-{session}/secrets")
     return {file.parents[1].name: json.loads(file.read_text()) for file in files}
 
 
@@ -166,6 +166,36 @@ def test_a_resume_and_a_fork_use_new_masks_and_hold_no_secret(
     sent = json.dumps([call.reply for call in service.calls]).encode()
     assert len(seeds) >= 64
     assert not [seed for seed in seeds if seed.encode() in held + sent]
+
+
+def test_a_session_that_is_cleared_and_begun_anew_masks_no_second_vector(
+    secure, service, monkeypatch
+):
+    """The second task has started, and is hashing its vector, while the session is replaced."""
+    from flox.client.secure import session as site
+
+    second, checksum = [], site.checksum
+
+    def meddle(call):
+        if "unmask" not in call.steps or call.site != "0" or second:
+            return None
+
+        def meanwhile(chunks):
+            monkeypatch.setattr(site, "checksum", checksum)
+            second.append(service.carry(call))
+            for session in ("another", call.steps["unmask"][0]):
+                assert service.ask(call, announce=(session, {})).answers
+            return checksum(chunks)
+
+        monkeypatch.setattr(site, "checksum", meanwhile)
+        (first,) = (c for c in service.asking("mask") if c.site == "0")
+        second.append(service.carry(first, config=first.request["config"] | {"size": 0}))
+        return second[0]
+
+    service.meddle = meddle
+    secure().run(1)
+    text, update = second[1]
+    assert (json.loads(text)["status"], update) == ("rejected", b"")
 
 
 def test_a_site_erases_its_secrets_once_the_sum_is_done(secure, service):

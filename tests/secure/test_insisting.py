@@ -50,6 +50,23 @@ def test_pinned_sites_train_and_check_says_what_they_require(secure, service, in
     assert exposed([call for call in service.calls if call.steps]) == set()
 
 
+def test_check_finds_keys_that_do_not_fit(secure, service, insist, tmp_path):
+    insist(min_sites=4)
+    assert "min_sites is 4, and only 3" in secure(3).check().rows[0]["problem"]
+    (tmp_path / "1.key").unlink()
+    first, second, *_ = secure().check().rows
+    assert "lack the key of endpoint '1' (it has none)" in first["problem"]
+    assert "it has no key yet" in second["problem"]
+
+
+def test_the_log_says_what_was_masked(secure, insist, tmp_path):
+    insist()
+    secure(config={"evaluate": True}).run(1)
+    said = flox_command("site", "log", "--policy", "0.yaml", cwd=tmp_path).stdout
+    assert "a model, masked among 4 sites," in said and "sums, masked among 4 sites," in said
+    assert "1 model left" in said
+
+
 def test_nothing_leaves_in_the_clear_by_any_operation(secure, service, insist, tmp_path):
     insist()
     plain = secure(strategy=FedAvg(), config={"keep_local_model": True})

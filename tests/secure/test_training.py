@@ -2,6 +2,7 @@
 
 import collections
 import json
+import math
 import statistics
 
 import ml_dtypes
@@ -12,7 +13,9 @@ from sklearn.metrics import roc_auc_score
 import flox
 from flox import strategies
 from flox.cli.demo import prepare
+from flox.privacy.accounting import NoisySteps, epsilon_of
 from flox.strategies import FedAvg, SecureMean
+from tests.client.site_code import Noisy
 from tests.rigs.processes import flox_command
 from tests.secure.rig import Shifting, loss_of, mean_change, rows_of
 
@@ -108,6 +111,37 @@ def test_no_count_or_metric_of_one_site_is_sent_or_recorded(secure, service, tmp
     assert all(task["endpoint_logical_cores"] for task in run.tasks)
     for report in (run.write_report(), run.write_report(shareable=True)):
         assert "secure aggregation" in report.read_text()
+
+
+def test_no_state_lies_in_the_run_directory_and_a_fork_still_finds_it(
+    secure, tmp_path, monkeypatch
+):
+    class Counting(Shifting):
+        def fit(self, weights, data, config):
+            state = flox.current_task().state
+            state["tasks"] = state.get("tasks", np.array(0)) + 1
+            return flox.Update(weights, 5, {"tasks": float(state["tasks"])})
+
+    monkeypatch.delenv("FLOX_STATE_DIR")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    secure(3, Counting()).run(2).fork(tmp_path / "fork", round=1)
+    assert secure(3, Counting()).run(3).rounds[-1]["train_tasks"] == 3
+    assert secure(3, Counting(), folder="fork").run(2).rounds[-1]["train_tasks"] == 2
+    assert not list(tmp_path.glob("*/state"))
+
+
+@pytest.mark.parametrize("metric", ["train_loss", "eval_loss"])
+def test_callbacks_follow_the_pooled_scores(secure, metric):
+    callbacks = [flox.callbacks.KeepBest(metric), flox.callbacks.EarlyStopping(metric, patience=2)]
+    run = secure(3, config={"evaluate": True}).run(9, callbacks=callbacks)
+    assert len(run.rounds) == 3 and (run.path / "best.safetensors").exists()
+
+
+def test_neither_a_check_nor_epsilon_gives_a_sites_rows(secure):
+    assert {row["samples_count"] for row in secure(3).check().rows} == {None}
+    assert 1 < (exact := epsilon_of([NoisySteps(1, 10, 0.05)], 1e-5)) < 10
+    tasks = secure(3, Noisy(flox.trainers.DPSGD(1, 1))).run(1).tasks
+    assert {task["epsilon"] for task in tasks} == {math.ceil(10 * exact) / 10}
 
 
 def test_a_rehearsal_sends_no_result(secure, service):

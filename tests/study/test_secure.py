@@ -53,6 +53,22 @@ def test_no_site_shows_its_rows_or_its_categories(study_of, wards, wire):
     assert np.abs(wire.numbers()).min() > 2**32
 
 
+def test_the_keys_of_ones_own_sums_are_masked(study_of, wards, wire):
+    sums = study_of(wards, secure=True).sum(
+        lambda f, c: {"Fabry": f.sex.value_counts().sort_index()}
+    )
+    assert sums["Fabry"].sum() == 1400 and "Fabry" not in wire.text()
+
+
+def test_a_fit_of_small_numbers_is_the_same(study_of, wards):
+    small = [ward.assign(stay=ward.stay / 1e6) for ward in wards]
+    plain, masked = (
+        study_of(small, secure=secure).glm("stay", ["age"], family="poisson")
+        for secure in (False, True)
+    )
+    pd.testing.assert_series_equal(masked.params, plain.params, rtol=1e-9)
+
+
 def test_many_long_category_names_find_room(study_of):
     labels = [f"{'a very long label, ' * 20}{n}" for n in range(40)]
     sites = [{"g": np.repeat(labels[start : start + 20], 6)} for start in (0, 10, 20)]
@@ -63,7 +79,8 @@ def test_many_long_category_names_find_room(study_of):
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (lambda f, c: {"n": np.ones(f.stage.nunique())}, "'c' .* its 'n' does not match"),
+        (lambda f, c: {"n": np.ones(f.stage.nunique())}, "'c' .* has other keys or shapes"),
+        (lambda f, c: {f"n{c['endpoint'] == 'c'}": 1}, "only 5 of 6 sites have 'nFalse'"),
         (lambda f, c: {"n": f.age.to_numpy().sum()}, "'n' has a value that is NaN"),
         (lambda f, c: {"n": 1 / (c["endpoint"] != "b")}, r"'b' \(error\): ZeroDivisionError"),
     ],

@@ -56,8 +56,8 @@ def _masking(policy: Policy) -> Iterator[str]:
         yield (
             "Models, scores, statistics and row counts leave only under a mask, which comes off "
             f"only in a sum of at least {rule.min_sites} sites. The others must be among the "
-            f"{counted(len(rule.peers or ()), 'peer')} whose keys are listed. What follows is "
-            "about those sums."
+            f"{counted(len(rule.peers or ()), 'peer')} whose keys are listed. The next points say "
+            "what goes into such a sum."
         )
 
 
@@ -130,12 +130,12 @@ def _statistics(policy: Policy) -> Iterator[str]:
 
 
 def _facts(policy: Policy) -> Iterator[str]:
-    yield (
-        "Always: the number of rows and of steps, the shapes and types of the data, times, whether "
-        "a task failed, and these rules."
-    ) + " The budget does not cover these, so watch the log for many failed tasks." * bool(
-        policy.privacy
-    )
+    counts = "the number of rows and of steps, the shapes and types of the data, "
+    counts = "" if policy.secure_aggregation else counts
+    said = f"Always: {counts}times, whether a task failed, and these rules."
+    if policy.privacy or policy.secure_aggregation:
+        said += " Failures can tell of the data, so watch the log for many failed tasks."
+    yield said
     name = f"the alias {policy.alias!r}" if policy.alias else f"its name {platform.node()!r}"
     yield f"Of this machine: {name}, its cores, memory and GPUs, and the versions of its software."
     if policy.send_tracebacks:

@@ -58,7 +58,11 @@ def remove(paths: Iterable[Path]) -> None:
 
 def _left_in(root: Path, runs: Collection[str] | None, *, with_shared: bool) -> Iterator[Path]:
     """`with_shared` adds what belongs to no one run, and can be sent again or is of no use."""
-    for formats in (root / STATE_FOLDER, root / SESSIONS_FOLDER, root / "cache" / "pieces"):
+    for formats in (
+        root / STATE_FOLDER,
+        root / "cache" / "pieces",
+        *_entries(root / SESSIONS_FOLDER),
+    ):
         for folder in filter(Path.is_dir, _entries(formats)):
             yield from (path for path in _entries(folder) if runs is None or _is_of(path, runs))
     if with_shared:

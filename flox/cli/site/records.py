@@ -69,7 +69,7 @@ def in_full(line: Line) -> str:
 
 def totals(lines: list[Line]) -> str:
     updates = sum(map(sent_a_model, lines))
-    refused = sum(line.get("status") == "rejected" for line in lines)
+    refused = sum(line.get("status") == "rejected" or bool(_refused_steps(line)) for line in lines)
     sent = sum(line.get("bytes_out") or 0 for line in lines)
     return (
         f"{counted(len(lines), 'task')}, of which {refused:,} refused. "
@@ -84,16 +84,28 @@ def _outcome(line: Line) -> str:
     parts.append(size(line.get("bytes_out") or 0))
     if digest := line.get("update_digest"):
         what = "a model" if sent_a_model(line) else "sums"
+        if sites := line.get("masked_with"):
+            what += f", masked among {counted(len(sites), 'site')},"
         parts.append(f"{what} with SHA-256 {digest:.12}")
     if isinstance(metrics := line.get("metrics"), dict) and metrics:
         scores = [shortened(f"{name} {number(value)}", 60) for name, value in metrics.items()]
         parts.append(some_of(scores, 4))
-    return "; ".join(
-        [", ".join(parts), *(shortened(str(t), 200) for t in line.get("withheld") or ())]
+    notes = (
+        shortened(str(text), 200) for text in (*(line.get("withheld") or ()), *_refused_steps(line))
     )
+    return "; ".join([", ".join(parts), *notes])
+
+
+def _refused_steps(line: Line) -> list[str]:
+    """A call for keys may take one step, and refuse another."""
+    refusals = line.get("result", {}).get("refusals", {}) if line.get("kind") == "keys" else {}
+    return [f"{step} {cause}" for step, cause in refusals.items()]
 
 
 def sent_a_model(line: Line) -> bool:
     if "format" in line:
-        return bool(line.get("update_digest")) and line.get("release") != "statistics"
+        return bool(line.get("update_digest")) and line.get("release") not in (
+            "statistics",
+            "scores",
+        )
     return line.get("status") == "ok" and line.get("kind") in ("train", "initial", "local")

@@ -13,6 +13,8 @@ from flox.datasets.rows import row_count
 
 #: Each metric and result key becomes a column of tasks.csv.
 MAX_RESULT_ENTRIES = 1_000
+#: The keys of `summary_of_data`. Each of them gives the number of rows.
+ROW_COUNTS = ("samples_count", "data")
 
 
 def steps(result: dict[str, Any]) -> int | None:

@@ -17,6 +17,7 @@ from flox.core.weights import Weights
 from flox.tables.table import Column, Kind
 
 if TYPE_CHECKING:
+    from flox.analysis.base import Statistic
     from flox.analysis.rows import Rows
 
 MAX_SUM_BYTES = 2**28
@@ -91,10 +92,13 @@ class SumStatistic(_Sum):
     name: str
     fields: dict[str, Any] = field(default_factory=dict)
 
-    def _compute(self, rows: Rows, inputs: TaskInputs) -> tuple[Rows, Mapping[str, Any]]:
+    def statistic(self) -> Statistic:
         from flox.analysis.base import statistic_named
 
-        statistic = statistic_named(self.name, self.fields)
+        return statistic_named(self.name, self.fields)
+
+    def _compute(self, rows: Rows, inputs: TaskInputs) -> tuple[Rows, Mapping[str, Any]]:
+        statistic = self.statistic()
         complete = rows.complete(statistic.needs)
         if rows.count and complete.count < rows.limits.min_cell_count:
             names = ", ".join(map(repr, statistic.needs))
@@ -130,7 +134,7 @@ ALWAYS_THERE = "flox/"
 
 
 def site_part(result: dict[str, Any], arrays: Weights) -> SitePart:
-    match {"samples_count": None} | result:
+    match {"samples_count": None, "labels": {}} | result:
         case {
             "samples_count": int() | None as rows,
             "columns": list(columns),

@@ -43,6 +43,10 @@ class AuditLine:
     def note_request(self, request: Request) -> None:
         self.fields |= task_names(request)
         self.fields |= {"config": bounded(request.config), "arguments": bounded(request.arguments)}
+        if isinstance(request.masking, dict) and isinstance(
+            shares := request.masking.get("shares"), dict
+        ):
+            self.fields["masked_with"] = bounded(sorted(shares))
 
     def note_reply(self, text: str, update: list[Bytes]) -> None:
         """Take what left from the very text and bytes that are sent."""

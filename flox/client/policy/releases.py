@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from flox.client.client import load_data, naming_files
 from flox.client.machine.hardware import machine_facts
 from flox.client.operations.base import Operation, Output, TaskInputs
-from flox.client.operations.results import summary_of_data
+from flox.client.operations.results import ROW_COUNTS, summary_of_data
 from flox.client.policy import histograms
 from flox.client.policy.noise import privatized
 from flox.client.policy.rules import Policy
@@ -129,7 +129,7 @@ class SummaryRelease(TrainingDataRelease):
 
     def released(self, output: Output, inputs: TaskInputs) -> Output:
         result, _ = super().released(output, inputs)
-        hidden = ("samples_count", "data") if self._policy.secure_aggregation else ()
+        hidden = ROW_COUNTS if self._policy.secure_aggregation else ()
         return Output({key: value for key, value in result.items() if key not in hidden})
 
 

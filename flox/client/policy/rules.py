@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -13,7 +14,7 @@ from flox.client.folders import POLICY_VARIABLE
 from flox.client.privacy.budget import EndpointBudget, Level
 from flox.client.privacy.ledger import EndpointLedger
 from flox.client.secure.rule import SecureRule
-from flox.core.errors import PolicyError
+from flox.core.errors import FloxError, PolicyError
 from flox.transfer.store import public_url
 
 
@@ -115,10 +116,22 @@ class Policy:
             "expires": self.expires and self.expires.isoformat(),
             "audit_log": self.audit_log is not None,
             "privacy": privacy,
+            "key": self._fingerprint(),
             "secure_aggregation": (secure := self.secure_aggregation)
             and {"min_sites": secure.min_sites, "peers": sorted(secure.peers or ())},
         }
         return {rule: value for rule, value in shown.items() if value is not None}
+
+    def _fingerprint(self) -> str | None:
+        if not os.path.exists(self.key_file):  # noqa: PTH110  (it is false for a closed folder)
+            return None
+        with suppress(FloxError):
+            from flox.client.secure.site_key import read_key
+            from flox.secure.keys import fingerprint
+
+            if key := read_key(self.key_file):
+                return fingerprint(key.public)
+        return None
 
     def _paths(self, paths: tuple[Path, ...]) -> list[str] | int:
         return list(map(str, paths)) if self.send_tracebacks else len(paths)

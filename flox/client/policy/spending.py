@@ -22,6 +22,7 @@ class SiteSpending:
     def __init__(self, policy: Policy, line_id: str) -> None:
         self._rule, self._budget = policy.privacy, policy.budget()
         self._about: dict[str, Any] = {"id": line_id}
+        self._is_masked = False
         self._told: dict[str, Any] | None = None
 
     def admit(self, noise: NoisySteps | None) -> None:
@@ -34,6 +35,7 @@ class SiteSpending:
         task = inputs.task
         task.is_private = True
         self._about |= task_names(inputs.request)
+        self._is_masked = inputs.request.masking is not None
         if noise:
             self._budget.planned.append(noise)
             # Ordinary training can fail because of one row, so failing must not be a free question.
@@ -49,7 +51,8 @@ class SiteSpending:
             return {}
         if self._told is None:
             # Only the settings: whether an update was clipped would tell of the data.
-            self._told = self._rule.settings() | {"epsilon": self._budget.charge(self._about)}
+            epsilon = self._budget.charge(self._about, is_masked=self._is_masked)
+            self._told = self._rule.settings() | {"epsilon": epsilon}
             self._told["privacy_level"] = self._told.pop("level")
         return {f"site_{name}": value for name, value in self._told.items() if value is not None}
 

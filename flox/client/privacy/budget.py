@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import decimal
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import Context
@@ -52,10 +53,13 @@ class EndpointBudget:
         # In a context of its own, so that the ledger does not pass for a file of the task's.
         Context().run(self.check, self.planned)
 
-    def charge(self, about: dict[str, Any]) -> float | None:
+    def charge(self, about: dict[str, Any], *, is_masked: bool = False) -> float | None:
         """Put what was planned in the ledger. Return the epsilon so far, if it can be counted."""
         self._add(self.planned, about, partial(self._approve, self.planned))
-        return self.spent()
+        epsilon = self.spent()
+        if epsilon and is_masked and self.level == "record":  # All its digits would give the rows.
+            return float(decimal.Context(2, decimal.ROUND_CEILING).create_decimal(epsilon))
+        return epsilon
 
     def spent(self) -> float | None:
         try:

@@ -29,7 +29,7 @@ class DPSGDAccount:
     """Charges the steps that one task announces. Unlike endpoint state, no resume rewinds that."""
 
     def __init__(self, dpsgd: DPSGD, request: Request, task: TaskContext) -> None:
-        self._dpsgd, self._task = dpsgd, task
+        self._dpsgd, self._task, self._is_masked = dpsgd, task, request.masking is not None
         ledger = EndpointLedger(_ledger_path(request))
         self._budget = EndpointBudget(ledger, "record", dpsgd.delta, dpsgd.max_epsilon, DPSGDError)
         task.privacy_budgets.append(self._budget.plan)
@@ -57,7 +57,7 @@ class DPSGDAccount:
         if not self._budget.planned:
             return {}
         return {
-            "epsilon": self._budget.charge(about),
+            "epsilon": self._budget.charge(about, is_masked=self._is_masked),
             "delta": self._dpsgd.delta,
             "dpsgd_clip_norm": self._dpsgd.clip_norm,
             "dpsgd_noise_multiplier": self._dpsgd.noise_multiplier,

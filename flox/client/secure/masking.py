@@ -8,22 +8,23 @@ from typing import Any
 from flox.client.machine.hardware import machine_facts
 from flox.client.operations.base import Operation, Output, TaskInputs
 from flox.client.operations.evaluate import Evaluate
-from flox.client.operations.sums import ALWAYS_THERE, ReadSchema, SumStatistic
+from flox.client.operations.results import ROW_COUNTS
+from flox.client.operations.sums import ALWAYS_THERE, SumStatistic
 from flox.client.secure.session import SiteSession
 from flox.core.arguments import whole_number
 from flox.core.errors import MaskingError, ProtocolError, WeightsError
 from flox.core.messages import plain_json
-from flox.core.weights import Weights, check_structure, copy_of, is_integral, split_extras
+from flox.core.weights import Weights, check_structure, copy_of, split_extras
+from flox.secure.arrays import as_words
 from flox.secure.named_numbers import CELL_WORDS
 from flox.secure.scores import as_named
 from flox.secure.subject import subject_of
-from flox.secure.summands import ArraySlot, Layout, Summands
-from flox.secure.words import LIMBS
+from flox.secure.summands import Layout, Summands
 
 _IN_THE_CLEAR = {
     *("task_runtime", "task_start_timestamp", "task_finish_timestamp", "task_peak_memory"),
     *("data_processing_runtime", "training_runtime", "metrics_withheld"),
-    *("columns", "version", "labels"),
+    *("columns", "version"),
 }
 _MOST_CELLS = 2**28 // 8 // CELL_WORDS
 
@@ -46,8 +47,8 @@ class Masker:
     def masked(self, output: Output) -> Output:
         """With no session, as in a rehearsal, it only keeps back all that would be masked."""
         result, operation = plain_json(output.result), self._operation
-        if operation.release not in _SUMMANDS and not isinstance(operation, ReadSchema):
-            return output
+        if operation.release not in _SUMMANDS:
+            return Output({k: v for k, v in result.items() if k not in ROW_COUNTS}, output.arrays)
         clear = {k: v for k, v in result.items() if k in _IN_THE_CLEAR or k in machine_facts()}
         if not self._terms:
             return Output(clear)
@@ -56,21 +57,9 @@ class Masker:
             summands = _SUMMANDS[operation.release](self, result, output.arrays or {})
         except WeightsError as error:  # The controller cannot check what it cannot see.
             raise MaskingError(str(error)) from None
-        # The built-in statistics have the same types at all sites, so a count can take one word.
-        has_counts = isinstance(operation, SumStatistic)
-        slots = [
-            ArraySlot(name, list(array.shape), 1 if has_counts and is_integral(array) else LIMBS)
-            for name, array in sorted(summands.arrays.items())
-        ]
-        vector = summands.as_vector(
-            Layout(cells, slots, self._start), self._terms["session"], self._sites
-        )
+        vector = summands.as_vector(Layout(cells, self._start), self._terms["session"], self._sites)
         self._session.mask(vector, self._terms["shares"], self._subject)
-        clear["masked"] = True
-        if summands.arrays:
-            clear["slots"] = slots
-            clear["floats"] = [n for n, array in summands.arrays.items() if not is_integral(array)]
-        return Output(clear, {"masked": vector})
+        return Output(clear | {"masked": True}, {"masked": vector})
 
     def _scores(self, result: dict[str, Any], arrays: Weights) -> Summands:
         scored = Evaluate().accept({"counts": result.get("update_counts")} | result, {}, {})
@@ -89,9 +78,14 @@ class Masker:
 
     def _statistics(self, result: dict[str, Any], arrays: Weights) -> Summands:
         arrays = {name: array for name, array in arrays.items() if name != ALWAYS_THERE}
-        if self._terms.get("has_optional_keys"):
-            return Summands(result["samples_count"], named={n: float(a) for n, a in arrays.items()})
-        return Summands(result["samples_count"], arrays=arrays)
+        rows, operation = result["samples_count"], self._operation
+        if not isinstance(operation, SumStatistic):
+            named, words = as_words(arrays, result["labels"], has_counts=False)
+        elif operation.statistic().has_optional_keys:
+            return Summands(rows, named={name: float(array) for name, array in arrays.items()})
+        else:
+            named, words = as_words(arrays, {}, has_counts=True)
+        return Summands(rows, named=named, array_words=words)
 
 
 _SUMMANDS: dict[str, Callable[[Masker, dict[str, Any], Weights], Summands]] = {

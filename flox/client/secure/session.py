@@ -7,7 +7,8 @@ same answer or none, so a site never masks two vectors alike, nor gives both sha
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from flox.client.secure.rule import SecureRule
 from flox.client.secure.session_folder import LAST_STEP, SECRETS, SessionFolder
@@ -30,8 +31,22 @@ from flox.secure.roster import (
 )
 from flox.secure.words import MAX_SITES
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 #: The seeds of the paper's c, s and b, and of a signing key for a site that has no lasting one.
 _SEEDS = ("channel", "mask", "self", "signing")
+
+
+def _as_one_step(
+    step: Callable[Concatenate[SiteSession, P], T],
+) -> Callable[Concatenate[SiteSession, P], T]:
+    @wraps(step)
+    def locked(session: SiteSession, /, *args: P.args, **keywords: P.kwargs) -> T:
+        with session._folder.locked():
+            return step(session, *args, **keywords)
+
+    return locked
 
 
 class SiteSession:
@@ -40,12 +55,14 @@ class SiteSession:
         self._session, self._rule = session, rule
         self._folder = SessionFolder(request, session)
 
+    @_as_one_step
     def announce(self) -> Announcement:
         """Round 0: new keys, signed."""
         self._folder.begin()
         self._folder.once(SECRETS, lambda: {name: keys.new_seed() for name in _SEEDS})
         return self._announcement()
 
+    @_as_one_step
     def share(self, threshold: int, sites: dict[str, Announcement]) -> dict[str, str]:
         """Round 1: for each site, its shares of this one's two seeds, encrypted."""
         roster = KeyRoster(self._session, threshold, sites)
@@ -67,23 +84,25 @@ class SiteSession:
 
         return self._once("share", {"threshold": threshold, "sites": sites}, sealed)  # type: ignore[no-any-return]
 
+    @_as_one_step
     def check_shares(self, shares: Mapping[str, str]) -> int:
         """Raise unless `mask` would take these shares. Return the number of their sites."""
-        roster = self._roster()
-        self._check_enough(shares, roster.sites, roster, "shared their keys")
-        return len(self._opened(shares, roster))
+        return len(self._opened(shares, self._roster()))
 
     def mask(self, vector: Array, shares: Mapping[str, str], subject: str) -> None:
         """Round 2: mask the vector in place, for a sum with the sites whose shares these are."""
-        self.check_shares(shares)
-        roster, seeds = self._roster(), self._folder.read(SECRETS)
-        context = roster.context(shares, subject)
-        asked = {"shares": shares, "context": context, "vector": checksum([vector.data.cast("B")])}
-        self._once("mask", asked, lambda: None)
+        digest = checksum([vector.data.cast("B")])
+        with self._folder.locked():
+            roster, seeds = self._roster(), self._folder.read(SECRETS)
+            context = roster.context(self._opened(shares, roster), subject)
+            self._once(
+                "mask", {"shares": shares, "context": context, "vector": digest}, lambda: None
+            )
         own, others = AgreementKey(seeds["mask"]), shares.keys() - {self._name}
         pairs = [roster.pair_mask(own, self._name, other, context) for other in others]
         add_masks(vector, [(self_mask(seeds["self"], context), 1), *pairs])
 
+    @_as_one_step
     def confirm(self, survivors: list[str]) -> str:
         """Round 3: sign the list of the sites whose vectors count."""
         roster, masked = self._roster(), self._folder.read("mask")["asked"]
@@ -91,6 +110,7 @@ class SiteSession:
         text = survivors_text(masked["context"], survivors)
         return self._once("confirm", sorted(survivors), lambda: self._signing_key().sign(text))  # type: ignore[no-any-return]
 
+    @_as_one_step
     def unmask(self, signatures: Mapping[str, str]) -> dict[str, str]:
         """Round 4: a share of each survivor's self mask, and of each other site's mask key."""
         roster, masked = self._roster(), self._folder.read("mask")["asked"]
@@ -174,6 +194,7 @@ class SiteSession:
             raise MaskingError(f"only {len(names)} sites {deed}, and it takes {roster.threshold}")
 
     def _opened(self, shares: Mapping[str, str], roster: KeyRoster) -> dict[str, str]:
+        self._check_enough(shares, roster.sites, roster, "shared their keys")
         own, opened = AgreementKey(self._folder.read(SECRETS)["channel"]), {}
         for name, sealed in shares.items():
             text = keys.decrypt(roster.channel(own, name, sender=name, receiver=self._name), sealed)

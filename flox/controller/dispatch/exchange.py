@@ -87,7 +87,8 @@ class Exchange:
             config=config,
             arguments=vars(operation),
             run_id=self.run_id,
-            run_dir=str(self.run_dir) if self.run_dir else None,
+            # Under masks, no endpoint may keep its state where the controller can read it.
+            run_dir=str(self.run_dir) if self.run_dir and self.masking is None else None,
             state_dir=member.endpoint.state_dir,
             state_version=state_version,
             state_upkeep=upkeep,

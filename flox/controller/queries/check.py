@@ -13,6 +13,7 @@ from flox.client.operations.base import Operation
 from flox.client.operations.probe import Echo, Probe
 from flox.controller.dispatch.attempt import Attempt
 from flox.controller.dispatch.round_model import RoundModel
+from flox.controller.queries.pinned_keys import key_problems
 from flox.controller.roster import Member
 from flox.controller.setup.federation import Federation
 from flox.controller.setup.training_plan import TrainingPlan
@@ -77,6 +78,11 @@ def check(federation: Federation, *, timeout: float, progress: bool) -> CheckRep
         echoes = [(Echo(f"{run_id}-{member.index}"), member) for member in reached * 2]
         ask(*((probe, member) for member in reached), *echoes)
         rows = [_row(member, attempts[member], model.broadcast.size) for member in members]
+
+    policies = {row["endpoint"]: row["policy"] for row in rows if row["reachable"]}
+    for row in rows if federation.aggregation.is_masked else ():
+        if problems := list(key_problems(row["endpoint"], policies)):
+            row |= {"ok": False, "problem": "; ".join(filter(None, [row["problem"], *problems]))}
 
     places = ["on the controller"] if importlib.util.find_spec("xarray") else []
     places += [

@@ -71,7 +71,10 @@ class BestRound:
                 scores.setdefault(name, None)
                 is_withheld = task.get("metrics_withheld") and task.get(self.metric) is None
                 if task["status"] == "ok" and not is_withheld:
-                    scores[name] = (task["samples_count"], task.get(self.metric))
+                    scores[name] = (
+                        task.get("samples_count") or 1,
+                        task.get(self.metric),
+                    )  # A masked task has neither.
         return rounds
 
     def restart(self, rounds: Iterable[Row], scores: Mapping[int, ScoresByEndpoint]) -> None:

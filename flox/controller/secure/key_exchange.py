@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from flox.core.messages import Reply
 from flox.secure.keys import SEED_BYTES, AgreementKey, combine, is_signed
 from flox.secure.roster import KeyRoster, is_valid, least_threshold, self_mask, survivors_text
 
-#: A step's session and its arguments, for each site that is to take it.
-StepFor: TypeAlias = dict[str, tuple[str, dict[str, Any]]]
+
+@dataclass
+class KeyStep:
+    """One step of a session, with the sites that are to take it, and then what came of that."""
+
+    name: str
+    session: str
+    sites: Collection[str]
+    arguments: dict[str, Any]
+    #: The session's own record of why sites left.
+    left: dict[str, Reply]
+    answers: dict[str, Any] = field(default_factory=dict)
 
 
 class KeyExchange:
@@ -38,8 +49,8 @@ class KeyExchange:
     def is_ready(self) -> bool:
         return len(self._shares) >= self.threshold
 
-    def to_announce(self) -> StepFor:
-        return dict.fromkeys(self.invited - self.left.keys(), (self.session, {}))
+    def to_announce(self) -> KeyStep:
+        return self._step("announce", self.invited - self.left.keys())
 
     def take_announcements(self, answers: Mapping[str, Any]) -> None:
         sites = self._sound(answers, lambda name, each: is_valid(self.session, name, each), "keys")
@@ -48,11 +59,10 @@ class KeyExchange:
         self.threshold = max([self.threshold, *wishes])
         self._roster = KeyRoster(self.session, self.threshold, sites)
 
-    def to_share(self) -> StepFor:
+    def to_share(self) -> KeyStep:
         sites = self._roster.sites
-        if len(sites) < self.threshold:
-            return {}
-        return dict.fromkeys(sites, (self.session, {"threshold": self.threshold, "sites": sites}))
+        takers = sites if len(sites) >= self.threshold else ()
+        return self._step("share", takers, threshold=self.threshold, sites=sites)
 
     def take_shares(self, answers: Mapping[str, Any]) -> None:
         names = self._roster.sites.keys()
@@ -61,8 +71,8 @@ class KeyExchange:
     def shares_for(self, name: str) -> dict[str, str]:
         return {sender: sealed[name] for sender, sealed in self._shares.items()}
 
-    def to_confirm(self, survivors: Collection[str]) -> StepFor:
-        return dict.fromkeys(survivors, (self.session, {"survivors": sorted(survivors)}))
+    def to_confirm(self, survivors: Collection[str]) -> KeyStep:
+        return self._step("confirm", survivors, survivors=sorted(survivors))
 
     def take_signatures(
         self, answers: Mapping[str, Any], survivors: Collection[str], subject: str
@@ -74,8 +84,8 @@ class KeyExchange:
         )
         return len(self._signatures)
 
-    def to_unmask(self) -> StepFor:
-        return dict.fromkeys(self._signatures, (self.session, {"signatures": self._signatures}))
+    def to_unmask(self) -> KeyStep:
+        return self._step("unmask", self._signatures, signatures=self._signatures)
 
     def take_openings(self, answers: Mapping[str, Any]) -> dict[str, dict[str, str]]:
         def is_sound(_: str, shares: Any) -> bool:
@@ -100,7 +110,12 @@ class KeyExchange:
                 masks += [roster.pair_mask(key, name, other, context) for other in survivors]
         return masks
 
-    def _sound(self, answers: Mapping[str, Any], is_sound: Any, what: str) -> dict[str, Any]:
+    def _step(self, name: str, takers: Collection[str], **arguments: Any) -> KeyStep:
+        return KeyStep(name, self.session, takers, arguments, self.left)
+
+    def _sound(
+        self, answers: Mapping[str, Any], is_sound: Callable[[str, Any], bool], what: str
+    ) -> dict[str, Any]:
         sound = {name: each for name, each in answers.items() if is_sound(name, each)}
         for name in answers.keys() - sound.keys():
             self.left[name] = Reply("rejected", f"it gave no valid {what}")

@@ -73,8 +73,10 @@ class Summation:
         if keys is None or keys.invited != set(names) or not keys.is_ready:
             missed_before.clear()
             keys = KeyExchange(names, self._min_endpoints)
-            keys.take_announcements(*calls.ask(announce=(keys, keys.to_announce())))
-            keys.take_shares(*calls.ask(share=(keys, keys.to_share())))
+            calls.take(announce := keys.to_announce())
+            keys.take_announcements(announce.answers)
+            calls.take(share := keys.to_share())
+            keys.take_shares(share.answers)
         result.left = keys.left
         for attempt in attempts:
             if attempt.member.name in keys.left:
@@ -126,19 +128,14 @@ class Summation:
         result: MaskedSum,
     ) -> list[tuple[bytes, int]]:
         survivors = result.survivors
-        signatures, announcements = calls.ask(
-            confirm=(keys, keys.to_confirm(survivors)),
-            announce=(following, following.to_announce()),
-        )
-        following.take_announcements(announcements)
-        if (count := keys.take_signatures(signatures, survivors, subject)) < keys.threshold:
+        calls.take(confirm := keys.to_confirm(survivors), announce := following.to_announce())
+        following.take_announcements(announce.answers)
+        if (count := keys.take_signatures(confirm.answers, survivors, subject)) < keys.threshold:
             result.needed = f"{keys.threshold} that stay to confirm the sum, which {count} did"
             return []
-        answers, shares = calls.ask(
-            unmask=(keys, keys.to_unmask()), share=(following, following.to_share())
-        )
-        following.take_shares(shares)
-        if len(openings := keys.take_openings(answers)) < keys.threshold:
+        calls.take(unmask := keys.to_unmask(), share := following.to_share())
+        following.take_shares(share.answers)
+        if len(openings := keys.take_openings(unmask.answers)) < keys.threshold:
             result.needed = (
                 f"{keys.threshold} that stay to unmask the sum, which {len(openings)} did"
             )

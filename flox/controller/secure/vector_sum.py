@@ -15,8 +15,8 @@ from flox.controller.dispatch.exchange import Exchange
 from flox.controller.secure.key_exchange import KeyExchange
 from flox.core.errors import WeightsError
 from flox.core.weights import Array, Weights
-from flox.secure.summands import ArraySlot, Layout
-from flox.secure.words import LIMBS, WORD
+from flox.secure.summands import Layout
+from flox.secure.words import WORD
 
 _HEADER_BYTES = 2**12
 
@@ -37,7 +37,6 @@ class _MaskedReply(Operation[Array]):
 
 class VectorSum:
     def __init__(self, layout: Layout) -> None:
-        #: The first vector to come gives it its arrays, which the others must have too.
         self.layout = layout
         self.total: Array = np.zeros(0, WORD)
         self.seconds = 0.0
@@ -63,36 +62,23 @@ class VectorSum:
             if attempt.reply.status == "ok":
                 start = time.perf_counter()
                 try:
-                    self._add(attempt.member.name, attempt.value, attempt.reply.result)
+                    self._add(attempt.member.name, attempt.value)
                 except WeightsError as error:
                     exchange.reject(attempt, str(error))
                 attempt.value = None
                 self.seconds += time.perf_counter() - start
             yield attempt
 
-    def _add(self, site: str, vector: Array, result: dict[str, Any]) -> None:
-        layout = replace(self.layout, arrays=[] if self.layout.model else _slots(result))
-        if vector.size != layout.size:
-            raise WeightsError(f"its vector has {vector.size:,} words, not {layout.size:,}")
+    def _add(self, site: str, vector: Array) -> None:
         if not self._first:
-            self._first, self.layout, self.total = site, layout, vector.copy()
-        elif layout.arrays == self.layout.arrays:
+            if vector.size < self.layout.size or (
+                self.layout.model and vector.size > self.layout.size
+            ):
+                raise WeightsError(
+                    f"its vector has {vector.size:,} words, not {self.layout.size:,}"
+                )
+            self._first, self.total = site, vector.copy()
+        elif vector.size == self.total.size:
             self.total += vector
         else:
-            both = layout.arrays + self.layout.arrays
-            odd = next(slot.name for slot in both if both.count(slot) == 1)
-            raise WeightsError(f"its {odd!r:.200} does not match that of {self._first!r} in shape")
-
-
-def _slots(result: dict[str, Any]) -> list[ArraySlot]:
-    try:
-        slots = [ArraySlot(*slot) for slot in result.get("slots", ())]
-        sizes = (size for slot in slots for size in slot.shape)
-        are_sound = len({s.name for s in slots}) == len(slots) and all(
-            isinstance(s.name, str) and s.width in (1, LIMBS) for s in slots
-        )
-        if are_sound and all(type(size) is int and size >= 0 for size in sizes):
-            return sorted(slots)
-    except TypeError:
-        pass
-    raise WeightsError("the list of its arrays is malformed")
+            raise WeightsError(f"its result has other keys or shapes than that of {self._first!r}")
