@@ -36,6 +36,8 @@ class Limits:
     suffixes: tuple[str, ...] | None = None
     #: Row counts and failures leave exactly, so under such a rule no task may steer them.
     has_privacy_rule: bool = False
+    #: Whether row counts leave only masked. A refusal is not, so no task may steer that either.
+    masks_counts: bool = False
 
     def is_small(self, counts: Array | int) -> Array:
         """Whether groups of so many rows must stay hidden."""
@@ -84,8 +86,11 @@ def limits_for(config: Config, site: Limits | None = None) -> Limits:
         return Limits(**asked)  # type: ignore[arg-type]
     if site.has_privacy_rule:
         return site
-    return replace(
+    stricter = replace(
         site,
         min_cell_count=max(site.min_cell_count, asked.get("min_cell_count", 1)),
         max_categories=min(site.max_categories, asked.get("max_categories", site.max_categories)),
     )
+    if site.masks_counts and stricter != site:
+        raise PolicyError("secure_aggregation", "a config cannot change this site's limits")
+    return stricter

@@ -103,6 +103,7 @@ class TaskContext:
         self.on_data_loaded: list[Callable[[Any], object]] = []
         # Whether the site has a `privacy` rule, so that only the model may follow the values.
         self.is_private = False
+        self.is_in_masked_sum = False
         # It may also refuse a file, which the text names, and set limits for statistics.
         self.admit_file: Callable[[Path, str], None] = lambda path, what: None
         self.table_limits: Limits | None = None

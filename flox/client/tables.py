@@ -26,6 +26,8 @@ def table_rows(config: Config) -> Rows:
         raise PolicyError("data_roots", f"a table's name must end in {', '.join(limits.suffixes)}")
     if filters and limits.has_privacy_rule:
         raise PolicyError("privacy", "the number of rows that pass a filter would leave exactly")
+    if limits.masks_counts and not task.is_in_masked_sum:
+        filters = []  # No result leaves, but a refusal would tell of the rows that pass.
     rows = Rows(open_table(path, sheet=config.get("sheet")), limits)
     if limits.is_small(rows.count):
         raise limits.too_few("the table has")

@@ -149,6 +149,13 @@ def test_a_study_at_such_sites_must_be_secure(service, insist, tmp_path):
     with pytest.raises(flox.FloxError, match=r"Study\(secure=True\)"):
         plain.describe()
     assert masked.describe()["x"][["count", "mean"]].tolist() == [80, 9.5]
+    assert masked.where("x", "<", 10).describe()["x"]["count"] == 40
+    # A site alone is no one to ask whether a few rows pass a filter, or whether it has 21.
+    assert len(plain.where("x", "==", 3).columns()) == 1
+    for least in (20, 21):
+        counting = flox.Study(endpoints, config={"table": "table.csv", "min_cell_count": least})
+        with pytest.raises(flox.FloxError, match="a config cannot change this site's limits"):
+            counting.columns()
 
 
 def test_the_command_prints_the_key_that_the_site_signs_with(secure, service, tmp_path):

@@ -76,6 +76,7 @@ class Policy:
             columns=self.columns,
             suffixes=TABLE_SUFFIXES,
             has_privacy_rule=self.privacy is not None,
+            masks_counts=self.secure_aggregation is not None,
         )
 
     def closure(self) -> PolicyError | None:

@@ -35,10 +35,13 @@ class Masker:
     def __init__(self, operation: Operation[Any], inputs: TaskInputs) -> None:
         request, model = inputs.request, inputs.task.config.get("weights") or {}
         self._operation, self._terms = operation, request.masking or {}
+        if not self._terms and operation.release == "statistics":
+            raise ProtocolError("the statistic names no sum to be masked for")
         if not self._terms:
             return
         if operation.release not in _SUMMANDS:
             raise ProtocolError(f"the reply to {operation.kind!r} cannot be masked")
+        inputs.task.is_in_masked_sum = True
         self._session = SiteSession(request, self._terms["session"], inputs.secure_rule)
         self._sites = self._session.check_shares(self._terms["shares"])
         self._subject = subject_of(request, model, inputs.task.extras)
