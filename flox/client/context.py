@@ -104,6 +104,8 @@ class TaskContext:
         # Whether the site has a `privacy` rule, so that only the model may follow the values.
         self.is_private = False
         self.is_in_masked_sum = False
+        # Whether the data is only checked against the model, which no budget is charged for.
+        self.is_probe = False
         # It may also refuse a file, which the text names, and set limits for statistics.
         self.admit_file: Callable[[Path, str], None] = lambda path, what: None
         self.table_limits: Limits | None = None

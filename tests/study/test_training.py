@@ -226,11 +226,11 @@ def checked(endpoints_of, controller_of, policy):
     endpoints = endpoints_of([table.assign(bmi=table.cost[7:], ratio=np.inf)])
     policy("privacy: {clip_norm: 1, noise_multiplier: 1}")
 
-    def check(target, *features, split_by=None, **config):
+    def check(target, *features, split_by=None, outputs=None, **config):
         encoding = {"target": target, "features": list(features), "split_by": split_by}
         client = flox.TableClient(encoding | {"options": {}})
-        sizes = [len(client.feature_names), len(client.classes or [0])]
-        trainer = MLPTrainer(sizes, task="classification" if client.classes else "regression")
+        sizes = [len(client.feature_names), outputs or len(client.classes or [0])]
+        trainer = MLPTrainer(sizes, task="classification" if sizes[1] > 1 else "regression")
         config |= CONFIG | {"evaluate": False}
         row = controller_of(endpoints, client, trainer, config=config).check(progress=False).rows[0]
         return row["samples_count"], row["problem"]
@@ -260,6 +260,14 @@ def test_under_a_privacy_rule_a_right_guess_fails_as_a_wrong_one_does(checked):
     assert right == wrong and "at least 5 rows" in right
     right, wrong = (told(n, cost, classes("nodes", n, f"{n}.0")) for n in ("11", "77"))
     assert right == wrong and "must hold text" in right
+
+
+def test_under_a_privacy_rule_a_trainers_complaint_tells_no_maximum(checked):
+    nodes, cost = number("nodes"), number("cost")
+    assert all("DataError" in str(checked(nodes, cost, outputs=count)) for count in (11, 12))
+    listed = classes("nodes", *range(13))
+    assert "DataError" in checked(listed, cost, outputs=12)[1]
+    assert not checked(listed, cost)[1]
 
 
 def test_a_record_of_format_1_gives_the_same_features_for_ever(tmp_path):

@@ -47,6 +47,7 @@ class Probe(Operation[dict[str, Any]]):
     def perform(self, inputs: TaskInputs) -> Output:
         client, trainer, weights = inputs.client, inputs.trainer, zeros_of(self.structure)
         config, facts = {**inputs.task.config, "weights": weights}, {}
+        inputs.task.is_probe = True
         with naming_files(with_examples=False):
             client.on_model_receive()
             data = load_data(client, config, trainer)

@@ -25,6 +25,7 @@ from flox.study.training.encoding import (
     first_difference,
     labelled_rows,
     names_of,
+    placeholder_targets,
     targets_of,
 )
 from flox.study.training.fitting import checked_options, fit_to_rows
@@ -160,7 +161,11 @@ class TableClient(Client):
         if rows.limits.is_small(rows.count):
             raise rows.limits.too_few(f"the {side} part of {name} has")
         task_or_idle().sources.update(x=f"the features of {name}", y=f"{self.target!r} in {name}")
-        return features_of(rows, features), targets_of(rows, target)
+        x, y = features_of(rows, features), targets_of(rows, target)
+        if rows.limits.has_privacy_rule and task_or_idle().is_probe:
+            # A trainer's complaint about a real value would tell of it for free.
+            return np.zeros_like(x), placeholder_targets(rows.count, target)
+        return x, y
 
     def record_for_run(self) -> dict[str, Any]:
         return copy.deepcopy({"encoding": self._encoding, "tables": self._tables})

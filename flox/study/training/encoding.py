@@ -132,6 +132,13 @@ def targets_of(rows: Rows, target: ColumnEncoding) -> Array:
     return codes_of(rows, target) if "levels" in target else _scaled(rows, target)[:, None]
 
 
+def placeholder_targets(count: int, target: ColumnEncoding) -> Array:
+    """Targets of the right shape and kind that rest on no row. The greatest class comes first."""
+    if "levels" in target:
+        return ~np.arange(count) % len(target["levels"])
+    return np.full((count, 1), 0.5, np.float32)
+
+
 def codes_of(rows: Rows, encoding: ColumnEncoding) -> Array:
     """Each row's place in the encoding's levels, or else `NO_VALUE` or `UNKNOWN`."""
     (cells, values), levels = cells_of(rows, encoding), encoding["levels"]
