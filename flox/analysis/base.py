@@ -56,11 +56,15 @@ class Sums(dict[str, Array]):
     """
 
     def __init__(
-        self, sums: Mapping[str, Array], basis: dict[str, Any], kinds: Mapping[str, Kind]
+        self,
+        sums: Mapping[str, Array],
+        basis: dict[str, Any],
+        kinds: Mapping[str, Kind],
+        parts: Mapping[str, Mapping[str, Array]] | None = None,
     ) -> None:
         super().__init__(sums)
         self.attrs = dict(basis)
-        self._kinds = kinds
+        self._kinds, self._parts = kinds, parts or {}
 
     @property
     def rows(self) -> int:
@@ -70,6 +74,10 @@ class Sums(dict[str, Array]):
     def kind(self, column: str) -> Kind:
         """The kind of a `column` that the sites used, on which they agree."""
         return self._kinds[column_key(column)]
+
+    def sites_with(self, name: str, place: tuple[int, ...]) -> list[str]:
+        """The sites whose part of the sum `name` is not zero at `place`. Masks hide them all."""
+        return [site for site, part in self._parts.items() if part[name][place]]
 
 
 #: Has every site compute a statistic, and raises unless all of them did.

@@ -158,7 +158,7 @@ class Inquiry:
                 if not np.isfinite(array).all():
                     raise self._error(site, f"its {name!r} has a value that is NaN or infinite")
                 sums[name] = total + array
-        return Sums(sums, self.basis, kinds)
+        return Sums(sums, self.basis, kinds, {site: part.arrays for site, part in parts.items()})
 
     def _agreed(self, parts: dict[str, SitePart]) -> dict[str, Kind]:
         """The kinds of the columns that were used. Raises unless the parts can be added."""

@@ -9,7 +9,7 @@ from flox.analysis.limits import DisclosureError, Limits
 from flox.analysis.models import likelihood
 from flox.analysis.models.cox import CoxLikelihood
 from flox.analysis.models.glm import GlmLikelihood
-from flox.analysis.models.kaplan_meier import SurvivalCounts, pool_times
+from flox.analysis.models.kaplan_meier import SurvivalCounts
 from flox.analysis.rows import Rows
 from flox.tables.reading import table_of
 
@@ -95,7 +95,7 @@ def test_a_rare_value_cannot_be_guessed_as_the_event(site):
     refusals = set()
     for guess in ("Fabry disease", "measles"):
         with pytest.raises(DisclosureError) as refused:
-            SurvivalCounts("time", "illness", guess, {}, [10]).compute(rows_of(site))
+            SurvivalCounts("time", "illness", guess, {}, [0, 10], [[0, 1]]).compute(rows_of(site))
         refusals.add(str(refused.value))
     assert len(refusals) == 1
 
@@ -140,41 +140,37 @@ def test_a_fit_that_rests_on_one_row_is_refused_by_name(study_of, site):
         study_of([counts, extreme]).glm("y", "x", family="poisson")
 
 
-def test_no_small_count_leaves_for_a_curve(study_of, site, wire):
-    study = study_of([site, site[:120].assign(time=lambda f: f.time * 2)])
-    curves = study.kaplan_meier("time", "died", bins=range(0, 90, 2))
-    assert len(curves) > 4 and curves.attrs["merged"]
-    replies = wire.arrays()
-    for first, second in zip(replies[::2], replies[1::2], strict=True):
-        assert {k: a.shape for k, a in first.items()} == {k: a.shape for k, a in second.items()}
-    for reply in replies:
-        assert not {1, 2, 3, 4} & set(reply["counts"].ravel())
-        assert reply["merge"].sum() == (not reply["counts"].any())
-
-
 @pytest.mark.parametrize("seed", range(10))
-def test_each_merged_bin_is_as_short_as_all_sites_allow(seed):
-    rng, ends = np.random.default_rng(seed), list(range(1, 25))
+def test_a_curves_counts_leave_once_and_none_is_small(study_of, wire, seed):
+    rng = np.random.default_rng(seed)
     sites = [
-        pd.DataFrame({"t": rng.gamma(3, 3, rows), "died": rng.random(rows) < 0.7})
-        for rows in rng.integers(60, 400, 3)
+        {"t": rng.gamma(3, 3, rows), "died": rng.random(rows) < 0.85}
+        for rows in rng.integers(300, 900, 3)
     ]
+    assert study_of(sites).kaplan_meier("t", "died", bins=range(14 + seed)).attrs["merged"]
+    sent = [reply["counts"][0] for reply in wire.arrays() if "counts" in reply]
+    assert len(sent) == len(sites)
+    for events, censored, within in sent:
+        assert not {1, 2, 3, 4} & {*events, *censored, *within, *(censored - within)}
 
-    def is_allowed(start, end):
-        """Whether all may tell of this bin. The last has the rows that outlast it, as censored."""
-        inside = (f[(f.t > start) & (f.t <= (end if end < 24 else np.inf))] for f in sites)
-        return all((f.died & (f.t <= 24)).value_counts().ge(5).all() for f in inside)
 
-    expected = [0]
-    for end in ends:
-        if is_allowed(expected[-1], end) and (end == 24 or is_allowed(end, 24)):
-            expected.append(end)
+def test_a_site_does_not_count_bins_that_it_never_agreed_to(site):
+    edges = [0, np.sort(site.time)[2], 99]
+    with pytest.raises(DisclosureError, match="bins would tell of fewer than 5"):
+        SurvivalCounts("time", "died", None, {}, edges, [[0, 1, 2]], True).compute(rows_of(site))
 
-    def ask(statistic):
-        parts = [statistic.compute(rows_of(frame)) for frame in sites]
-        return {name: sum(part[name] for part in parts) for name in parts[0]}
 
-    assert pool_times(ask, SurvivalCounts("t", "died", None, {}, ends)).ends == expected[1:]
+@pytest.mark.parametrize("bins", [[*range(1, 200), 2000], range(1100, 1300), range(0, 400, 2)])
+@pytest.mark.parametrize("rows", [(0, 1), (3, 4), (-2, -1)])
+def test_no_reply_for_a_curve_follows_the_time_of_one_row(study_of, wire, bins, rows):
+    """Two rows move apart, which keeps their order and the mean of their block."""
+    times, replies = 50.5 + 20 * np.arange(60), []
+    for apart in (0, 7):
+        times[list(rows)] += -apart, apart
+        wire.sent.clear()
+        study_of([{"t": times, "died": 1}]).kaplan_meier("t", "died", bins=bins)
+        replies.append(wire.numbers())
+    np.testing.assert_array_equal(*replies)
 
 
 @pytest.mark.parametrize(

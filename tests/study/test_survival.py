@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from lifelines import CoxPHFitter, KaplanMeierFitter
-from lifelines.datasets import load_lung
+from lifelines.datasets import load_gbsg2, load_lung, load_rossi
 from scipy.special import logsumexp
 
 import flox
@@ -131,10 +131,10 @@ def assert_curve(curve, frame, alpha=0.05):
 
 
 @pytest.mark.parametrize("edges", [[0, 10, 20, 40], [10, 20, 40]])
-def test_a_curve_equals_lifelines_in_one_exchange(study_of, clinics, edges):
+def test_a_curve_equals_lifelines_in_two_exchanges(study_of, clinics, edges):
     """Some times are zero, some lie on an edge, and some beyond the last."""
     curve = study_of(clinics).kaplan_meier("time", "died", bins=edges, alpha=0.1)
-    assert (list(curve.index), curve.attrs["exchanges"]) == ([10, 20, 40], 1)
+    assert (list(curve.index), curve.attrs["exchanges"]) == ([10, 20, 40], 2)
     assert (curve.attrs["merged"], curve.attrs["rows_left_out"]) == ([], 24)
     assert_curve(curve, pd.concat(clinics), 0.1)
 
@@ -144,19 +144,60 @@ def test_a_curve_may_start_at_one_end_at_zero_and_outlast_its_rows(study_of):
     assert_curve(study_of([site], config=EXACT).kaplan_meier("time", "died", bins=range(7)), site)
 
 
-def test_fine_bins_are_merged_for_all_groups(study_of, clinics, tmp_path):
+def test_each_group_has_its_own_merged_bins(study_of, clinics, tmp_path):
     study = study_of(clinics, output_dir=tmp_path / "out")
     curves = study.kaplan_meier("time", "died", bins=range(0, 300, 5), by="stage")
-    edges = curves.attrs["edges"]
-    assert 4 < len(edges) < 20 and edges[-1] == 295
+    assert len({tuple(edges) for edges in curves.attrs["edges"].values()}) == 3
     for stage, frame in pd.concat(clinics).groupby("stage"):
-        assert list(curves.loc[stage].index) == edges[1:]
+        edges = curves.attrs["edges"][stage]
+        assert len(edges) > 3 and list(curves.loc[stage].index) == edges[1:]
         assert_curve(curves.loc[stage], frame)
-    wide = [[a, b] for a, b in pairwise(edges) if b - a > 5]
-    assert curves.attrs["merged"] == wide
-    assert "merged from {:g} to {:g}".format(*wide[0]) in repr(curves)
+        wide = [[a, b] for a, b in pairwise(edges) if b - a > 5]
+        assert curves.attrs["merged"][stage] == wide
+        assert "for {!r} were merged from {:g} to {:g}".format(stage, *wide[0]) in repr(curves)
+        assert f"for {stage!r} ends at {edges[-1]:g}" in repr(curves)
     saved = pd.read_csv(tmp_path / "out/001-kaplan_meier.csv", index_col=["stage", "time"])
     np.testing.assert_allclose(saved, curves)
+
+
+def four_sites(frame, seed=0):
+    site = np.random.default_rng(seed).choice(4, len(frame), p=[0.35, 0.25, 0.2, 0.2])
+    return [rows for _, rows in frame.groupby(site)]
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("width", "last", "by"), [(90, 2520, None), (365, 730, "horTh")])
+def test_merging_moves_no_curve_by_more_than_its_limit(study_of, seed, width, last, by):
+    trial = load_gbsg2().rename(columns={"cens": "died"})
+    study = study_of(four_sites(trial, seed))
+    curves = study.kaplan_meier("time", "died", bins=range(0, last + 1, width), by=by)
+    for level, frame in trial.groupby(by) if by else [(slice(None), trial)]:
+        assert_curve(curve := curves.loc[level], frame)
+        unmerged = KaplanMeierFitter().fit(np.ceil(frame.time / width) * width, frame.died)
+        assert (curve["survival"] - unmerged.predict(curve.index)).abs().max() < 0.05
+
+
+@pytest.mark.parametrize(("secure", "where"), [(False, "endpoint 'b'"), (True, "a site")])
+def test_a_curve_that_merging_would_distort_is_refused(study_of, secure, where):
+    """One site's events all come late, and the others lose half of their rows before that."""
+    usual = pd.DataFrame({"time": np.repeat([1, 2, 3], 40), "died": [0, 0, 0, 1] * 20 + [1] * 40})
+    odd = pd.DataFrame({"time": [1, 2, *[3] * 10], "died": 1})
+    with pytest.raises(flox.FloxError, match=f"no curve: .* at {where}, .* by 0.05"):
+        study_of([usual, odd, usual], secure=secure).kaplan_meier("time", "died", bins=range(4))
+
+
+def test_without_censoring_a_curve_keeps_its_last_edge(study_of):
+    rossi = load_rossi().rename(columns={"week": "time", "arrest": "died"})
+    curve = study_of(four_sites(rossi)).kaplan_meier("time", "died", bins=range(0, 53, 4))
+    exact = KaplanMeierFitter().fit(rossi.time, rossi.died).predict(curve.index)
+    np.testing.assert_allclose(curve["survival"], exact)
+    assert len(curve) > 1 and curve.index[-1] == 52 and "does not move it" in repr(curve)
+
+
+def test_sites_that_code_events_differently_get_no_curve(study_of, clinics):
+    study = study_of([clinics[0], clinics[1].assign(died=clinics[1].died + 1)])
+    with pytest.raises(flox.FloxError, match="'died' must have two values, but has 0, 1, 2"):
+        study.kaplan_meier("time", "died", bins=[0, 20, 40], event_value=1)
 
 
 def test_a_number_of_bins_does_not_follow_the_longest_time(study_of, clinics):
@@ -174,8 +215,8 @@ def test_a_number_of_bins_does_not_follow_the_longest_time(study_of, clinics):
         ("early", "died", {}, "'early' must hold durations, but has a negative"),
         ("stage", "died", {}, "'stage' must hold numbers"),
         ("time", "word", {}, "event_value must be the value that marks an event"),
-        ("time", "word", {"event_value": "Dead"}, "more than one value besides 'Dead'"),
-        ("time", "died", {"event_value": "dead"}, "where it holds numbers"),
+        ("time", "word", {"event_value": "Dead"}, "which has 'dead', 'living'"),
+        ("time", "died", {"event_value": "dead"}, "which has 0, 1"),
         ("time", "died", {"bins": [-1, 5]}, "finite and not negative"),
         ("time", "died", {"bins": [0, np.inf]}, "finite and not negative"),
         ("time", "died", {"alpha": 95}, "alpha"),

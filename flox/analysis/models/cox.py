@@ -14,7 +14,7 @@ from flox.analysis.models.design import design_blocks, pool_columns, width_of
 from flox.analysis.models.exposure import HeaviestRows
 from flox.analysis.models.likelihood import Derivatives, Likelihood
 from flox.analysis.models.newton import Wording, maximize
-from flox.analysis.models.outcomes import EventValue, events_in, never_negative
+from flox.analysis.models.outcomes import EventValue, event_among, events_in, never_negative
 from flox.analysis.rows import Rows
 from flox.core.errors import StudyError
 from flox.core.weights import Array
@@ -135,10 +135,10 @@ def fit_cox(
     coded = [*categorical, *[event] * (event_value is not None)]
     columns = pool_columns(ask, [event, *features], coded, event, [duration])
     design, names = columns.design(features)
-    if columns.levels[event] is None:
+    if (levels := columns.levels[event]) is None:
         share = columns.mean(event)
     else:
-        share = columns.share(event, columns.event_value(event, event_value, least=1))
+        share = columns.share(event, event_among(event, levels, event_value, least=1))
     if not share:
         raise StudyError(f"the column {event!r} has no event at any site")
     events = share * columns.sums.rows

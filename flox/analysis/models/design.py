@@ -77,19 +77,6 @@ class PooledColumns(NamedTuple):
     def share(self, column: str, level: Any) -> float:
         return float(self.sums.get(json.dumps([column, "level", level]), 0)) / self.sums.rows
 
-    def event_value(self, column: str, given: Any, least: int = 2) -> Any:
-        """The one of the column's `least` to two categories that equals `given`."""
-        levels = self.levels[column] or []
-        listed = f"{', '.join(map(repr, levels)):.200}"
-        if not least <= len(levels) <= 2:
-            raise StudyError(f"the column {column!r} must have two values, but has {listed}")
-        if given not in levels:
-            raise StudyError(
-                f"event_value must be the value that marks an event in the column {column!r}, "
-                f"which has {listed}"
-            )
-        return levels[levels.index(given)]
-
     def design(self, columns: Sequence[str]) -> tuple[list[Feature], list[str]]:
         """The features and the names of their coefficients, as in a formula of statsmodels."""
         features, names = [], []

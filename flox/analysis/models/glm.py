@@ -14,7 +14,7 @@ from flox.analysis.models.design import PooledColumns, design_blocks, pool_colum
 from flox.analysis.models.exposure import HeaviestRows
 from flox.analysis.models.likelihood import Derivatives, Likelihood
 from flox.analysis.models.newton import Wording, maximize
-from flox.analysis.models.outcomes import EventValue, events_in, never_negative
+from flox.analysis.models.outcomes import EventValue, event_among, events_in, never_negative
 from flox.analysis.rows import Rows
 from flox.core.errors import StudyError
 from flox.core.weights import Array
@@ -180,7 +180,7 @@ def _target_mean(
         if family != "binomial":
             raise StudyError(f"the target {target!r} of a {family} model must hold numbers")
         given = levels[-1] if event_value is None else event_value
-        event_value = columns.event_value(target, given)
+        event_value = event_among(target, levels, given)
         return columns.share(target, event_value), event_value
     mean = columns.mean(target)
     if family == "binomial" and not 0 < mean < 1:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TypeAlias
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from flox.analysis.models.exposure import check_levels
 from flox.analysis.rows import Rows, described
-from flox.core.errors import TableError
+from flox.core.errors import StudyError, TableError
 from flox.core.weights import Array
 
 #: The value that marks an event. None where the column holds 0 and 1.
@@ -42,6 +43,19 @@ def events_in(rows: Rows, column: str, event_value: EventValue) -> Array:
     if (others != others[:1]).any():
         raise TableError(f"the column {column!r} has more than one value besides {event_value!r}")
     return np.asarray(is_event)
+
+
+def event_among(column: str, levels: Sequence[Any], given: Any, least: int = 2) -> Any:
+    """The one of the column's `least` to two `levels`, at all sites together, that is `given`."""
+    listed = f"{', '.join(map(repr, levels)):.200}"
+    if not least <= len(levels) <= 2:
+        raise StudyError(f"the column {column!r} must have two values, but has {listed}")
+    if given not in levels:
+        raise StudyError(
+            f"event_value must be the value that marks an event in the column {column!r}, "
+            f"which has {listed}"
+        )
+    return levels[levels.index(given)]
 
 
 def never_negative(rows: Rows, column: str, what: str) -> Array:
