@@ -11,9 +11,10 @@ import numpy as np
 
 from flox.analysis.base import Ask
 from flox.analysis.models.design import design_blocks, pool_columns, width_of
+from flox.analysis.models.estimability import Wording
 from flox.analysis.models.exposure import HeaviestRows
 from flox.analysis.models.likelihood import Derivatives, Likelihood
-from flox.analysis.models.newton import Wording, maximize
+from flox.analysis.models.newton import maximize
 from flox.analysis.models.outcomes import EventValue, event_among, events_in, never_negative
 from flox.analysis.rows import Rows
 from flox.core.errors import StudyError

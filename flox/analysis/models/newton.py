@@ -13,30 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from flox.analysis.base import Ask
+from flox.analysis.models.estimability import Wording, check_rank, separation_error
 from flox.analysis.models.likelihood import Derivatives, Likelihood
 from flox.core.errors import StudyError
 from flox.core.weights import Array
 
 MAX_STEPS = 40
-#: The size of a step is the root mean square of its change to the linear predictor. Standard
-#: errors are taken before the last step, and are off by about its size.
-_TOLERANCE = 2e-10
-#: Steps below this size that no longer shrink are rounding errors.
-_ROUNDING = 1e-7
-#: Steps above this size, or above this share of the one before, are tried at several lengths.
-_FAR, _SLOW = 0.1, 0.25
-_LENGTHS = 2.0 ** np.arange(-5, 1)
-#: The longest try is so many Newton steps, and has at most this size or so many times the model's.
-_MOST_STEPS, _MOST_SIZE = 4, 8
-#: A column is collinear if the earlier ones leave less than this share of its sum of squares.
-_COLLINEAR = 1e-12
-#: The likelihood has no maximum once a direction has only this share of its first information.
-_SEPARATED = 1e-10
-#: If sites go on withholding their sums, it is for separation where some direction has less than
-#: the first of these shares, and all have less than the second.
-_NEARLY_SEPARATED = 0.05, 0.7
-#: The search ends once the sites have withheld the full step so many times in a row.
-_MOST_WITHHELD = 4
 
 
 class Estimate(NamedTuple):
@@ -46,15 +28,18 @@ class Estimate(NamedTuple):
     loss: float
 
 
-class Wording(NamedTuple):
-    """How a model's failures are told."""
+class _Step(NamedTuple):
+    """A full Newton step from a point."""
 
-    #: Of the coefficients.
-    names: Sequence[str]
-    #: What a feature without information is, such as "constant".
-    constant: str
-    #: What features do whose coefficients have no finite estimate.
-    separation: str
+    point: Array
+    loss: float
+    #: Directions in which the information at the point is the identity, and the score in them.
+    basis: Array
+    score: Array
+
+    @property
+    def change(self) -> Array:
+        return self.basis @ self.score
 
 
 def maximize(
@@ -64,60 +49,131 @@ def maximize(
 
     At `start` no feature has an effect, and the rows have the total `weight`.
     """
-    (here,) = _evaluate(ask, replace(model, must_answer=True), [start], None)
-    assert here
-    _check_rank(here.information, wording, model.has_constant)
-    spread, first = np.sqrt(np.diag(here.information)), _inverse_root(here.information)
-    to_first = first.T @ here.information
-    # A linear model's predictor has the unit of its target, whose variance the loss gives.
-    unit = np.sqrt(2 * here.loss if model.is_quadratic and here.loss else weight)
+    (at_start,) = _evaluate(ask, replace(model, must_answer=True), [start], None)
+    assert at_start
+    check_rank(at_start.information, wording, model.has_constant)
+    null = _NullModel(model, start, at_start, weight, wording)
+    search = _LineSearch(ask, model, null)
+    step, last_size = _step_from(start, at_start, np.eye(len(start))), np.inf
+    while True:
+        null.check_separation(step.basis)
+        size = null.size_of(step.change)
+        if search.exchanges and _has_converged(size, last_size):
+            loss = step.loss - step.score @ step.score / 2
+            return Estimate(step.point + step.change, step.basis, loss)
+        point, found = search.along(step, not model.is_quadratic and _is_far(size, last_size))
+        step, last_size = _step_from(point, found, step.basis), size
 
-    def size_of(change: Array) -> float:
-        return float(np.linalg.norm(to_first @ change) / unit)
 
-    def check_separation(least_share: float, most_share: float = np.inf) -> None:
-        directions, growths, _ = np.linalg.svd(to_first @ basis)
-        if growths[0] ** -2 < least_share and growths[-1] ** -2 < most_share:
-            parts = (first @ directions[:, 0] * spread)[model.has_constant :]
-            named = _listed(wording.names[model.has_constant :], parts)
-            raise StudyError(
-                f"there is separation by {named}: {wording.separation}, wholly or so nearly that "
-                "no coefficient can be estimated. Leave out the feature, or merge its categories"
-            )
+def _step_from(point: Array, found: Derivatives, basis: Array) -> _Step:
+    """`found` has the derivatives at the point, in the directions of `basis`."""
+    root = _inverse_root(found.information)
+    return _Step(point, found.loss, basis @ root, root.T @ found.score)
 
-    point, basis, last_size, longest, withheld = start, np.eye(len(start)), np.inf, np.inf, 0
-    for _ in range(MAX_STEPS):
-        if here:
-            root = _inverse_root(here.information)
-            basis, score, loss = basis @ root, root.T @ here.score, here.loss
-            check_separation(_SEPARATED)
-            step, longest = basis @ score, np.inf
-            size = size_of(step)
-            if point is not start and (size < _TOLERANCE or _SLOW * last_size < size < _ROUNDING):
-                return Estimate(point + step, basis, loss - score @ score / 2)
-            is_far = not model.is_quadratic and size > min(_FAR, _SLOW * last_size)
-            last_size = size
-        lengths = np.ones(1)
-        if is_far or not here:
-            most_size = max(_MOST_SIZE, _MOST_STEPS * size_of(point - start))
-            lengths = _LENGTHS * min(_MOST_STEPS, most_size / max(size, _TOLERANCE), longest)
-        points = [point + length * step for length in lengths]
-        found = _evaluate(ask, model, points, basis)
+
+#: Standard errors are taken before the last step, and are off by about its size.
+_TOLERANCE = 2e-10
+#: Steps below this size that shrink slowly are rounding errors.
+_ROUNDING = 1e-7
+#: A step shrinks slowly if it has more than this share of the size of the one before.
+_SLOW = 0.25
+#: Above this size, the full step may be far from the best one.
+_FAR = 0.1
+
+
+def _has_converged(size: float, last_size: float) -> bool:
+    return size < _TOLERANCE or _SLOW * last_size < size < _ROUNDING
+
+
+def _is_far(size: float, last_size: float) -> bool:
+    return size > min(_FAR, _SLOW * last_size)
+
+
+class _NullModel:
+    """The model in which no feature has an effect. Its information is the scale for later steps."""
+
+    #: The likelihood has no maximum once a direction has only this share of that information.
+    _SEPARATED = 1e-10
+    #: If sites go on withholding their sums, it is for separation where some direction has less
+    #: than the first of these shares, and all have less than the second.
+    _NEARLY_SEPARATED = 0.05, 0.7
+
+    def __init__(
+        self, model: Likelihood, point: Array, found: Derivatives, weight: float, wording: Wording
+    ) -> None:
+        self.point, self.weight = point, weight
+        self._wording, self._has_constant = wording, model.has_constant
+        self._spread = np.sqrt(np.diag(found.information))
+        self._basis = _inverse_root(found.information)
+        self._to_basis = self._basis.T @ found.information
+        # A linear model's predictor has the unit of its target, whose variance the loss gives.
+        self._unit = np.sqrt(2 * found.loss if model.is_quadratic and found.loss else weight)
+
+    def size_of(self, change: Array) -> float:
+        """The root mean square of what a change of coefficients does to the linear predictor."""
+        return float(np.linalg.norm(self._to_basis @ change) / self._unit)
+
+    def check_separation(self, basis: Array, *, is_withheld: bool = False) -> None:
+        """Raise if too little information is left at the step that has this `basis`."""
+        least, most = self._NEARLY_SEPARATED if is_withheld else (self._SEPARATED, np.inf)
+        directions, growths, _ = np.linalg.svd(self._to_basis @ basis)
+        if growths[0] ** -2 < least and growths[-1] ** -2 < most:
+            parts = self._basis @ directions[:, 0] * self._spread
+            raise separation_error(parts, self._wording, self._has_constant)
+
+
+class _LineSearch:
+    """Finds how far to go along each step of one fit, and ends a fit that gets nowhere."""
+
+    #: The tries of one exchange, as shares of the longest.
+    _SHARES = 2.0 ** np.arange(-5, 1)
+    #: The longest is so many full steps, and has at most this size or so many times the model's.
+    _MOST_STEPS, _MOST_SIZE = 4, 8
+    #: The fit ends once the sites have withheld a full or shorter step so many times in a row.
+    _MOST_WITHHELD = 4
+
+    def __init__(self, ask: Ask, model: Likelihood, null: _NullModel) -> None:
+        self._ask, self._model, self._null = ask, model, null
+        self.exchanges = self._withheld = 0
+
+    def along(self, step: _Step, is_far: bool) -> tuple[Array, Derivatives]:
+        """A better point in the step's direction, with its derivatives in the step's basis."""
+        lengths = self._lengths(step, np.inf) if is_far else np.ones(1)
+        while True:
+            points, found = self._try(step, lengths)
+            for n, each in enumerate(found):
+                if each and is_far:
+                    points[n], found[n] = self._model.improved(
+                        points[n], each, step.basis, self._null.weight
+                    )
+            best = _best(found, step.score, step.loss)
+            if best is not None and (at_best := found[best]):
+                return points[best], at_best
+            lengths = self._lengths(step, lengths[0] / 2)
+
+    def _lengths(self, step: _Step, longest: float) -> Array:
+        """The lengths to try in one exchange, in full steps."""
+        size = max(self._null.size_of(step.change), _TOLERANCE)
+        model_size = self._null.size_of(step.point - self._null.point)
+        most_size = max(self._MOST_SIZE, self._MOST_STEPS * model_size)
+        return self._SHARES * min(self._MOST_STEPS, most_size / size, longest)
+
+    def _try(self, step: _Step, lengths: Array) -> tuple[list[Array], list[Derivatives | None]]:
+        points = [step.point + length * step.change for length in lengths]
+        found = _evaluate(self._ask, self._model, points, step.basis)
+        self.exchanges += 1
         refused = [points[n] for n, each in enumerate(found) if not each and lengths[n] <= 1]
-        withheld = withheld + 1 if refused else 0
-        if withheld == _MOST_WITHHELD:
-            check_separation(*_NEARLY_SEPARATED)
-            _evaluate(ask, replace(model, must_answer=True), refused[:1], basis)
-        for number, each in enumerate(found):
-            if each and is_far:
-                points[number], found[number] = model.improved(points[number], each, basis, weight)
-        best = _best(found, score, loss)
-        here, point = (None, point) if best is None else (found[best], points[best])
-        longest = lengths[0] / 2
-    raise StudyError(
-        f"the fit did not converge in {MAX_STEPS} steps. Look for features with extreme values, "
-        "or that are almost collinear"
-    )
+        self._withheld = self._withheld + 1 if refused else 0
+        if self._withheld == self._MOST_WITHHELD:
+            self._null.check_separation(step.basis, is_withheld=True)
+            # The sites that withheld it now fail, and so are named.
+            _evaluate(self._ask, replace(self._model, must_answer=True), refused[:1], step.basis)
+        if self.exchanges == MAX_STEPS:
+            raise StudyError(
+                f"the fit did not converge in {MAX_STEPS} steps. Look for features with extreme "
+                "values, or that are almost collinear"
+            )
+        return points, found
 
 
 def _evaluate(
@@ -153,28 +209,3 @@ def _inverse_root(information: Array) -> Array:
     values, vectors = np.linalg.eigh(information / spread / spread[:, None])
     # Under separation, rounding may leave a direction with no information at all.
     return np.asarray(vectors / np.sqrt(np.maximum(values, np.finfo(float).eps)) / spread[:, None])
-
-
-def _check_rank(information: Array, wording: Wording, has_constant: bool) -> None:
-    """Name the first column that follows from the earlier ones, by Gaussian elimination."""
-    spread = np.sqrt(np.maximum(np.diag(information), 0))
-    spread[spread == 0] = 1
-    scaled = information / spread / spread[:, None]
-    left = scaled.copy()
-    for place, name in enumerate(wording.names):
-        if left[0, 0] < _COLLINEAR:
-            parts = np.linalg.solve(scaled[:place, :place], scaled[:place, place])[has_constant:]
-            if not (np.abs(parts) > np.sqrt(_COLLINEAR)).any():
-                raise StudyError(f"the feature {name!r} is {wording.constant}. Leave it out")
-            others = _listed(wording.names[has_constant:place], parts, 1e-5)
-            raise StudyError(
-                f"the features are collinear: {name!r} follows from {others}. Leave one of them out"
-            )
-        left = left[1:, 1:] - np.outer(left[0, 1:], left[0, 1:] / left[0, 0])
-
-
-def _listed(names: Sequence[str], parts: Array, least: float = 0.2) -> str:
-    """The names whose part is at least a share `least` of the greatest."""
-    chosen = np.flatnonzero(np.abs(parts) >= least * np.abs(parts).max())
-    listed = ", ".join(repr(names[place]) for place in chosen[:20])
-    return listed + " and others" * (len(chosen) > 20)
