@@ -166,6 +166,11 @@ def test_the_sample_study_prints_its_table_one_and_saves_it(tmp_path):
     assert (tmp_path / "results" / "002-table_one.csv").exists()
 
 
+def test_the_sample_regressions_find_the_effect_of_age(execute):
+    assert execute("docs/study-models.md")["fit"].pvalues["age"] < 1e-6
+    assert Path("results/003-kaplan_meier.csv").exists()
+
+
 def test_the_sample_model_is_trained_on_tables_from_python_and_from_the_file(tmp_path):
     printed = printed_by("docs/study-training.md", tmp_path)
     assert printed.endswith("['no' 'yes']\n")
