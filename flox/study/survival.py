@@ -85,9 +85,12 @@ def kaplan_meier(
         table = SurvivalTable(frames[0].rename_axis(duration))
     else:
         table = SurvivalTable(pd.concat(frames, keys=levels, names=[by, duration]))
-    table.attrs = {"notes": notes, "rows_left_out": left_out}
-    for key, values in {"edges": kept, "merged": merged}.items():
-        table.attrs[key] = values[0] if by is None else dict(zip(levels, values, strict=True))
+    table.attrs = {
+        "notes": notes,
+        "rows_left_out": left_out,
+        "edges": kept[0] if by is None else dict(zip(levels, kept, strict=True)),
+        "merged": merged[0] if by is None else dict(zip(levels, merged, strict=True)),
+    }
     return table
 
 

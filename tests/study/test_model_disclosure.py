@@ -3,6 +3,8 @@
 import numpy as np
 import pandas as pd
 import pytest
+from lifelines.datasets import load_gbsg2
+from scipy.special import softmax
 
 import flox
 from flox.analysis.limits import DisclosureError, Limits
@@ -128,15 +130,30 @@ def test_coefficients_that_pick_out_a_row_get_nothing(site, family):
     sent = model(**asked, points=points).compute(rows_of(site))
     assert sent.pop("withheld").tolist() == [0, 1, 1]
     assert all(array[0].all() and not array[1:].any() for array in sent.values())
-    with pytest.raises(DisclosureError, match="nearly all of the weight on fewer than 5"):
+    with pytest.raises(DisclosureError, match="most of the weight on fewer than 5"):
         model(**asked, points=points[1:2], must_answer=True).compute(rows_of(site))
+
+
+@pytest.mark.parametrize("intercept", [0, -500])
+def test_no_slope_gives_one_row_half_of_the_weight(intercept):
+    trial = load_gbsg2()
+    asked = {"features": [feature(trial, "progrec")], "family": "poisson", "target": "pnodes"}
+    slopes = np.linspace(0, 0.007, 8)
+    points = [[intercept, slope] for slope in slopes]
+    withheld = GlmLikelihood(**asked, points=points).compute(rows_of(trial))["withheld"]
+    shares = softmax(np.outer(slopes, trial.progrec), axis=1).max(axis=1)
+    assert withheld[shares > 0.45].all() and not withheld[shares < 0.2].any()
+
+
+def test_five_rows_of_equal_weight_are_enough(study_of, site):
+    assert study_of([site[:5]]).glm("x", [], family="gaussian").nobs == 5
 
 
 def test_a_fit_that_rests_on_one_row_is_refused_by_name(study_of, site):
     counts = site.assign(y=np.random.default_rng(1).poisson(3, 200))
     extreme = counts.copy()
     extreme.loc[0, ["x", "y"]] = 12, 10**6
-    with pytest.raises(flox.FloxError, match=r"endpoint 'b' .* nearly all of the weight"):
+    with pytest.raises(flox.FloxError, match=r"endpoint 'b' .* most of the weight"):
         study_of([counts, extreme]).glm("y", "x", family="poisson")
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from flox.analysis.base import Ask
 from flox.analysis.models.design import design_blocks, pool_columns, width_of
 from flox.analysis.models.estimability import Wording
-from flox.analysis.models.exposure import HeaviestRows
+from flox.analysis.models.exposure import EffectiveRows
 from flox.analysis.models.likelihood import Derivatives, Likelihood
 from flox.analysis.models.newton import maximize
 from flox.analysis.models.outcomes import EventValue, event_among, events_in, never_negative
@@ -90,10 +90,12 @@ class CoxLikelihood(Likelihood):
         matrix -= matrix[:, :1].copy()
         matrix -= matrix.mean(axis=1, keepdims=True)
         predictors, matrix = points @ matrix, basis.T @ matrix
-        return [_efron(sets, matrix, each, HeaviestRows(rows.limits)) for each in predictors]
+        return [_efron(sets, matrix, each, EffectiveRows(rows.limits)) for each in predictors]
 
 
-def _efron(sets: RiskSets, matrix: Array, predictor: Array, heaviest: HeaviestRows) -> Derivatives:
+def _efron(
+    sets: RiskSets, matrix: Array, predictor: Array, effective: EffectiveRows
+) -> Derivatives:
     greatest = np.maximum.accumulate(np.maximum.reduceat(predictor, sets.starts))
     shifts = np.round(greatest / _SHIFT) * _SHIFT
     shifted = predictor - shifts[sets.groups]
@@ -106,7 +108,7 @@ def _efron(sets: RiskSets, matrix: Array, predictor: Array, heaviest: HeaviestRo
     baseline = _running_sums(sets.by_group(inverse)[::-1], -shifts[::-1])[::-1]
     spared = sets.by_group(sets.removed * inverse)[sets.groups] * sets.is_event
     expected = hazards * (baseline[sets.groups] - spared)
-    heaviest.add(expected)
+    effective.add(expected)
     information = (matrix * expected) @ matrix.T
 
     # Less, for each event, the outer product of its risk set's mean.
@@ -114,7 +116,7 @@ def _efron(sets: RiskSets, matrix: Array, predictor: Array, heaviest: HeaviestRo
     plain, mixed, squared = (sets.by_group(sets.removed**n * inverse**2) for n in range(3))
     information -= (at_risk * plain - tied * mixed) @ at_risk.T
     information -= (tied * squared - at_risk * mixed) @ tied.T
-    return Derivatives(loss, matrix @ (sets.is_event - expected), information, [heaviest])
+    return Derivatives(loss, matrix @ (sets.is_event - expected), information, [effective])
 
 
 class CoxFit(NamedTuple):

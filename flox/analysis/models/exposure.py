@@ -12,8 +12,6 @@ from flox.analysis.rows import Rows, described
 from flox.core.weights import Array
 
 _ROWS_PER_PARAMETER = 3
-#: A few rows may not have more of the weight. With less, fits to small sites would be refused.
-_MOST_WEIGHT = 0.99
 #: Far fewer than 2**24, up to which float32 counts exactly.
 _BLOCK_ROWS = 2**14
 
@@ -125,19 +123,25 @@ def _sparse_pairs(coded: Sequence[tuple[str, Array]], rows: Rows) -> list[tuple[
     return [(coded[a][0], coded[b][0]) for a, b in found]
 
 
-class HeaviestRows:
-    """Follows the rows' weights in a sum, block by block, to tell if a few have nearly all."""
+class EffectiveRows:
+    """Follows the rows' weights in a sum, block by block, to tell if it rests on only a few.
+
+    Their effective number is the square of the weights' sum over the sum of their squares.
+    """
 
     def __init__(self, limits: Limits) -> None:
-        self._total = 0.0
-        self._heaviest = np.zeros(limits.min_cell_count - 1)
+        self._least = limits.min_cell_count
+        self._total = self._norm = 0.0
 
     def add(self, weights: Array) -> None:
-        self._total += weights.sum()
-        if few := len(self._heaviest):
-            heavier = np.append(self._heaviest, weights[weights > self._heaviest.min()])
-            self._heaviest = np.partition(heavier, -few)[-few:]
+        if greatest := weights.max(initial=0):  # Unscaled, tiny weights would square to zero.
+            scaled = weights / greatest
+            self._total += weights.sum()
+            self._norm = np.hypot(self._norm, greatest * np.sqrt(scaled @ scaled))
 
     @property
-    def dominate(self) -> bool:
-        return bool(len(self._heaviest)) and not self._heaviest.sum() < _MOST_WEIGHT * self._total
+    def are_too_few(self) -> bool:
+        if self._least == 1:
+            return False
+        # The margin is for rounding, where just enough rows have equal weights.
+        return not (self._norm and (self._total / self._norm) ** 2 > self._least - 1e-9)

@@ -12,7 +12,7 @@ import numpy as np
 from flox.analysis.base import Ask
 from flox.analysis.models.design import PooledColumns, design_blocks, pool_columns
 from flox.analysis.models.estimability import Wording
-from flox.analysis.models.exposure import HeaviestRows
+from flox.analysis.models.exposure import EffectiveRows
 from flox.analysis.models.likelihood import Derivatives, Likelihood
 from flox.analysis.models.newton import maximize
 from flox.analysis.models.outcomes import EventValue, event_among, events_in, never_negative
@@ -99,7 +99,7 @@ class GlmLikelihood(Likelihood):
     def _derivatives(self, rows: Rows, points: Array, basis: Array) -> list[Derivatives]:
         target, terms_of = self._checked_target(rows), FAMILIES[self.family]
         found = [
-            Derivatives(0, 0 * basis[0], 0 * basis, [HeaviestRows(rows.limits) for _ in range(3)])
+            Derivatives(0, 0 * basis[0], 0 * basis, [EffectiveRows(rows.limits) for _ in range(3)])
             for _ in points
         ]
         for span, block in design_blocks(rows, self.features, constant=True):
@@ -112,8 +112,8 @@ class GlmLikelihood(Likelihood):
                 sums.information += weighted @ weighted.T
                 weights = terms.variances, *terms.means
                 sums.weights = sums.weights[: len(weights)]
-                for heaviest, each in zip(sums.weights, weights, strict=True):
-                    heaviest.add(each)
+                for effective, each in zip(sums.weights, weights, strict=True):
+                    effective.add(each)
         return found
 
     def _checked_target(self, rows: Rows) -> Array:

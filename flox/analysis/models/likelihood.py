@@ -12,7 +12,7 @@ import numpy as np
 
 from flox.analysis.base import Statistic
 from flox.analysis.models.design import Feature, width_of
-from flox.analysis.models.exposure import HeaviestRows, check_columns, check_size, refusal
+from flox.analysis.models.exposure import EffectiveRows, check_columns, check_size, refusal
 from flox.analysis.rows import Rows
 from flox.core.errors import ProtocolError, TableError
 from flox.core.weights import Array
@@ -28,7 +28,7 @@ class Derivatives:
     score: Array
     information: Array
     #: One for each way in which the sums weigh the rows.
-    weights: Sequence[HeaviestRows] = ()
+    weights: Sequence[EffectiveRows] = ()
 
     @property
     def are_finite(self) -> bool:
@@ -79,7 +79,7 @@ class Likelihood(Statistic):
         with np.errstate(all="ignore"):
             found = self._derivatives(rows, points, basis) if rows.count else []
         for number, at_point in enumerate(found):
-            if at_point.are_finite and not any(each.dominate for each in at_point.weights):
+            if at_point.are_finite and not any(each.are_too_few for each in at_point.weights):
                 for name in ("loss", "score", "information"):
                     sent[name][number] = getattr(at_point, name)
             elif not self.must_answer:
@@ -87,7 +87,7 @@ class Likelihood(Statistic):
             elif at_point.are_finite:
                 raise refusal(
                     rows.limits,
-                    "the fit puts nearly all of the weight on",
+                    "the fit puts most of the weight on",
                     "Look for a feature with extreme values, and take its logarithm or filter "
                     "them out, or for one that all but decides the outcome",
                 )
