@@ -17,7 +17,9 @@ from flox.analysis.descriptive.moments import PooledMoments, pool_moments
 from flox.analysis.descriptive.quantiles import pool_quantiles
 from flox.core.errors import StudyError
 from flox.core.weights import Array
+from flox.study.columns import columns_to_describe
 from flox.study.results import as_result
+from flox.study.sites import Inquiry
 
 QUARTILES = {"25%": 0.25, "50%": 0.5, "75%": 0.75}
 _ORDER = ["count", "missing", "unique", "top", "freq", "mean", "std", *QUARTILES]
@@ -53,7 +55,8 @@ def summarize(
     }
 
 
-def describe(ask: Ask, columns: Sequence[str], by: str | None) -> pd.DataFrame:
+def describe(ask: Inquiry, columns: Sequence[str] | None, by: str | None) -> pd.DataFrame:
+    columns = columns_to_describe(ask, columns, by)
     groups, summaries = summarize(ask, columns, by)
     figures = {name: _figures(summary) for name, summary in summaries.items()}
     notes = notes_for(summaries.values())

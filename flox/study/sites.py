@@ -13,6 +13,7 @@ import numpy as np
 
 from flox.analysis.base import Statistic, Sums
 from flox.analysis.filters import Filter, checked_filters
+from flox.analysis.limits import limits_for
 from flox.analysis.rows import described
 from flox.client.operations.base import Operation
 from flox.client.operations.sums import ReadSchema, SitePart, SumFunction, SumStatistic
@@ -22,7 +23,7 @@ from flox.controller.dispatch.round_model import RoundModel
 from flox.controller.roster import Member, Roster
 from flox.controller.schedules.base import Schedule
 from flox.core.config import Config
-from flox.core.errors import StudyError
+from flox.core.errors import SettingsError, StudyError
 from flox.core.messages import Reply
 from flox.core.weights import Array
 from flox.display.live.views import exchange_watcher
@@ -62,6 +63,23 @@ class Sites:
     def own_filters(self, member: Member) -> list[Filter]:
         """Those in an endpoint's config. They apply as well, and replace none."""
         return checked_filters(member.endpoint.config.get("where"))
+
+    @property
+    def applied_filters(self) -> dict[str, Any]:
+        """The filters, as a result's `attrs` have them."""
+        own = {name: self.own_filters(member) for name, member in self.roster.members.items()}
+        by_site = {name: filters for name, filters in own.items() if filters}
+        return {"where": self.shared_filters, "where_by_site": by_site}
+
+    def check_configs(self) -> None:
+        """Raise unless each endpoint's config has a table and valid limits."""
+        for member in self.roster.members.values():
+            limits_for(task_config := self.config_for(member))
+            if not isinstance(task_config.get("table"), str):
+                raise SettingsError(
+                    f"endpoint {member.name!r} has no table. Name its file in the config, as in "
+                    'config={"table": "patients.csv"}'
+                )
 
     @contextmanager
     def asking(self, call: str) -> Iterator[Inquiry]:

@@ -15,7 +15,6 @@ import pandas as pd
 
 from flox.analysis.base import Sums
 from flox.analysis.filters import checked_filters
-from flox.analysis.limits import limits_for
 from flox.backends.local import LocalBackend
 from flox.controller.endpoint import Endpoint
 from flox.controller.roster import Roster
@@ -37,13 +36,12 @@ from flox.study.arguments import (
     text_or_number,
     time_bins,
 )
-from flox.study.results import as_result
+from flox.study.columns import kinds_by_site
 from flox.study.saving import save
-from flox.study.sites import Inquiry, Sites, disagreement, shared_kind
+from flox.study.sites import Inquiry, Sites
 from flox.study.training.client import TableClient
-from flox.study.training.fitting import checked_options, fit_encoding
-from flox.study.training.sources import table_configs
-from flox.tables.table import column_key
+from flox.study.training.fitting import checked_options
+from flox.study.training.from_study import client_for
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -86,13 +84,7 @@ class Study:
             from flox.study.secure import secure_inquiries
 
             self._sites = replace(self._sites, inquiry=secure_inquiries(roster))
-        for member in roster.members.values():
-            limits_for(task_config := self._sites.config_for(member))
-            if not isinstance(task_config.get("table"), str):
-                raise SettingsError(
-                    f"endpoint {member.name!r} has no table. Name its file in the config, as in "
-                    'config={"table": "patients.csv"}'
-                )
+        self._sites.check_configs()
         # Workers keep the tables that they have parsed, so the study's own last between calls.
         self._held = ExitStack()
         self._held.enter_context(own_workers)
@@ -124,21 +116,7 @@ class Study:
 
     def columns(self) -> pd.DataFrame:
         """Return the kind of each column at each site: number, text, date, empty or absent."""
-
-        def side_by_side(ask: Inquiry) -> pd.DataFrame:
-            schemas = ask.schemas()
-            kinds = {
-                site: [
-                    found[site].kind if site in found else "absent" for found in schemas.values()
-                ]
-                for site in ask.sites
-            }
-            result = as_result(pd.DataFrame(kinds, pd.Index(schemas, name="column")))
-            odd = (found for found in schemas.values() if not shared_kind(found))
-            result.attrs["notes"] = [f"Note that {disagreement(found)}." for found in odd]
-            return result
-
-        return self._answer("columns", {}, side_by_side)
+        return self._answer("columns", {}, kinds_by_site)
 
     def describe(
         self, columns: str | Sequence[str] | None = None, *, by: str | None = None
@@ -150,12 +128,7 @@ class Study:
             by: A column of categories, each of which gets a row of the result.
         """
         names = None if columns is None else column_names("columns", columns)
-        by = optional_name("by", by)
-        return self._answer(
-            "describe",
-            {"columns": names, "by": by},
-            lambda ask: descriptions.describe(ask, _all_but(by, names, ask), by),
-        )
+        return self._call(descriptions.describe, columns=names, by=optional_name("by", by))
 
     def table_one(
         self,
@@ -173,15 +146,7 @@ class Study:
         """
         names = None if columns is None else column_names("columns", columns)
         by, counted = optional_name("by", by), column_names("categorical", categorical)
-
-        def compute(ask: Inquiry) -> pd.DataFrame:
-            chosen = {column_key(name): name for name in _all_but(by, names, ask)}
-            as_counts = [chosen.setdefault(column_key(name), name) for name in counted]
-            return table_one.table_one(ask, list(chosen.values()), by, as_counts)
-
-        return self._answer(
-            "table_one", {"columns": names, "by": by, "categorical": counted}, compute
-        )
+        return self._call(table_one.table_one, columns=names, by=by, categorical=counted)
 
     def quantiles(
         self, column: str, q: float | Sequence[float] = (0.25, 0.5, 0.75), *, by: str | None = None
@@ -334,14 +299,7 @@ class Study:
             scale_target=scale_target,
             split_by=split_by,
         )
-        with self._sites.asking("client") as ask:
-            schemas = ask.schemas() if features is None else {}
-            absent = {n: [s for s in ask.sites if s not in at] for n, at in schemas.items()}
-            encoding = fit_encoding(ask, options, absent)
-        sites = self._sites
-        shared = sites.config | {"where": sites.shared_filters}
-        own = {name: sites.config_for(member) for name, member in sites.roster.members.items()}
-        return TableClient(encoding, table_configs(shared, own))
+        return client_for(self._sites, options)
 
     def close(self) -> None:
         """End the study's local workers, as happens anyway when it is no longer used."""
@@ -364,18 +322,7 @@ class Study:
         """Run a call's exchanges. Its result needs `attrs`, and `to_frame` unless it is a frame."""
         with self._sites.asking(call) as ask:
             result: Any = compute(ask)
-        sites = self._sites
-        own = {name: sites.own_filters(member) for name, member in sites.roster.members.items()}
-        result.attrs.update(ask.basis, exchanges=ask.exchanges, where=sites.shared_filters)
-        result.attrs["where_by_site"] = {name: filters for name, filters in own.items() if filters}
+        result.attrs.update(ask.basis, exchanges=ask.exchanges, **self._sites.applied_filters)
         if self.output_dir:
             save(self.output_dir, call, {**arguments, "config": self._sites.config}, result)
         return result  # type: ignore[no-any-return]
-
-
-def _all_but(by: str | None, names: Iterable[str] | None, ask: Inquiry) -> list[str]:
-    """The columns to describe: these, or else all that any site has."""
-    names = ask.schemas() if names is None else names
-    if not (chosen := [name for name in names if column_key(name) != column_key(by or "")]):
-        raise SettingsError("there is no column to describe")
-    return chosen

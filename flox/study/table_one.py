@@ -8,16 +8,21 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 
-from flox.analysis.base import Ask
+from flox.study.columns import columns_to_describe
 from flox.study.descriptions import ColumnSummary, notes_for, summarize
 from flox.study.results import as_result
+from flox.study.sites import Inquiry
+from flox.tables.table import column_key
 
 _HIDDEN = "–"  # noqa: RUF001  (a dash, as tables in papers have)
 
 
 def table_one(
-    ask: Ask, columns: Sequence[str], by: str | None, categorical: Sequence[str]
+    ask: Inquiry, columns: Sequence[str] | None, by: str | None, categorical: Sequence[str]
 ) -> pd.DataFrame:
+    chosen = {column_key(name): name for name in columns_to_describe(ask, columns, by)}
+    categorical = [chosen.setdefault(column_key(name), name) for name in categorical]
+    columns = list(chosen.values())
     _, overall = summarize(ask, columns, None, categorical)
     parts = [("Overall", overall, 0)]
     if by is not None:
