@@ -17,6 +17,7 @@ try:
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
     from cryptography.hazmat.primitives.hashes import SHA256
     from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+    from cryptography.hazmat.primitives.poly1305 import Poly1305
 except ModuleNotFoundError as error:
     raise MissingExtraError("Secure aggregation", "secure", error) from error
 
@@ -91,6 +92,11 @@ def decrypt(key: bytes, sealed: object) -> str | None:
         return AESGCM(key).decrypt(content[:_NONCE_BYTES], content[_NONCE_BYTES:], None).hex()
     except (InvalidTag, TypeError, ValueError):
         return None
+
+
+def secret_digest(seed: str, content: memoryview) -> str:
+    """A quick digest that tells whether two contents are equal. It must never leave the site."""
+    return Poly1305.generate_tag(derived(bytes.fromhex(seed), encoded("digest"), 32), content).hex()
 
 
 def split(seed: str, threshold: int, count: int) -> list[str]:

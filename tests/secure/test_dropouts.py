@@ -10,6 +10,7 @@ import pytest
 import flox
 from flox.core.encoding import decode, encode
 from flox.core.state_versions import endpoint_folder
+from flox.secure import keys
 from tests.secure.attack import exposed
 from tests.secure.rig import LOST, Call, mean_change
 
@@ -172,22 +173,20 @@ def test_a_session_that_is_cleared_and_begun_anew_masks_no_second_vector(
     secure, service, monkeypatch
 ):
     """The second task has started, and is hashing its vector, while the session is replaced."""
-    from flox.client.secure import session as site
-
-    second, checksum = [], site.checksum
+    second, digest = [], keys.secret_digest
 
     def meddle(call):
         if "unmask" not in call.steps or call.site != "0" or second:
             return None
 
-        def meanwhile(chunks):
-            monkeypatch.setattr(site, "checksum", checksum)
+        def meanwhile(seed, content):
+            monkeypatch.setattr(keys, "secret_digest", digest)
             second.append(service.carry(call))
             for session in ("another", call.steps["unmask"][0]):
                 assert service.ask(call, announce=(session, {})).answers
-            return checksum(chunks)
+            return digest(seed, content)
 
-        monkeypatch.setattr(site, "checksum", meanwhile)
+        monkeypatch.setattr(keys, "secret_digest", meanwhile)
         (first,) = (c for c in service.asking("mask") if c.site == "0")
         second.append(service.carry(first, config=first.request["config"] | {"size": 0}))
         return second[0]

@@ -3,12 +3,13 @@
 from fractions import Fraction
 
 import numpy as np
+import pytest
 from Crypto.Cipher import AES
 from hypothesis import given
 from hypothesis import strategies as st
 
 from flox.secure import named_numbers, words
-from flox.secure.masks import add_masks
+from flox.secure.masks import add_masks, add_masks_in_parallel
 
 SIZED = st.floats(1e-25, 1e40) | st.floats(-1e40, -1e-25) | st.just(0.0)
 
@@ -44,8 +45,9 @@ def test_a_table_that_is_too_small_gives_nothing_rather_than_a_part():
     assert named_numbers.from_table(table, "salt") is None
 
 
-def test_a_mask_is_one_unbroken_aes_stream():
-    key, vector = bytes(range(16)), np.ones(50_001, np.int64)
-    add_masks(vector, [(key, -1)])
+@pytest.mark.parametrize("add", [add_masks, add_masks_in_parallel])
+def test_a_mask_is_one_unbroken_aes_stream(add):
+    key, vector = bytes(range(16)), np.ones(2_200_001, np.int64)
+    add(vector, [(key, -1)])
     stream = AES.new(key, AES.MODE_CTR, nonce=b"").encrypt(bytes(vector.nbytes))
     assert (vector == 1 - np.frombuffer(stream, "<i8")).all()

@@ -13,7 +13,6 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from flox.client.secure.rule import SecureRule
 from flox.client.secure.session_folder import LAST_STEP, SECRETS, SessionFolder
 from flox.client.secure.site_key import read_key
-from flox.core.encoding import checksum
 from flox.core.errors import MaskingError, PolicyError
 from flox.core.messages import Request
 from flox.core.weights import Array
@@ -34,8 +33,8 @@ from flox.secure.words import MAX_SITES
 P = ParamSpec("P")
 T = TypeVar("T")
 
-#: The seeds of the paper's c, s and b, and of a signing key for a site that has no lasting one.
-_SEEDS = ("channel", "mask", "self", "signing")
+#: Those of the paper's c, s and b, of a signing key where none is lasting, and of `secret_digest`.
+_SEEDS = ("channel", "mask", "self", "signing", "digest")
 
 
 def _as_one_step(
@@ -91,7 +90,9 @@ class SiteSession:
 
     def mask(self, vector: Array, shares: Mapping[str, str], subject: str) -> None:
         """Round 2: mask the vector in place, for a sum with the sites whose shares these are."""
-        digest = checksum([vector.data.cast("B")])
+        with self._folder.locked():
+            seed = self._folder.read(SECRETS)["digest"]
+        digest = keys.secret_digest(seed, vector.data.cast("B"))
         with self._folder.locked():
             roster, seeds = self._roster(), self._folder.read(SECRETS)
             context = roster.context(self._opened(shares, roster), subject)

@@ -17,7 +17,7 @@ from flox.controller.secure.vector_sum import VectorSum
 from flox.core.clock import utc_now
 from flox.core.messages import Reply
 from flox.core.weights import Weights
-from flox.secure.masks import add_masks
+from flox.secure.masks import add_masks_in_parallel
 from flox.secure.named_numbers import cells_for
 from flox.secure.subject import subject_of
 from flox.secure.summands import Layout, Totals
@@ -111,7 +111,7 @@ class Summation:
         }
         if masks := self._unmask(calls, keys, following, subject, result):
             start = time.perf_counter()
-            add_masks(vectors.total, masks)
+            add_masks_in_parallel(vectors.total, masks)
             totals = Totals(vectors.total, vectors.layout, keys.session)
             result.totals = totals if totals.is_sound else None
             result.needed = "" if result.totals else "masks that cancel, which a site's did not"
