@@ -46,7 +46,7 @@ def local_model(
             return weights
     raise FetchError(
         f"endpoint {member.name!r}: it has no saved model. An endpoint keeps one once it has "
-        "trained with keep_local_model true in its config"
+        "trained with keep_local_model true in its config, unless its site has a privacy rule"
     )
 
 

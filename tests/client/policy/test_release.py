@@ -153,8 +153,10 @@ def test_a_private_site_lets_nothing_around_its_noise(site):
     site.rules("privacy: {clip_norm: 1, noise_multiplier: 1}")
     site.refuses("privacy", site_code.Buffered(), config={"extras": True})
     site.refuses("privacy", strategy=flox.strategies.Scaffold())
+    site.rules("")
     controller = site.controller(config={"keep_local_model": True})
     controller.run(1)
+    site.rules("privacy: {clip_norm: 1, noise_multiplier: 1}")
     with pytest.raises(flox.FloxError, match=r"\(privacy\): the local model"):
         controller.local_weights("ward")
 

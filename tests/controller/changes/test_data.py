@@ -372,6 +372,7 @@ def test_a_large_file_is_not_read(tmp_path):
     assert digest() != first
 
 
+@pytest.mark.filterwarnings("ignore:.* withholds some or all of its metrics")
 @pytest.mark.parametrize("privacy", [None, {"clip_norm": 1, "noise_multiplier": 0}])
 def test_a_site_with_a_policy_names_no_file_and_with_privacy_sends_nothing(
     tmp_path, monkeypatch, privacy
