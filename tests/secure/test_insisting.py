@@ -158,6 +158,23 @@ def test_a_study_at_such_sites_must_be_secure(service, insist, tmp_path):
             counting.columns()
 
 
+def test_check_does_not_fail_on_rows_that_the_filters_leave_out(service, insist, tmp_path):
+    insist()
+    table = pd.DataFrame({"x": np.arange(120.0) % 7, "y": ["no", "yes", "unknown"] * 40})
+    table.to_csv(tmp_path / "table.csv", index=False)
+    backend = flox.ExecutorBackend(service)
+    endpoints = [flox.Endpoint(name, backend=backend, path_dir=tmp_path) for name in "0123"]
+    study = flox.Study(endpoints, config={"table": "table.csv"}, secure=True)
+    controller = flox.Controller(
+        endpoints,
+        flox.trainers.MLPTrainer([1, 2]),
+        client=study.where("y", "!=", "unknown").client("y"),
+        strategy=FedAvg(aggregator=flox.strategies.SecureMean()),
+        output_dir=tmp_path / "run",
+    )
+    assert controller.check().ok
+
+
 def test_the_command_prints_the_key_that_the_site_signs_with(secure, service, tmp_path):
     service.policies["0"] = policy = tmp_path / "policy.yaml"
     policy.write_text("secure_aggregation:\n  peers:\n")  # It is waiting for its peers' keys.

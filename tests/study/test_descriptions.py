@@ -91,6 +91,30 @@ def test_quantiles_are_within_their_rank_error(study_of, shape, sizes):
     assert result.attrs["exchanges"] <= 7
 
 
+@pytest.mark.parametrize("rows", [7, 9, 13, 14, 19, 20, 24, 29])
+def test_a_lone_outlier_in_a_small_site_keeps_the_documented_error(study_of, rows):
+    values = 4.0 ** np.arange(rows)  # The mean of any block lies just below its greatest value.
+    result = study_of([{"x": values}]).quantiles("x", np.linspace(0.01, 0.99, 50))
+    allowed = (5 if rows >= 20 else 9) / rows
+    assert max(rank_error(values, *each) for each in result.items()) <= allowed + 1e-12
+
+
+def test_groups_are_described_where_a_filter_leaves_few_values_or_no_rows(study_of):
+    rng = np.random.default_rng(0)
+    adults, children = (
+        pd.DataFrame({"age": rng.integers(*ages, 600), "stage": rng.integers(1, 5, 600)}).assign(
+            sex=rng.choice(["f", "m"], 600)
+        )
+        for ages in ((18, 90), (1, 18))
+    )
+    study, pooled = study_of([adults, children]), pd.concat([adults, children])
+    for column, least in (("stage", 3), ("age", 65)):
+        found = study.where(column, ">=", least).describe(by="sex")
+        expected = pooled[pooled[column] >= least].groupby("sex").mean()
+        for name in ("age", "stage"):
+            assert found[name]["mean"].tolist() == pytest.approx(expected[name].tolist())
+
+
 def test_a_large_site_has_larger_blocks_and_the_same_error(study_of):
     values = np.random.default_rng(1).gamma(2, size=120_000)
     result = study_of([{"x": values}]).quantiles("x", [0.001, 0.5, 0.9])

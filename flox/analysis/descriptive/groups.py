@@ -29,7 +29,7 @@ class Grouping(TypedDict, total=False):
 class Groups:
     """The site's own groups. What it hides depends on those, and not on which are asked for."""
 
-    def __init__(self, rows: Rows, grouping: Grouping, *, most: int | None = None) -> None:
+    def __init__(self, rows: Rows, grouping: Grouping) -> None:
         #: Puts any two groupings in one order.
         self.key = column_key(grouping.get("column", "")), list(grouping.get("edges", ()))
         if "column" not in grouping:
@@ -39,7 +39,7 @@ class Groups:
             count = len(grouping["edges"]) + 1  # With the rows below and above the edges.
             asked = list(range(1, count - 1))
         else:
-            self.codes, levels = rows.categories(grouping["column"], most=most)
+            self.codes, levels = rows.categories(grouping["column"])
             places = {level: place for place, level in enumerate(levels)}
             count = len(levels) + 1  # With one that stands for all that the site lacks.
             asked = [places.get(level, len(levels)) for level in grouping["levels"]]

@@ -55,14 +55,22 @@ class Moments(Statistic):
                 ungrouped = np.count_nonzero(~np.isnan(numbers)) - counts.sum()
                 if rows.limits.is_small(ungrouped) and not counts[hidden].any():
                     hidden[np.where(counts, counts, np.inf).argmin()] = True
-                if self.by and has_few_values(numbers[~np.isnan(numbers)]):
-                    # Its sums give its crosstab, so they must hide what that does.
-                    values_as_groups = Groups(rows, Grouping(column=column, levels=[]), most=3)
-                    hidden |= hidden_cells(groups, values_as_groups, rows)[:, :-1].any(axis=1)
+                if self.by:
+                    hidden |= _hidden_in_crosstab(rows, groups, column)
                 hidden = widened(hidden, counts, partial(_union_exposed, rows, groups, numbers))
             result |= groups.sent(f"{number} sum", sums[0], hidden)
             result |= groups.sent(f"{number} squares", sums[1], hidden)
         return result
+
+
+def _hidden_in_crosstab(rows: Rows, groups: Groups, column: str) -> Array:
+    """The sums of a column with few values give its crosstab, so they must hide what that does."""
+    present = rows.numbers(column)[rows.has_value(column)]
+    if not len(present) or not has_few_values(present):
+        return np.zeros_like(groups.hidden)
+    # Bins, since the column's categories are those of the whole table, whatever the filters keep.
+    by_value = Groups(rows, Grouping(column=column, edges=[*np.unique(present), np.inf]))
+    return np.asarray(hidden_cells(groups, by_value, rows)[:, by_value.asked].any(axis=1))
 
 
 def _union_exposed(rows: Rows, groups: Groups, numbers: Array, hidden: Array) -> bool:

@@ -20,7 +20,7 @@ from flox.client.folders import state_root
 from flox.client.operations.results import summary_of_data
 from flox.client.policy.files import FileWatch
 from flox.client.policy.rules import Policy
-from flox.core.errors import DataError, FloxError
+from flox.core.errors import DataError, FloxError, MissingExtraError
 from flox.core.trainer import Trainer
 from flox.core.weights import blocks
 from flox.datasets.listing import names_in
@@ -41,6 +41,8 @@ class SiteTrial:
         self.data: list[str] = []
         self.problems: list[str] = []
         self._policy = policy
+        self._has_arrays = False
+        self._missing_extra: MissingExtraError | None = None
         if closure := policy.closure():
             self.problems.append(f"Every task is {closure}.")
         self._try_files()
@@ -51,6 +53,8 @@ class SiteTrial:
             self._try_given(folder.expanduser().absolute())
         if not folders:
             self._try_roots(has_own_client=policy.allow_shipped_code or _has(code, Client))
+        if self._missing_extra and not (self._has_arrays or _has(code, Client)):
+            self.problems.append(f"The site has only tables. {self._missing_extra}")
 
     def _try_files(self) -> None:
         policy = self._policy
@@ -137,6 +141,7 @@ class SiteTrial:
             if name.lower().endswith(TABLE_SUFFIXES):
                 self._try_table(folder / name)
         names = [name for name in files if name.lower().endswith(_ARRAYS)]
+        self._has_arrays |= bool(names)
         if any(name.endswith(("_train.npy", ".npz")) for name in names):
             self._try_data(folder)
         elif names:
@@ -151,6 +156,8 @@ class SiteTrial:
             rows = Rows(open_table(path), self._policy.limits)
         except FloxError as error:  # It may be a note that lies with the data.
             self.data.append(f"{path} cannot serve as a table: {error}")
+            if isinstance(error, MissingExtraError):
+                self._missing_extra = error
             return
         usable = {column_key(c.name): f"{c.name} ({c.kind})" for c in rows.columns()}
         told = some_of(list(usable.values()), 100) or "none"

@@ -6,7 +6,8 @@ import math
 from functools import partial
 from typing import Any, ClassVar
 
-from flox.client.client import load_data, naming_files
+from flox.client.client import Client, load_data, naming_files
+from flox.client.data_files.watch import DATA_FINGERPRINT
 from flox.client.machine.hardware import machine_facts
 from flox.client.operations.base import Operation, Output, TaskInputs
 from flox.client.operations.results import ROW_COUNTS, summary_of_data
@@ -17,6 +18,7 @@ from flox.core.arguments import is_finite_number
 from flox.core.config import DEFAULT_BATCH_SIZE, Config
 from flox.core.errors import PolicyError
 from flox.core.messages import plain_json
+from flox.core.trainer import overrides
 from flox.core.weights import copy_of, split_extras
 from flox.privacy.accounting import NoisySteps
 
@@ -190,9 +192,13 @@ class ScoresRelease(DataRelease):
 
     def instead(self, inputs: TaskInputs) -> Output | None:
         # No score could leave, and whether the model fails on the rows would tell of them for free.
-        if not self._policy.privacy or self._policy.metrics:
+        listed = set(self._policy.metrics or ()) - {DATA_FINGERPRINT}
+        if not self._policy.privacy or not all(name.startswith("train_") for name in listed):
+            return None
+        if overrides(inputs.client, Client, "run_evaluation"):  # Only it knows its rows.
             return None
         with naming_files():
+            inputs.client.on_model_receive()
             data = load_data(inputs.client, inputs.task.config, inputs.trainer)
         rows = summary_of_data(data)["samples_count"]
         return Output({"samples_count": rows, "metrics": {}, **machine_facts()}) if rows else None

@@ -23,7 +23,7 @@ from flox.client.secure.rule import SecureRule
 from flox.core.config import checked_built_in_keys
 from flox.core.disclosure import withheld
 from flox.core.encoding import checksum
-from flox.core.errors import PolicyError, ProtocolError, TableError
+from flox.core.errors import MissingExtraError, PolicyError, ProtocolError, TableError
 from flox.core.files.atomic import Bytes
 from flox.core.messages import Reply, Request
 from flox.core.profiles import PROFILE_KEY
@@ -33,6 +33,9 @@ from flox.transfer.store import public_url
 
 if TYPE_CHECKING:
     from flox.transfer.code.program import Program
+
+#: These tell only of the policy, of what the controller sent, of columns' names, and of packages.
+_SAFE_TO_SEND = (PolicyError, ProtocolError, TableError, MissingExtraError)
 
 
 class SiteGuard(Guard):
@@ -177,8 +180,7 @@ class SiteGuard(Guard):
             return replace(reply, result=result), keeps_details
         result = {key: value for key, value in result.items() if key != PROFILE_KEY}
         reply = replace(reply, result=result, traceback="")
-        # These tell only of the policy, of what the controller sent, and of columns' names.
-        if error is None or isinstance(error, PolicyError | ProtocolError | TableError):
+        if error is None or isinstance(error, _SAFE_TO_SEND):
             return reply, keeps_details
         return replace(reply, error=type(error).__name__, foreseen=True), True
 

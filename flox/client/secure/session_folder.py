@@ -54,8 +54,9 @@ class SessionFolder:
                 yield
         except FileNotFoundError:
             raise MaskingError(
-                "this site has no record of the session's earlier steps, or has finished it. All "
-                "its workers must see the same lasting state_dir"
+                "this site has no record of the session's earlier steps, since it has finished or "
+                "purged it, or another worker took them. All its workers must see the same "
+                "lasting state_dir"
             ) from None
         except OSError as error:
             raise MaskingError(f"the site cannot keep its session: {error.strerror}") from None

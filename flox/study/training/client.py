@@ -161,11 +161,15 @@ class TableClient(Client):
         if rows.limits.is_small(rows.count):
             raise rows.limits.too_few(f"the {side} part of {name} has")
         task_or_idle().sources.update(x=f"the features of {name}", y=f"{self.target!r} in {name}")
-        x, y = features_of(rows, features), targets_of(rows, target)
-        if rows.limits.has_privacy_rule and task_or_idle().is_probe:
-            # A trainer's complaint about a real value would tell of it for free.
-            return np.zeros_like(x), placeholder_targets(rows.count, target)
-        return x, y
+        is_probe = task_or_idle().is_probe
+        # Such a probe has skipped the filters, so it holds values that no round will see.
+        if not (is_probe and rows.limits.masks_counts and own_config.get("where")):
+            x, y = features_of(rows, features), targets_of(rows, target)
+            # Under privacy, a trainer's complaint about a real value would tell of it for free.
+            if not (is_probe and rows.limits.has_privacy_rule):
+                return x, y
+        blank = np.zeros((rows.count, len(self.feature_names)), np.float32)
+        return blank, placeholder_targets(rows.count, target)
 
     def record_for_run(self) -> dict[str, Any]:
         return copy.deepcopy({"encoding": self._encoding, "tables": self._tables})

@@ -210,3 +210,14 @@ def test_purge_of_everything_spares_records_that_lie_among_the_state(site, monke
     site.policy.write_text(f"ledger: {files[0]}")
     assert site.command("purge", "--all")[0] == 0
     assert [file.exists() for file in files] == [True, False, True]
+
+
+def test_check_finds_that_a_site_with_only_tables_cannot_read_them(site, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['pyarrow'] = None\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    (site.data / "table.csv").write_text("x,y\n" + "1,2\n" * 9)
+    assert site.command("check")[0] == 0
+    for array in site.data.glob("*.npy"):
+        array.unlink()
+    code, said = site.command("check")
+    assert (code, "The site has only tables" in said, ".[tables]" in said) == (1, True, True)

@@ -245,14 +245,44 @@ def test_under_privacy_the_steps_do_not_count_a_label(site, wire):
     assert steps == [30, 60]
 
 
-def test_under_privacy_no_model_is_run_for_scores_that_cannot_leave(site, wire):
+@pytest.mark.parametrize("listed", ["", "metrics: [train_loss, data_fingerprint]"])
+def test_under_privacy_no_model_is_run_for_scores_that_cannot_leave(site, wire, listed):
     class Failing(MLPTrainer):
         def evaluate(self, weights, data, config):
             raise ValueError("a row has overflowed")
 
-    site.rules(PRIVACY)
+    site.rules(f"{PRIVACY}\n{listed}")
     tasks = site.run(Failing([2, 2]), config={"evaluate": True}).tasks
     assert [(task["status"], task["samples_count"]) for task in tasks] == [("ok", 60), ("ok", 10)]
+
+
+def test_under_privacy_an_evaluation_keeps_to_the_clients_hooks(site):
+    class Scaling(flox.Client):
+        def on_model_receive(self):
+            self.scale = 2.0
+
+        def on_data_process(self, data, config):
+            return data[0] * self.scale, data[1]
+
+    class Scoring(flox.Client):
+        def run_evaluation(self, config, trainer):
+            return {"samples_count": 7, "metrics": {"loss": 1.0}}
+
+    site.rules(PRIVACY)
+    for client, rows in ((Scaling(), 10), (Scoring(), 7)):
+        task = site.run(client=client, config={"evaluate": True}).tasks[-1]
+        assert (task["status"], task["samples_count"], task.get("loss")) == ("ok", rows, None)
+
+
+def test_a_missing_extra_is_named(site):
+    class Lacking(MLPTrainer):
+        def fit(self, weights, data, config):
+            from flox.core.errors import MissingExtraError
+
+            raise MissingExtraError("A table", "tables", ModuleNotFoundError(name="pyarrow"))
+
+    with pytest.raises(flox.FloxError, match=r"needs the package 'pyarrow'.*\[tables\]"):
+        site.run(Lacking([2, 2]))
 
 
 def test_the_keys_of_a_result_do_not_show_which_scores_were_withheld():
