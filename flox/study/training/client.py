@@ -154,6 +154,10 @@ class TableClient(Client):
         for column in (target, *features):
             if "levels" in column:
                 rows.categories(column["column"])  # It refuses a column of identifiers.
+        is_probe = task_or_idle().is_probe
+        if is_probe and rows.limits.masks_counts and own_config["where"]:
+            # The site has skipped the filters, so these rows hold values that no round will see.
+            return self._placeholders(rows.count)
         rows = rows_of_split(labelled_rows(rows, target), self._encoding, is_test=is_test)
         name, side = Path(own_config["table"]).name, "test" if is_test else "training"
         if not rows.count:
@@ -161,15 +165,15 @@ class TableClient(Client):
         if rows.limits.is_small(rows.count):
             raise rows.limits.too_few(f"the {side} part of {name} has")
         task_or_idle().sources.update(x=f"the features of {name}", y=f"{self.target!r} in {name}")
-        is_probe = task_or_idle().is_probe
-        # Such a probe has skipped the filters, so it holds values that no round will see.
-        if not (is_probe and rows.limits.masks_counts and own_config.get("where")):
-            x, y = features_of(rows, features), targets_of(rows, target)
-            # Under privacy, a trainer's complaint about a real value would tell of it for free.
-            if not (is_probe and rows.limits.has_privacy_rule):
-                return x, y
-        blank = np.zeros((rows.count, len(self.feature_names)), np.float32)
-        return blank, placeholder_targets(rows.count, target)
+        x, y = features_of(rows, features), targets_of(rows, target)
+        if rows.limits.has_privacy_rule and is_probe:
+            # A trainer's complaint about a real value would tell of it for free.
+            return self._placeholders(rows.count)
+        return x, y
+
+    def _placeholders(self, count: int) -> tuple[Array, Array]:
+        x = np.zeros((count, len(self.feature_names)), np.float32)
+        return x, placeholder_targets(count, self._encoding["target"])
 
     def record_for_run(self) -> dict[str, Any]:
         return copy.deepcopy({"encoding": self._encoding, "tables": self._tables})

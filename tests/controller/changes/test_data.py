@@ -6,7 +6,7 @@ import shutil
 import sqlite3
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -372,7 +372,6 @@ def test_a_large_file_is_not_read(tmp_path):
     assert digest() != first
 
 
-@pytest.mark.filterwarnings("ignore:.* withholds some or all of its metrics")
 @pytest.mark.parametrize("privacy", [None, {"clip_norm": 1, "noise_multiplier": 0}])
 def test_a_site_with_a_policy_names_no_file_and_with_privacy_sends_nothing(
     tmp_path, monkeypatch, privacy
@@ -384,7 +383,8 @@ def test_a_site_with_a_policy_names_no_file_and_with_privacy_sends_nothing(
     monkeypatch.setenv("FLOX_SITE_POLICY", str(tmp_path / "policy.yaml"))
     save(tmp_path / "a", 60)
     endpoints = [flox.Endpoint("a", path_dir=tmp_path / "a")]
-    run = flox.Controller(endpoints, Summing(), output_dir=tmp_path / "run").run(1)
+    with pytest.warns(flox.FloxWarning, match="withholds some") if privacy else nullcontext():
+        run = flox.Controller(endpoints, Summing(), output_dir=tmp_path / "run").run(1)
     assert bool(run.tasks[0].get("data_fingerprint")) == (not privacy)
     assert not any(b"x_train" in f.read_bytes() for f in run.path.rglob("*") if f.is_file())
     page = (run.path / "report.html").read_text()
