@@ -4,7 +4,6 @@ import hashlib
 import json
 import platform
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import date, datetime, timedelta, timezone
 from functools import partial
@@ -21,33 +20,18 @@ from flox.core.version import PROTOCOL_VERSION
 from flox.trainers import DeltaTrainer, MLPTrainer
 from flox.transfer.code.program import Program
 from tests.client import site_code
+from tests.rigs.wire import Wire
 
 PRIVACY = "privacy: {clip_norm: 1, noise_multiplier: 5}\n"
 COUNTS = {"true_positives", "false_positives", "false_negatives"}
 pytestmark = pytest.mark.filterwarnings("ignore::flox.FloxWarning")
 
 
-class Recording(ThreadPoolExecutor):
-    def __init__(self):
-        super().__init__(1)
-        self.sent = []
-
-    def submit(self, function, *arguments, **keywords):
-        def recorded():
-            self.sent.append(function(*arguments, **keywords))
-            return self.sent[-1]
-
-        return super().submit(recorded)
-
-    def results(self):
-        return [json.loads(text)["result"] for text, _ in self.sent]
-
-
 @pytest.fixture
 def wire(site, monkeypatch):
     monkeypatch.setenv("FLOX_SITE_POLICY", str(site.policy))
     monkeypatch.setenv("FLOX_STATE_DIR", str(site.folder / "state"))
-    with Recording() as executor:
+    with Wire() as executor:
         site.backend = flox.ExecutorBackend(executor)
         yield executor
 
