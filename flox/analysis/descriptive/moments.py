@@ -56,16 +56,16 @@ class Moments(Statistic):
                 if rows.limits.is_small(ungrouped) and not counts[hidden].any():
                     hidden[np.where(counts, counts, np.inf).argmin()] = True
                 if self.by:
-                    hidden |= _hidden_in_crosstab(rows, groups, column)
+                    hidden |= _hidden_in_crosstab(rows, groups, column, numbers)
                 hidden = widened(hidden, counts, partial(_union_exposed, rows, groups, numbers))
             result |= groups.sent(f"{number} sum", sums[0], hidden)
             result |= groups.sent(f"{number} squares", sums[1], hidden)
         return result
 
 
-def _hidden_in_crosstab(rows: Rows, groups: Groups, column: str) -> Array:
+def _hidden_in_crosstab(rows: Rows, groups: Groups, column: str, numbers: Array) -> Array:
     """The sums of a column with few values give its crosstab, so they must hide what that does."""
-    present = rows.numbers(column)[rows.has_value(column)]
+    present = numbers[~np.isnan(numbers)]
     if not len(present) or not has_few_values(present):
         return np.zeros_like(groups.hidden)
     # Bins, since the column's categories are those of the whole table, whatever the filters keep.
