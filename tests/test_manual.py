@@ -295,7 +295,7 @@ def test_the_private_sample_learns_within_its_budget(execute):
 
 
 @pytest.mark.parametrize("page", ["docs/trainers/keras.md", "docs/trainers/scikit-learn.md"])
-def test_the_samples_on_the_built_in_digits_learn(execute, page):
+def test_the_keras_and_scikit_learn_samples_learn(execute, page):
     assert execute(page)["run"].rounds[-1]["eval_accuracy"] > 0.85
 
 
