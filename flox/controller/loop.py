@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from flox.controller.dispatch.stopping import raise_if_stopped
 from flox.controller.event import Callback, Plan, RoundEvent
+from flox.controller.gathering import update_gathering
 from flox.controller.records.budget import PrivacyBudget
 from flox.controller.records.needed_states import check_names_fit, remove_state_drafts
 from flox.controller.records.recorder import Recorder
 from flox.controller.records.round_stats import RoundStats, traffic_of
 from flox.controller.records.task_rows import task_row
 from flox.controller.records.withheld_notice import WithheldNotice
-from flox.controller.roster import Member
 from flox.controller.round import Round
 from flox.controller.scoring import RoundScorer
 from flox.controller.setup.federation import Federation
@@ -70,11 +70,7 @@ class RoundLoop:
             start.run_id, watcher, directory.path, is_recorded=True, supply=self._supply
         )
         self._schedule = federation.schedule.runner(self._exchange)
-        self._gather: Callable[[Round, list[Member]], None] = self._gather_one_by_one
-        if federation.aggregation.is_masked:
-            from flox.controller.secure.training import MaskedTraining
-
-            self._gather = MaskedTraining(federation, self._exchange, plan.rounds).gather
+        self._gather = update_gathering(federation, self._exchange, self._schedule, plan.rounds)
         self._scorer = RoundScorer(federation, self._exchange, self.failures, plan.rounds)
 
     def run(self) -> None:
@@ -125,13 +121,8 @@ class RoundLoop:
             federation, self._plan, before, self._exchange, self._recorder, self._buffers, stats
         )
         members = round.select(self._schedule.busy | self._spent.names)  # select
-        self._gather(round, members)
+        self._gather(round, members)  # exchange, aggregate
         return round
-
-    def _gather_one_by_one(self, round: Round, members: list[Member]) -> None:
-        with closing(self._schedule.run(round, members)) as replies:  # exchange
-            for attempt in replies:
-                round.aggregate(attempt)  # aggregate
 
     def _record(self, round: Round, done: Checkpoint, row: Row) -> None:
         is_last = done.round == self._plan.rounds
