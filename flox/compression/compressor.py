@@ -14,10 +14,10 @@ from flox.core.errors import ProtocolError, SettingsError, WeightsError
 from flox.core.weights import (
     Array,
     Weights,
-    is_integral,
     size_in_bytes,
     split_extras,
     structure_of,
+    trained_tensors,
     with_extras,
     working_dtype,
 )
@@ -139,11 +139,8 @@ class Compressor:
         return structure_of(extras) == structure_of(self._no_gradients(model))
 
     def _no_gradients(self, model: Weights) -> Weights:
-        return {
-            name: np.zeros(tensor.shape, working_dtype(tensor))
-            for name, tensor in model.items()
-            if name not in self.buffers and not is_integral(tensor)
-        }
+        trained = trained_tensors(model, self.buffers)
+        return {name: np.zeros(x.shape, working_dtype(x)) for name, x in trained.items()}
 
 
 def codec_in(fields: dict[str, Any]) -> Codec:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
 from typing import Any, TypeAlias
 
@@ -67,6 +67,11 @@ def dtype_named(name: str) -> np.dtype[Any]:
 def is_integral(array: Array) -> bool:
     # bfloat16 is not of kind "f", so floats are told by what they are not.
     return array.dtype.kind in "biu"
+
+
+def trained_tensors(model: Weights, buffers: Container[str]) -> Weights:
+    """The tensors that gradients train: the floats that are not among the `buffers`."""
+    return {name: x for name, x in model.items() if name not in buffers and not is_integral(x)}
 
 
 def working_dtype(array: Array) -> np.dtype[Any]:

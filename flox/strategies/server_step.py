@@ -18,9 +18,9 @@ from flox.core.weights import (
     Weights,
     as_section,
     as_weights,
-    is_integral,
     read_only,
     section,
+    trained_tensors,
     widened,
 )
 from flox.strategies.fedavg import FedAvg
@@ -55,9 +55,7 @@ class ServerStep:
         self._model = model
         self._stored_state = state
         self._state = own_state(state)
-        self._trained = read_only(
-            {name: a for name, a in model.items() if name not in buffers and not is_integral(a)}
-        )
+        self._trained = read_only(trained_tensors(model, buffers))
 
     def extras(self, endpoint_count: int) -> Weights:
         return as_weights(self._strategy.extras(self._trained, self._state, endpoint_count))

@@ -16,7 +16,7 @@ from flox.client.operations.base import Operation, Output
 from flox.core.errors import WeightsError
 from flox.core.messages import Reply
 from flox.core.trainer import Update
-from flox.core.weights import Weights, as_section, is_integral, with_extras
+from flox.core.weights import Weights, as_section, trained_tensors, with_extras
 from flox.strategies.fedavg import FedAvg
 from flox.strategies.overflow import OverflowCheck
 from flox.transfer.encoded import EncodedWeights
@@ -62,8 +62,7 @@ class GroupSum(GroupResult):
         self._terms = terms
         self._fold = mean_fold(model)
         self._samples = 0
-        unseen = set(model if terms.buffers is None else terms.buffers)
-        self._trained = {n: x for n, x in model.items() if n not in unseen and not is_integral(x)}
+        self._trained = {} if terms.buffers is None else trained_tensors(model, set(terms.buffers))
         self._overflow = OverflowCheck(FedAvg(), self._trained)
 
     def output(self) -> Output:

@@ -10,7 +10,7 @@ from flox.client.policy.rules import SitePrivacy
 from flox.core.disclosure import confidential
 from flox.core.errors import PolicyError, WeightsError
 from flox.core.weight_checks import check_structure
-from flox.core.weights import Array, Weights, blocks, is_integral, largest_finite, moved
+from flox.core.weights import Array, Weights, blocks, largest_finite, moved, trained_tensors
 from flox.privacy.mechanism import add_noise, changed_buffers_error, clipped_change
 
 
@@ -27,7 +27,7 @@ def privatized(
     """
     assert privacy.clip_norm is not None and privacy.noise_multiplier is not None
     check_structure(weights, start)
-    trained = {n: w for n, w in start.items() if n not in buffers and not is_integral(w)}
+    trained = trained_tensors(start, buffers)
     if error := changed_buffers_error(start, weights, trained):
         raise PolicyError("privacy", error)
     released, rng = dict(start), np.random.default_rng(seed)

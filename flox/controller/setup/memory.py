@@ -8,14 +8,14 @@ from flox.aggregation.base import held_by
 from flox.controller.setup.compatibility import Combination
 from flox.core.errors import SettingsError
 from flox.core.system.allocation import free_memory, has_free_memory
-from flox.core.weights import Weights, is_integral, size_in_bytes, working_dtype
+from flox.core.weights import Weights, size_in_bytes, trained_tensors, working_dtype
 from flox.display.wording import size
 from flox.runs.checkpoints import Checkpoint
 
 
 def check_room_for_rounds(parts: Combination, start: Checkpoint, buffers: Set[str]) -> None:
     """Raise unless what rounds add to the checkpoint `start` fits. It counts the least."""
-    trained = [a for name, a in start.weights.items() if name not in buffers and not is_integral(a)]
+    trained = trained_tensors(start.weights, buffers).values()
     one_sum = sum(a.size * working_dtype(a).itemsize for a in trained)
     strategy = parts.strategy
     users = strategy, parts.fold_type, strategy.aggregator, *held_by(strategy.aggregator)
