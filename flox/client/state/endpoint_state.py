@@ -7,6 +7,7 @@ fails or comes late changes nothing, and a checkpoint can name the state that go
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from typing import Literal, TypeAlias, get_args
 
 import numpy as np
@@ -48,6 +49,16 @@ class EndpointState:
                 self._parts["strategy"], self._parts["residual"] = {}, {}
         return self._parts
 
+    def take_residual(self) -> Weights:
+        """Remove and return what compression has left over.
+
+        State that the task has not used stays as it is unless it has any, and may even be lost.
+        """
+        if self._parts is None and not self._has_stored_residual():
+            return {}
+        residual, self.parts["residual"] = self.parts["residual"], {}
+        return residual
+
     def save(self) -> str | None:
         """Write a new version and name it, if the task used its state."""
         request = self._request
@@ -75,6 +86,12 @@ class EndpointState:
         except OSError as error:
             raise StateError(f"cannot save state in {folder.path}: {error.strerror}") from error
         return str(version)
+
+    def _has_stored_residual(self) -> bool:
+        if (request := self._request) and request.state_version and request.state_upkeep:
+            with suppress(StateError, PolicyError):
+                return bool(EndpointState(request).parts["residual"])
+        return False
 
 
 def _load(folder: StateFolder, name: str) -> Weights:
