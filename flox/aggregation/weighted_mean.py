@@ -63,6 +63,8 @@ class PartialMean(BoundedUpdate):
     """
 
     remainders: Weights = field(default_factory=dict)
+    #: The sample count of each endpoint that is in it.
+    rows: dict[str, int] = field(default_factory=dict)
 
 
 class MeanFold(PreciseFold):

@@ -104,8 +104,13 @@ class Round:
         return attempt
 
     def grouped(self, attempts: list[Attempt]) -> list[Attempt]:
-        buffers = sorted(self._buffers) if self._step.checks_overflow else None
-        return self._exchange.grouped(attempts, Summing(buffers, self._state_of))
+        summing = Summing(
+            buffers=sorted(self._buffers),
+            checks_overflow=self._step.checks_overflow,
+            extras_weights=self._step.extras_weights,
+            state_of=self._state_of,
+        )
+        return self._exchange.grouped(attempts, summing)
 
     def aggregate(self, attempt: Attempt) -> None:
         """Fold an attempt's update in, if it has a good one, and note how the attempt ended."""

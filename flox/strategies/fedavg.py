@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -10,7 +11,7 @@ from flox.aggregation.round_fold import RoundFold, WeightFold
 from flox.aggregation.weighted_mean import WeightedMean
 from flox.core.arguments import check_kind
 from flox.core.config import Config
-from flox.core.trainer import Update
+from flox.core.trainer import Update, overrides
 from flox.core.weights import Weights
 
 
@@ -50,6 +51,11 @@ class FedAvg:
         wanted = "one such as WeightedMean()"
         check_kind("aggregator", self.aggregator, Aggregator, wanted, optional=False)
 
+    @property
+    def takes_partial_means(self) -> bool:
+        """Whether a group's mean can stand for its members' updates."""
+        return not any(overrides(self, FedAvg, method) for method in ("observe", "check_update"))
+
     def config(self) -> Config:
         """Return keys for the config of every training task."""
         return {}
@@ -73,6 +79,17 @@ class FedAvg:
             endpoint_count: The tasks of a round in which every endpoint trains.
         """
         return {}
+
+    def extras_weights(self, endpoints: Sequence[str], state: Weights) -> list[int | None] | None:
+        """Return the weights by which a group averages its members' extras, or None to drop them.
+
+        The extras must be gradients. A member whose weight is None counts by its sample count.
+
+        Args:
+            endpoints: The names of the members that are about to train.
+            state: The strategy's state.
+        """
+        return None
 
     def check_update(self, update: Update, start: Weights) -> None:
         """Raise `ValueError` to reject an update, before it touches the model or the state.

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from flox.aggregation.weighted_mean import PartialMean
 from flox.core.config import Config
 from flox.core.correction import Correction, GradientRule
 from flox.core.errors import WeightsError
-from flox.core.trainer import Update, is_within
+from flox.core.trainer import Update, is_within, overrides
 from flox.core.weight_checks import check_structure, exceeds
 from flox.core.weights import (
     BLOCK_ELEMENTS,
@@ -39,6 +41,10 @@ class Scaffold(FedAvg):
     extra_copies = 5  # The variate that is sent, and its sum in float64 before and after.
     extras_are_gradients = True
 
+    @property
+    def takes_partial_means(self) -> bool:
+        return not any(overrides(self, Scaffold, method) for method in ("observe", "check_update"))
+
     def config(self) -> Config:
         return {"flox_control_variates": ControlVariates()}
 
@@ -54,27 +60,16 @@ class Scaffold(FedAvg):
                 mean[:] = part / total
         return variates
 
+    def extras_weights(self, endpoints: Sequence[str], state: Weights) -> list[int | None]:
+        firsts = section(state, "samples")
+        return [int(firsts[name]) if name in firsts else None for name in endpoints]
+
     def check_update(self, update: Update, start: Weights) -> None:
-        if update.extras:
-            try:
-                variates = {
-                    n: np.broadcast_to(working_dtype(x).type(), x.shape) for n, x in start.items()
-                }
-                check_structure(update.extras, variates, model_name="strategy")
-            except WeightsError as error:
-                raise WeightsError(f"extras: {error}") from None
-        # c goes into every endpoint's gradients, which have the model's dtype and may be squared.
-        for name, change in (update.extras or {}).items():
-            like = start[name]
-            most = min(largest_finite(like.dtype), math.sqrt(largest_finite(working_dtype(like))))
-            if not is_within(update, most) and exceeds(change, most):
-                raise WeightsError(
-                    f"the control variate of tensor {name!r} changes by more than {most:.3g}, "
-                    "which would overflow the other endpoints' training"
-                )
+        check_variates(update, start)
 
     def observe(self, endpoint: str, update: Update, start: Weights, state: Weights) -> None:
-        count = float(state.setdefault(f"samples/{endpoint}", np.array(update.samples_count)))
+        rows = update.rows if isinstance(update, PartialMean) else {endpoint: update.samples_count}
+        count = sum(float(state.setdefault(f"samples/{e}", np.array(n))) for e, n in rows.items())
         changes = as_section("sum", update.extras or {})
         # In float64, since an error in these sums stays for the rest of the run. A checkpoint's
         # sums are read-only, so the round's first update writes new ones.
@@ -123,3 +118,24 @@ class ControlVariates(GradientRule):
         change = {name: np.asarray(c - kept.get(name, 0)) for name, c in new.items()}
         # What the controller makes of the rounded change, or the two would drift apart for good.
         return change, {name: np.asarray(kept.get(name, 0) + c) for name, c in change.items()}
+
+
+def check_variates(update: Update, start: Weights) -> None:
+    """Raise `WeightsError` unless the extras can change the variates of the tensors in `start`."""
+    if update.extras:
+        try:
+            variates = {
+                n: np.broadcast_to(working_dtype(x).type(), x.shape) for n, x in start.items()
+            }
+            check_structure(update.extras, variates, model_name="strategy")
+        except WeightsError as error:
+            raise WeightsError(f"extras: {error}") from None
+    # c goes into every endpoint's gradients, which have the model's dtype and may be squared.
+    for name, change in (update.extras or {}).items():
+        like = start[name]
+        most = min(largest_finite(like.dtype), math.sqrt(largest_finite(working_dtype(like))))
+        if not is_within(update, most) and exceeds(change, most):
+            raise WeightsError(
+                f"the control variate of tensor {name!r} changes by more than {most:.3g}, "
+                "which would overflow the other endpoints' training"
+            )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import replace
 
 import numpy as np
@@ -59,6 +59,9 @@ class ServerStep:
 
     def extras(self, endpoint_count: int) -> Weights:
         return as_weights(self._strategy.extras(self._trained, self._state, endpoint_count))
+
+    def extras_weights(self, endpoints: Sequence[str]) -> list[int | None] | None:
+        return self._strategy.extras_weights(endpoints, self._state)
 
     def begin(self, fold_type: type[RoundFold], *, selected: int) -> Traits:
         """Get ready for updates. Return the aggregator's traits, and those of any that it uses."""

@@ -15,7 +15,7 @@ from flox.core.weights import Array
 
 #: The names of the extras that travel beside the sum. The members' replies are among them, since
 #: arrays may have any size, and every backend can move them.
-REPLIES, REMAINDERS, OWN_ARRAYS = "replies", "remainders", "own"
+REPLIES, REMAINDERS, OWN_ARRAYS = "flox_replies", "flox_remainders", "flox_own"
 
 _decoder = json.JSONDecoder()
 

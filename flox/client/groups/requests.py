@@ -19,8 +19,16 @@ class SumTerms:
 
     #: The most rows that each member counts for.
     most_samples: Sequence[int]
-    #: If the strategy could overflow on a huge change: the tensors that it does not see.
-    buffers: Sequence[str] | None
+    #: The float tensors that the strategy does not see.
+    buffers: Sequence[str]
+    #: Whether the strategy could overflow on a huge change.
+    checks_overflow: bool
+    #: What `FedAvg.extras_weights` gave for the members.
+    extras_weights: Sequence[int | None] | None
+
+    def extras_weight(self, number: int, samples_count: int) -> int:
+        """What that member's extras count for in their sum. It is 0 if they are dropped."""
+        return 0 if self.extras_weights is None else self.extras_weights[number] or samples_count
 
 
 @dataclass(frozen=True, kw_only=True)

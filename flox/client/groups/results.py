@@ -16,9 +16,17 @@ from flox.client.operations.base import Operation, Output
 from flox.core.errors import WeightsError
 from flox.core.messages import Reply
 from flox.core.trainer import Update
-from flox.core.weights import Weights, as_section, trained_tensors, with_extras
+from flox.core.weights import (
+    Weights,
+    as_section,
+    in_blocks,
+    trained_tensors,
+    with_extras,
+    working_dtype,
+)
 from flox.strategies.fedavg import FedAvg
 from flox.strategies.overflow import OverflowCheck
+from flox.strategies.scaffold import check_variates
 from flox.transfer.encoded import EncodedWeights
 
 
@@ -27,7 +35,7 @@ class GroupResult:
 
     def __init__(self) -> None:
         self._replies: list[list[Reply]] = []
-        self._extras: Weights = {}
+        self._beside: Weights = {}
 
     def add(self, number: int, outcome: MemberOutcome) -> None:
         replies, update = outcome.replies, outcome.update
@@ -42,16 +50,25 @@ class GroupResult:
         self._replies.append(replies)
 
     def output(self) -> Output:
-        return Output({}, with_extras({}, self._extras | {REPLIES: pack_replies(self._replies)}))
+        """What the group has made of its members' arrays. It is asked for once."""
+        return Output({}, {})
+
+    def extras_beside(self) -> Weights:
+        """What travels beside the `output`, and is never compressed."""
+        return self._beside | {REPLIES: pack_replies(self._replies)}
 
     def _take(self, number: int, result: dict[str, Any], update: EncodedWeights | None) -> None:
         if update:
             with update.file() as file:
-                self._extras[f"{OWN_ARRAYS}/{number}"] = np.frombuffer(file.read(), np.uint8)
+                self._beside[f"{OWN_ARRAYS}/{number}"] = np.frombuffer(file.read(), np.uint8)
 
 
 class GroupSum(GroupResult):
-    """The members' replies, and the mean of the updates that pass the controller's checks."""
+    """The members' replies, and the mean of the updates that pass the controller's checks.
+
+    Their extras travel as a sum, so what compression leaves over of one round's counts for the
+    same in the next, whichever members are in that.
+    """
 
     def __init__(
         self, operations: Sequence[Operation[Update]], model: Weights, terms: SumTerms
@@ -62,22 +79,31 @@ class GroupSum(GroupResult):
         self._terms = terms
         self._fold = mean_fold(model)
         self._samples = 0
-        self._trained = {} if terms.buffers is None else trained_tensors(model, set(terms.buffers))
-        self._overflow = OverflowCheck(FedAvg(), self._trained)
+        self._trained = trained_tensors(model, set(terms.buffers))
+        self._overflow = OverflowCheck(FedAvg(), self._trained) if terms.checks_overflow else None
+        self._extras_sum: Weights = {}
 
     def output(self) -> Output:
         mean = self._fold.partial_mean() if self._samples else PartialMean({}, 0)
-        extras = as_section(REMAINDERS, mean.remainders) | {REPLIES: pack_replies(self._replies)}
+        self._beside |= as_section(REMAINDERS, mean.remainders)
+        extras = {n: x.astype(working_dtype(self._model[n])) for n, x in self._extras_sum.items()}
         return Output({"samples_count": self._samples}, with_extras(mean.weights, extras))
 
     def _take(self, number: int, result: dict[str, Any], update: EncodedWeights | None) -> None:
         if update is None:
             raise WeightsError("the result came without weights")
         checked = self._operations[number].accept(result, update.open(), self._model)
-        checked.extras = None  # No strategy that reads them is used with groups.
-        # Once it is in the sum, the controller could only reject the whole group.
-        if self._trained and (cause := self._overflow.huge_part(checked, self._trained)):
-            raise WeightsError(f"{cause}, which could overflow the strategy's arithmetic")
         checked.samples_count = min(checked.samples_count, self._terms.most_samples[number])
+        weight = self._terms.extras_weight(number, checked.samples_count)
+        checked.extras = checked.extras if weight else None
+        # Once it is in the sum, the controller could only reject the whole group.
+        check_variates(checked, self._trained)
+        if self._overflow and (cause := self._overflow.huge_part(checked, self._trained)):
+            raise WeightsError(f"{cause}, which could overflow the strategy's arithmetic")
         self._fold.add(checked)
         self._samples += checked.samples_count
+        for name, extra in (checked.extras or {}).items():
+            if name not in self._extras_sum:
+                self._extras_sum[name] = np.zeros(extra.shape)
+            for total, part in in_blocks(self._extras_sum[name], extra):
+                total += np.multiply(part, weight, dtype=np.float64)

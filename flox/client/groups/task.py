@@ -28,7 +28,7 @@ from flox.client.state.endpoint_state import EndpointState
 from flox.core.encoding import encode
 from flox.core.files.atomic import Bytes
 from flox.core.messages import Reply, Request
-from flox.core.weights import Weights, copy_of, split_extras, widened
+from flox.core.weights import Weights, copy_of, split_extras, widened, with_extras
 from flox.transfer.broadcast import Broadcast
 from flox.transfer.code.package import Package
 from flox.transfer.encoded import EncodedWeights
@@ -121,7 +121,9 @@ class _GroupTask:
         result = output.result | {"task_runtime": runtime, "clock": time.time()}
         reply = Reply("ok", result=result, state_version=version)
         release_model(self._request)
-        return reply.encode(), encode(output.arrays or {})
+        return reply.encode(), encode(
+            with_extras(output.arrays or {}, self._result.extras_beside())
+        )
 
     def _start(self) -> None:
         """The task starts with its first member's own code."""

@@ -11,7 +11,7 @@ import numpy as np
 from flox.aggregation.weighted_mean import PartialMean
 from flox.backends.base import Outcome
 from flox.client.groups.replies import OWN_ARRAYS, REMAINDERS, REPLIES, unpack_replies
-from flox.client.groups.requests import GroupTerms
+from flox.client.groups.requests import GroupTerms, SumTerms
 from flox.controller.dispatch.attempt import Attempt
 from flox.core.arguments import is_finite_number
 from flox.core.config import Config
@@ -37,7 +37,8 @@ class GroupAttempt(Attempt):
 
     members: Sequence[Attempt]
     terms: GroupTerms
-    sums: bool
+    #: Set if it sums.
+    sum_terms: SumTerms | None
     #: What an error calls the end of the round.
     cutoff_name: str
     _ended: list[Attempt] = field(default_factory=list, init=False)
@@ -69,7 +70,7 @@ class GroupAttempt(Attempt):
             **vars(plain),
             members=[replace(member) for member in self.members],
             terms=terms,
-            sums=self.sums,
+            sum_terms=self.sum_terms,
             cutoff_name=self.cutoff_name,
         )
 
@@ -77,11 +78,16 @@ class GroupAttempt(Attempt):
         try:
             weights, extras = split_extras(self.arrays())
             replies = unpack_replies(extras.get(REPLIES), len(self.members), self.terms.retries + 1)
-            updates = sum(own[-1].status == "ok" for own in replies if own) if self.sums else 0
-            self.bytes_saved += max(updates - 1, 0) * size_in_bytes(self.model.weights)
+            summed = {name: extras[name] for name in self.model.weights if name in extras}
+            if self.sum_terms:
+                updates = sum(own[-1].status == "ok" for own in replies if own)
+                each = size_in_bytes(self.model.weights) + size_in_bytes(summed)
+                self.bytes_saved += max(updates - 1, 0) * each
             self._end_members(list(map(self._as_recorded, replies)))
-            if self.sums:
-                self.value = self._mean(weights, section(extras, REMAINDERS))
+            if self.sum_terms:
+                self.value = self._mean(
+                    self.sum_terms, weights, summed, section(extras, REMAINDERS)
+                )
             else:
                 self._accept_members(extras)
         except WeightsError as error:
@@ -150,14 +156,18 @@ class GroupAttempt(Attempt):
                 except WeightsError as error:
                     member.reject(str(error))
 
-    def _mean(self, weights: Weights, remainders: Weights) -> PartialMean | None:
+    def _mean(
+        self, terms: SumTerms, weights: Weights, extras_sum: Weights, remainders: Weights
+    ) -> PartialMean | None:
         """The sum, if it rests on just the rows of the members that succeeded, and any did."""
-        total = 0
-        for member in self.members:
+        rows, extras_weight = dict[str, int](), 0
+        for number, member in enumerate(self.members):
             if (reply := member.outcome.reply).status == "ok":
                 member.value = update = member.operation.accept(reply.result, {}, {})
                 update.samples_count = min(update.samples_count, member.most_samples)
-                total += update.samples_count
+                rows[member.member.label] = update.samples_count
+                extras_weight += terms.extras_weight(number, update.samples_count)
+        total = sum(rows.values())
         if (claimed := self.reply.result.get("samples_count")) != total:
             raise WeightsError(f"its sum counts {claimed!r:.40} rows, and its members {total}")
         if not total:
@@ -168,7 +178,14 @@ class GroupAttempt(Attempt):
             fits = name in model and is_integral(model[name]) and rest.shape == model[name].shape
             if not (fits and rest.dtype.kind == "u" and rest.max(initial=0) < total):
                 raise WeightsError(f"the remainder of tensor {name!r:.200} does not fit its sum")
-        return PartialMean(weights, total, bound=check_finite(weights), remainders=remainders)
+        bound, extras = max(check_finite(weights), check_finite(extras_sum)), None
+        if extras_weight:
+            extras = {
+                name: np.asarray(x / extras_weight, x.dtype) for name, x in extras_sum.items()
+            }
+        return PartialMean(
+            weights, total, extras=extras, bound=bound, remainders=remainders, rows=rows
+        )
 
 
 def _shares(total: int, count: int) -> list[int]:

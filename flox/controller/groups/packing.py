@@ -13,7 +13,7 @@ from flox.controller.groups.attempt import GroupAttempt
 from flox.controller.roster import Member
 from flox.core.messages import GROUP_KIND, MAX_REPLY_CHARACTERS, Request
 from flox.core.state_versions import Upkeep
-from flox.core.weights import is_integral, working_dtype
+from flox.core.weights import is_integral, size_in_bytes, working_dtype
 
 #: The bytes that a member's reply is likely to take, and the room for what surrounds it.
 _USUAL_REPLY_BYTES, _FRAMING_BYTES = 500, 256
@@ -24,14 +24,24 @@ _SECONDS_TO_KILL, _SECONDS_TO_START = 1.0, 30.0
 _OVERTIME, _OVERTIME_BYTES = 5.0, 10**6
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Summing:
     """What a round tells its groups, which are to sum their updates."""
 
-    #: That of `SumTerms`.
-    buffers: Sequence[str] | None
+    buffers: Sequence[str]
+    checks_overflow: bool
+    #: Given the labels of a group's members.
+    extras_weights: Callable[[Sequence[str]], Sequence[int | None] | None]
     #: The version and upkeep of a group's own state, which holds what compression has left over.
     state_of: Callable[[Member], tuple[str | None, Upkeep]]
+
+    def terms_for(self, members: Sequence[Attempt]) -> SumTerms:
+        return SumTerms(
+            most_samples=[attempt.most_samples for attempt in members],
+            buffers=self.buffers,
+            checks_overflow=self.checks_overflow,
+            extras_weights=self.extras_weights([attempt.member.label for attempt in members]),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,18 +79,17 @@ class GroupPacker:
     def _as_one(self, group: Member, members: Sequence[Attempt], tasks: int) -> GroupAttempt:
         first, requests = members[0], [member.task.request for member in members]
         own = first.task.request
-        expected, limit = self._sizes(members)
-        terms = self._terms(members, expected, tasks)
         sum_terms, version, upkeep = None, None, None
         if self.summing:
-            most_samples = [member.most_samples for member in members]
-            sum_terms = vars(SumTerms(most_samples=most_samples, buffers=self.summing.buffers))
+            sum_terms = self.summing.terms_for(members)
             version, upkeep = self.summing.state_of(group)
+        expected, limit = self._sizes(members, sum_terms)
+        terms = self._terms(members, expected, tasks)
         request = Request(
             task_id=f"{own.task_id}-group",
             kind=GROUP_KIND,
             config={"endpoint": group.name, "round": own.config.get("round")},
-            arguments={"members": pack_requests(requests), "sum": sum_terms},
+            arguments={"members": pack_requests(requests), "sum": sum_terms and vars(sum_terms)},
             run_id=own.run_id,
             controller_id=own.controller_id,
             run_dir=own.run_dir,
@@ -101,7 +110,7 @@ class GroupPacker:
             limit,
             members=members,
             terms=terms,
-            sums=self.summing is not None,
+            sum_terms=sum_terms,
             cutoff_name=self.round_timeout_name,
         )
 
@@ -123,14 +132,15 @@ class GroupPacker:
         """The longest that a sound group can take: on one core, with every attempt overdue."""
         return members * (self.retries + 1) * (each + _SECONDS_TO_KILL) + _SECONDS_TO_START
 
-    def _sizes(self, members: Sequence[Attempt]) -> tuple[int, int]:
+    def _sizes(self, members: Sequence[Attempt], sum_terms: SumTerms | None) -> tuple[int, int]:
         """The bytes of arrays that are expected back, and the most that are taken."""
-        if self.summing:
+        if sum_terms:
             model = members[0].model
             integers = [x for x in model.weights.values() if is_integral(x)]
             floats = [x for x in model.weights.values() if not is_integral(x)]
             expected = sum(x.size * working_dtype(x).itemsize for x in floats)
             expected += sum(x.nbytes for x in integers) + model.header_bytes
+            expected += size_in_bytes(model.extras) if sum_terms.extras_weights else 0
             limit = 2 * expected + sum(8 * x.size for x in integers)  # With their remainders.
         else:
             expected = sum(member.task.update_size for member in members)

@@ -124,13 +124,14 @@ class Combination:
                 f"{type(self.strategy.aggregator).__name__} cannot be used with {what}"
             )
 
-    def _needs_of_single_updates(self) -> dict[str, object]:
-        """The strategies and schedules that cannot work with a sum, and whether this has each."""
+    def _needs_of_single_updates(self, *, is_read: bool) -> dict[str, object]:
+        """The strategies and schedules that cannot work with a sum, and whether this has each.
+
+        `is_read` is whether the strategy reads something that the sum lacks.
+        """
         strategy, schedule, name = self.strategy, self.schedule, type(self.strategy).__name__
         return {
-            f"{name}, which reads each update": any(
-                overrides(strategy, FedAvg, method) for method in ("observe", "check_update")
-            ),
+            f"{name}, which reads each update": is_read,
             f"{name}, which scales each update by its steps": strategy.fold_type.needs_steps,
             "balance, which scales each update by its steps": schedule.balance,
             "Asynchronous, which takes updates one by one": schedule.buffer_size,
@@ -160,14 +161,15 @@ class Combination:
     def obstacle_to_groups(self) -> str | None:
         """The part that could not work with a group's sum, if there is one."""
         aggregator = f"{type(self.strategy.aggregator).__name__}, which needs each update by itself"
-        needs = self._needs_of_single_updates()
+        needs = self._needs_of_single_updates(is_read=not self.strategy.takes_partial_means)
         needs[aggregator] = not self.aggregation.takes_partial_means
         return next(filter(needs.get, needs), None)
 
     def _check_masking(self) -> None:
         """Refuse each part that needs to see a single endpoint's update or scores."""
         selected = min(len(self.roster.members), getattr(self.selector, "max_endpoints", 10**9))
-        needs = self._needs_of_single_updates() | {
+        is_read = any(overrides(self.strategy, FedAvg, m) for m in ("observe", "check_update"))
+        needs = self._needs_of_single_updates(is_read=is_read) | {
             f"{type(self.selector).__name__}, which chooses by what each endpoint reports": (
                 isinstance(self.selector, LearningSelector)
             ),
