@@ -68,7 +68,14 @@ def execute(
                 guard.note_request(replace(request, arguments={}))
                 here = partial(execute, code=code, debug=True) if debug else None
                 return execute_group(
-                    request, code, load_model, abort, on_start, isolate=fresh_process, run_here=here
+                    request,
+                    guard,
+                    code,
+                    load_model,
+                    abort,
+                    on_start,
+                    isolate=fresh_process,
+                    run_here=here,
                 )
             operation = guard.admit(request)
             if not operation.runs_user_code:

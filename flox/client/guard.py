@@ -28,6 +28,11 @@ if TYPE_CHECKING:
     from flox.client.privacy.dpsgd_account import DPSGDAccount
     from flox.transfer.code.program import Program
 
+#: Set for a group's member, to the `line_id` of the group's task. No request can claim to be one.
+GROUP_LINE_VARIABLE = "FLOX_GROUP_LINE"
+#: The `release` of a group's task that returns its members' updates as one.
+GROUP_SUM = "sum of updates"
+
 
 class Guard:
     """The checks around one task where there is no policy. Only a trainer's DPSGD limits it."""
@@ -35,6 +40,8 @@ class Guard:
     #: Whether the endpoint's paths may be named in what is sent.
     sends_paths = True
     secure_rule = SecureRule()
+    #: The id of the task's line in the audit log.
+    line_id = ""
     #: Whether the site's own rule is what keeps unlisted scores and the data's fingerprint here.
     _has_privacy_rule = False
     #: The scores that may leave. None allows all, unless they would get around noise.
@@ -53,6 +60,9 @@ class Guard:
 
     def note_request(self, request: Request) -> None:
         """Say which task `finish` will be about, where it is not given to `admit`."""
+
+    def note(self, **fields: Any) -> None:
+        """Add to the task's line in the audit log."""
 
     def admit(self, request: Request) -> Operation[Any]:
         """The operation to run. A refusal, here or later, is a `PolicyError`."""

@@ -6,10 +6,12 @@ import json
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
+from flox.client.guard import GROUP_SUM
 from flox.client.policy.audit import read_lines
 from flox.client.policy.reading import SPARE_LOG
 from flox.client.policy.rules import Policy
 from flox.core.errors import SettingsError
+from flox.core.messages import GROUP_KIND
 from flox.display.wording import counted, number, shortened, size, some_of
 from flox.runs.cells import one_line
 
@@ -54,6 +56,8 @@ def in_brief(line: Line) -> str:
     task = f"{line.get('kind', 'message')} {line.get('status')}"
     if line.get("kind") == "statistic" and isinstance(line.get("arguments"), dict):
         task = f"statistic {line['arguments'].get('name')} {line.get('status')}"
+    if "sent_with" in line:
+        task += f" for {line.get('endpoint')!r}"
     if "run" in line:
         task = f"run {line['run']} round {line.get('round')}  {task}"
     time = str(line.get("time"))[:19].replace("T", " ")
@@ -68,7 +72,13 @@ def in_full(line: Line) -> str:
 
 
 def totals(lines: list[Line]) -> str:
-    updates = sum(map(sent_a_model, lines))
+    groups = [
+        line for line in lines if line.get("kind") == GROUP_KIND and line.get("update_digest")
+    ]
+    # A member's model has left only if its group passed it on, and a sum is one model.
+    passed_on = {None, *(line.get("id") for line in groups if line.get("release") != GROUP_SUM)}
+    updates = sum(line.get("release") == GROUP_SUM for line in groups)
+    updates += sum(sent_a_model(line) and line.get("sent_with") in passed_on for line in lines)
     refused = sum(line.get("status") == "rejected" or bool(_refused_steps(line)) for line in lines)
     sent = sum(line.get("bytes_out") or 0 for line in lines)
     return (
@@ -81,12 +91,12 @@ def _outcome(line: Line) -> str:
     if line.get("error"):
         return shortened(str(line["error"]), 200)
     parts = [counted(rows, "row")] if type(rows := line.get("samples_count")) is int else []
-    parts.append(size(line.get("bytes_out") or 0))
-    if digest := line.get("update_digest"):
-        what = "a model" if sent_a_model(line) else "sums"
-        if sites := line.get("masked_with"):
-            what += f", masked among {counted(len(sites), 'site')},"
-        parts.append(f"{what} with SHA-256 {digest:.12}")
+    if group_line := line.get("sent_with"):
+        parts.append(f"given to the group's task {group_line}")
+    else:
+        parts.append(size(line.get("bytes_out") or 0))
+        if digest := line.get("update_digest"):
+            parts.append(f"{_arrays(line)} with SHA-256 {digest:.12}")
     if isinstance(metrics := line.get("metrics"), dict) and metrics:
         scores = [shortened(f"{name} {number(value)}", 60) for name, value in metrics.items()]
         parts.append(some_of(scores, 4))
@@ -96,6 +106,17 @@ def _outcome(line: Line) -> str:
     return "; ".join([", ".join(parts), *notes])
 
 
+def _arrays(line: Line) -> str:
+    if line.get("kind") == GROUP_KIND:
+        names = line.get("members")  # A list that was too long for the line is none any more.
+        whose = some_of(list(map(repr, names))) if isinstance(names, list) else "its members"
+        what = "the sum of the updates" if line.get("release") == GROUP_SUM else "the results"
+        return f"{what} of {whose}" if names else "its members' errors"
+    what = "a model" if sent_a_model(line) else "sums"
+    sites = line.get("masked_with")
+    return f"{what}, masked among {counted(len(sites), 'site')}," if sites else what
+
+
 def _refused_steps(line: Line) -> list[str]:
     """A call for keys may take one step, and refuse another."""
     refusals = line.get("result", {}).get("refusals", {}) if line.get("kind") == "keys" else {}
@@ -103,6 +124,9 @@ def _refused_steps(line: Line) -> list[str]:
 
 
 def sent_a_model(line: Line) -> bool:
+    """Whether the task released an endpoint's own model, if only to its group."""
+    if line.get("kind") == GROUP_KIND:
+        return False
     if "format" in line:
         return bool(line.get("update_digest")) and line.get("release") not in (
             "statistics",

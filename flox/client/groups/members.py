@@ -15,6 +15,7 @@ from flox.client.context import AbortFile, TaskContext
 from flox.client.failures import failure
 from flox.client.groups.requests import GroupTerms
 from flox.client.groups.workers import TASK_VARIABLES, MemberWorkers
+from flox.client.guard import GROUP_LINE_VARIABLE
 from flox.client.policy.loading import new_guard
 from flox.core.errors import BackendError
 from flox.core.files.atomic import Bytes
@@ -49,6 +50,8 @@ class MemberRunner:
     workers: MemberWorkers
     #: Whether each member gets a new process, whatever its config says.
     isolate: bool
+    #: The id of the group's line in the site's audit log, which each member's line names.
+    line_id: str
     #: Called whenever a member's own code begins.
     on_start: Callable[[], None]
     #: Given each member's number and outcome, in the members' order, by one thread at a time.
@@ -58,6 +61,7 @@ class MemberRunner:
         hung = set(self.terms.hung)
         self._waiting = deque(sorted(range(len(self.requests)), key=hung.__contains__))
         self._variables = {name: os.environ[name] for name in TASK_VARIABLES if name in os.environ}
+        self._variables[GROUP_LINE_VARIABLE] = self.line_id
         self._deadlines: dict[WorkerProcess, TaskContext] = {}
         self._watching, self._ending = threading.Lock(), threading.Lock()
         self._early: dict[int, MemberOutcome] = {}
@@ -112,7 +116,7 @@ class MemberRunner:
             try:
                 reply, outcome.update = self._attempt(own)
             except (BackendError, OSError) as error:  # There is no room for a file or a process.
-                reply = _as_the_site_allows(own, failure(error), error)
+                reply = self._as_the_site_allows(own, failure(error), error)
             outcome.replies.append(reply)
         return outcome
 
@@ -148,13 +152,11 @@ class MemberRunner:
         if update and (piped or reply.status != "ok"):
             update.discard()
             update = None
+        has_died = reply.status == "lost"
         if reply.status in ("lost", "aborted") and (is_overdue or self._is_stopped):
-            given_up = Reply.given_up(request, overdue=is_overdue)
-            return _as_the_site_allows(
-                request, given_up
-            ) if reply.status == "lost" else given_up, None
-        if reply.status == "lost":
-            return _as_the_site_allows(request, reply), None
+            reply = Reply.given_up(request, overdue=is_overdue)
+        if has_died:
+            reply = self._as_the_site_allows(request, reply)
         return reply, scratch.keep(piped) if piped else update
 
     def _started(self, worker: WorkerProcess, request: Request) -> None:
@@ -167,9 +169,11 @@ class MemberRunner:
             if self._is_stopped:
                 worker.abort()
 
-
-def _as_the_site_allows(request: Request, reply: Reply, error: Exception | None = None) -> Reply:
-    """The reply for a member whose own process could not answer, nor write its audit line."""
-    guard = new_guard()
-    guard.note_request(request)
-    return Reply.decode(guard.finish(reply, [], error)[0])
+    def _as_the_site_allows(
+        self, request: Request, reply: Reply, error: Exception | None = None
+    ) -> Reply:
+        """The reply for a member whose own process could not answer, nor write its audit line."""
+        guard = new_guard()
+        guard.note_request(request)
+        guard.note(sent_with=self.line_id)
+        return Reply.decode(guard.finish(reply, [], error)[0])

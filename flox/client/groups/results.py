@@ -49,6 +49,10 @@ class GroupResult:
                 update.discard()
         self._replies.append(replies)
 
+    def succeeded(self) -> list[int]:
+        """The numbers of the members whose results it has."""
+        return [n for n, own in enumerate(self._replies) if own and own[-1].status == "ok"]
+
     def output(self) -> Output:
         """What the group has made of its members' arrays. It is asked for once."""
         return Output({}, {})

@@ -20,7 +20,7 @@ from flox.client.groups.members import MemberOutcome, MemberRunner
 from flox.client.groups.requests import GroupTerms, SumTerms, unpack_requests
 from flox.client.groups.results import GroupResult, GroupSum
 from flox.client.groups.workers import kept_workers
-from flox.client.guard import answers_to_another_party
+from flox.client.guard import GROUP_LINE_VARIABLE, GROUP_SUM, Guard, answers_to_another_party
 from flox.client.machine.hardware import machine_facts
 from flox.client.operations import operation_in
 from flox.client.policy.loading import new_guard
@@ -32,6 +32,7 @@ from flox.core.weights import Weights, copy_of, split_extras, widened, with_extr
 from flox.transfer.broadcast import Broadcast
 from flox.transfer.code.package import Package
 from flox.transfer.encoded import EncodedWeights
+from flox.workers.environment import variables_kept
 
 if TYPE_CHECKING:
     from flox.transfer.code.program import Program
@@ -43,6 +44,7 @@ _KEEP_SECONDS, _KEEP_AT_THE_END = 600.0, 10.0
 
 def execute_group(
     request: Request,
+    guard: Guard,
     code: Package | Program,
     load_model: Callable[[], Weights],
     abort: Flag | None,
@@ -52,13 +54,13 @@ def execute_group(
     run_here: Callable[..., tuple[str, list[Bytes]]] | None = None,
 ) -> tuple[str, list[Bytes]]:
     """Run the members, and return as `execute` does. For debugging, `run_here` runs each."""
-    task = _GroupTask(request, load_model, on_start)
+    task = _GroupTask(request, guard, load_model, on_start)
     if run_here:
         task.run_in_turn(run_here)
     else:
         task.run_in_workers(code if isinstance(code, Package) else code.package(), abort, isolate)
     if abort and abort.is_set():
-        return Reply.given_up(request, overdue=False).encode(), []
+        return guard.finish(Reply.given_up(request, overdue=False), [])
     # The members that ended first were released long ago, and the site may have closed since.
     new_guard().admit_message(None)
     return task.answer()
@@ -66,9 +68,14 @@ def execute_group(
 
 class _GroupTask:
     def __init__(
-        self, request: Request, load_model: Callable[[], Weights], on_start: Callable[[], None]
+        self,
+        request: Request,
+        guard: Guard,
+        load_model: Callable[[], Weights],
+        on_start: Callable[[], None],
     ) -> None:
         self._request = request
+        self._guard = guard
         self._on_start = on_start
         self._began: float | None = None
         self._terms = GroupTerms(**request.group_terms or {})
@@ -100,6 +107,7 @@ class _GroupTask:
                 update_size=self._update_size,
                 workers=workers,
                 isolate=isolate,
+                line_id=self._guard.line_id,
                 on_start=self._start,
                 on_end=self._result.add,
             )
@@ -109,7 +117,9 @@ class _GroupTask:
     def run_in_turn(self, run: Callable[..., tuple[str, list[Bytes]]]) -> None:
         self._start()
         for number, member in enumerate(self._members):
-            text, chunks = run(member.encode(), load_model=lambda: copy_of(self._sent))
+            with variables_kept(GROUP_LINE_VARIABLE):
+                os.environ[GROUP_LINE_VARIABLE] = self._guard.line_id
+                text, chunks = run(member.encode(), load_model=lambda: copy_of(self._sent))
             update = EncodedWeights(bytearray().join(chunks)) if chunks else None
             self._result.add(number, MemberOutcome([Reply.decode(text)], update))
 
@@ -117,13 +127,16 @@ class _GroupTask:
         output, version = self._result.output(), None
         if output.result.get("samples_count"):
             output, version = self._compressed(output), self._state.save()
+            self._guard.note(release=GROUP_SUM)
+        self._guard.note(
+            members=[self._members[n].config["endpoint"] for n in self._result.succeeded()]
+        )
         runtime = time.perf_counter() - self._began if self._began else 0.0
         result = output.result | {"task_runtime": runtime, "clock": time.time()}
         reply = Reply("ok", result=result, state_version=version)
         release_model(self._request)
-        return reply.encode(), encode(
-            with_extras(output.arrays or {}, self._result.extras_beside())
-        )
+        arrays = with_extras(output.arrays or {}, self._result.extras_beside())
+        return self._guard.finish(reply, encode(arrays))
 
     def _start(self) -> None:
         """The task starts with its first member's own code."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from flox.client.folders import state_root
-from flox.client.guard import task_names
+from flox.client.guard import GROUP_LINE_VARIABLE, task_names
 from flox.core.encoding import checksum, length_of
 from flox.core.errors import PolicyError
 from flox.core.files.appending import append, open_to_append
@@ -36,6 +36,8 @@ class AuditLine:
         self.id = os.urandom(8).hex()
         self.fields: dict[str, Any] = {"format": FORMAT, "time": utc_now(), "id": self.id}
         self.fields |= {key: os.environ.get(name) for key, name in _VARIABLES.items()}
+        if group_line := os.environ.get(GROUP_LINE_VARIABLE):
+            self.fields["sent_with"] = group_line
         with suppress(OSError, KeyError, RuntimeError):  # There may be no such user, or no home.
             self.fields["state_folder"] = str(state_root(None).absolute())
             self.fields["user"] = getpass.getuser()
@@ -49,12 +51,15 @@ class AuditLine:
             self.fields["masked_with"] = bounded(sorted(shares))
 
     def note_reply(self, text: str, update: list[Bytes]) -> None:
-        """Take what left from the very text and bytes that are sent."""
+        """Take what left from the very text and bytes that are sent.
+
+        A member's go to its group's task, whose own line counts what leaves.
+        """
         reply = json.loads(text)
         result = reply["result"]
         self.fields |= {
             "status": reply["status"],
-            "bytes_out": len(text) + length_of(update),
+            "bytes_out": 0 if "sent_with" in self.fields else len(text) + length_of(update),
             "samples_count": result.pop("samples_count", None),
             "metrics": result.pop("metrics", None) or {},
             "result": result,

@@ -50,6 +50,7 @@ class SiteGuard(Guard):
         self._listed_scores = policy.metrics
         self._files = FileWatch(policy.data_roots, policy.own_files)
         self._line = AuditLine(policy.audit_log)
+        self.line_id = self._line.id
         self._line.fields["policy"] = str(policy.path)
         self._spending = SiteSpending(policy, self._line.id)
         self._modules: SiteModules | None = None
@@ -72,6 +73,9 @@ class SiteGuard(Guard):
 
     def note_request(self, request: Request) -> None:
         self._line.note_request(request)
+
+    def note(self, **fields: Any) -> None:
+        self._line.fields |= {key: bounded(value) for key, value in fields.items()}
 
     def admit(self, request: Request) -> Operation[Any]:
         policy, config = self._policy, request.config

@@ -1,23 +1,27 @@
 """Each member of a group meets the site's policy as a task of its own."""
 
+import re
 import subprocess
 
 import numpy as np
 import pytest
 
 import flox
+from flox.cli.site.spending import Spending
+from flox.client.policy.reading import read_policy
+from flox.display.wording import size
 from flox.trainers import MLPTrainer
 from tests.backends.contract_trainers import Shift
 
 pytestmark = pytest.mark.filterwarnings("ignore::flox.FloxWarning")
 
 
-def run(site, group, members, trainer=None):
+def run(site, group, members, trainer=None, **options):
     endpoints = [
         flox.Endpoint(name, backend=site.backend, group=group, config={"path_dir": site.data} | own)
         for name, own in members.items()
     ]
-    options = {"output_dir": site.folder / f"run-{group}", "schedule": flox.Synchronous(retries=0)}
+    options |= {"output_dir": site.folder / f"run-{group}", "schedule": flox.Synchronous(retries=0)}
     return flox.Controller(endpoints, trainer or MLPTrainer([2, 2]), **options).run(1)
 
 
@@ -42,8 +46,9 @@ def test_a_refused_member_tells_what_it_would_alone_and_each_has_its_line(site):
         }
 
     grouped = run(site, "wards", members)
-    lines = {line["endpoint"]: line["status"] for line in site.audit()}
-    assert len(site.audit()) == 4
+    *own, last = site.audit()
+    lines = {line["endpoint"]: line["status"] for line in own}
+    assert (len(own), last["members"]) == (4, ["ward"])
     assert lines == {"ward": "ok", "outside": "rejected", "few": "rejected", "broken": "error"}
     alone = told(run(site, None, members).tasks)
     for name, (status, error, columns) in told(grouped.tasks).items():
@@ -62,11 +67,25 @@ def test_each_member_adds_noise_and_pays_for_it(site):
     assert sorted(charge["endpoint"] for charge in site.charges() if "endpoint" in charge) == [
         *"abcd"
     ]
+    spent = Spending(read_policy(str(site.policy))).figures()
+    assert (spent["updates"], spent["updates_not_counted"]) == (4, 0)
 
 
 def test_a_member_that_dies_has_its_line_too(site):
     run(site, "wards", {"a": {}, "b": {"act": "exit"}}, Shift())
-    assert {line["endpoint"]: line["status"] for line in site.audit()} == {"a": "ok", "b": "lost"}
+    *own, last = site.audit()
+    assert {line["endpoint"]: line["status"] for line in own} == {"a": "ok", "b": "lost"}
+    assert {line["sent_with"] for line in own} == {last["id"]}
+
+
+def test_the_log_names_the_members_and_counts_the_bytes_that_the_controller_got(site):
+    members, trainer = {"a": {}, "b": {}}, MLPTrainer([2, 5000, 2])
+    received = run(site, "wards", members, trainer, compression=flox.Quantization()).rounds[0]
+    assert sum(line["bytes_out"] for line in site.audit()) == received["bytes_received"]
+    said, group_line = site.command("log")[1], site.audit()[-1]["id"]
+    assert f"train ok for 'b': 60 rows, given to the group's task {group_line}" in said
+    assert re.search(f"{group_line} .* 120 rows, .* sum of the updates of '[ab]', '[ab]'", said)
+    assert f"1 model left, and {size(received['bytes_received'])} in all" in said
 
 
 def test_a_closed_site_refuses_the_whole_group(site):
