@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import cached_property
 from typing import Any, TypeVar, cast
@@ -21,12 +21,19 @@ class Broadcast:
     """An encoded model that a backend writes or uploads once, however many tasks carry it."""
 
     def __init__(
-        self, weights: Weights, made_in: int = 0, *, stands_for: Broadcast | None = None
+        self,
+        weights: Weights,
+        made_in: int = 0,
+        *,
+        stands_for: Broadcast | None = None,
+        parts: Sequence[Broadcast] = (),
     ) -> None:
         #: The round that made the model.
         self.made_in = made_in
         #: The whole model, if this is only what an endpoint lacks of it.
         self.stands_for = stands_for
+        #: Others that have the same arrays between them. A shared disk gets only their files.
+        self.parts = parts
         self._chunks = encode(weights)
         self.size = length_of(self._chunks)
         self._staged: dict[Hashable, Any] = {}

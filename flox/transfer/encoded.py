@@ -11,7 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Literal
 
-from flox.core.encoding import decode, length_of
+import numpy as np
+
+from flox.core.encoding import decode, encode, length_of
 from flox.core.errors import WeightsError
 from flox.core.files.atomic import Bytes
 from flox.core.weights import Weights
@@ -21,6 +23,7 @@ if sys.platform == "linux":
     import fcntl
 
 SHARED_MEMORY = Path("/dev/shm")
+_FILES = "flox_files"
 _BINARY = getattr(os, "O_BINARY", 0)
 #: The descriptors that `hold` keeps open: at most a quarter, so the user's code has the rest.
 _held: set[int] = set()
@@ -104,8 +107,20 @@ def _close_held(descriptor: int) -> None:
     os.close(descriptor)
 
 
+def list_of_files(paths: Sequence[Path]) -> list[Bytes]:
+    """The content of a file that stands for the weights in all of these, for `map_weights`."""
+    return encode({_FILES: np.frombuffer(b"\0".join(map(os.fsencode, paths)), np.uint8)})
+
+
 def map_weights(path: Path) -> Weights:
     """Map a file copy-on-write: processes share its pages until one of them writes."""
+    if _FILES not in (weights := _map_one(path)):
+        return weights
+    parts = (_map_one(Path(os.fsdecode(name))) for name in weights[_FILES].tobytes().split(b"\0"))
+    return {name: array for part in parts for name, array in part.items()}
+
+
+def _map_one(path: Path) -> Weights:
     return decode(_mapped(path, lambda: path.open("rb", buffering=0)))
 
 

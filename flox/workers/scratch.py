@@ -20,7 +20,7 @@ from flox.core.errors import BackendError
 from flox.core.files.atomic import Bytes
 from flox.core.system.allocation import available_memory
 from flox.transfer.broadcast import Broadcast
-from flox.transfer.encoded import SHARED_MEMORY, EncodedWeights, write_weights
+from flox.transfer.encoded import SHARED_MEMORY, EncodedWeights, list_of_files, write_weights
 from flox.workers.cleanup import CleanupProcess
 from flox.workers.temporary import TemporaryFolder, remove_abandoned
 
@@ -81,7 +81,8 @@ class Scratch:
 
         @contextmanager
         def written() -> Iterator[Path]:
-            path, encoded = self.write(model.chunks)
+            parts = list(map(self.file_of, model.parts))
+            path, encoded = self.write(list_of_files(parts) if parts else model.chunks)
             try:
                 yield path
             finally:

@@ -12,11 +12,13 @@ import pytest
 import flox
 from flox import Quantization, strategies
 from flox.backends.base import Outcome
-from flox.core.encoding import encode
+from flox.core.encoding import encode, length_of
 from flox.core.errors import SettingsError
 from flox.datasets.digits import load_digits
 from flox.transfer.encoded import EncodedWeights
+from flox.workers.scratch import Scratch
 from tests.backends.contract_trainers import Descending
+from tests.compression.trainers import Bowl
 
 MODEL_BYTES = 80_000
 STEPS = pytest.mark.parametrize("step", [1, 4])
@@ -261,12 +263,21 @@ def test_without_compression_evaluation_and_the_next_training_share_a_model(
 
 
 def test_a_shared_disk_gets_each_model_once(build, shared_workers, monkeypatch):
-    from flox.workers.scratch import Scratch
-
     sizes, write = [], Scratch.write
     monkeypatch.setattr(Scratch, "write", lambda s, c: sizes.append(len(c)) or write(s, c))
     build(config={"evaluate": True}, backend=shared_workers).run(3)
     assert len(sizes) == 4
+
+
+def test_a_shared_disk_gets_scaffolds_extras_without_the_model_that_was_scored(
+    build, shared_workers, monkeypatch
+):
+    sizes, write = [], Scratch.write
+    monkeypatch.setattr(Scratch, "write", lambda s, c: sizes.append(length_of(c)) or write(s, c))
+    options = {"trainer": Bowl(MODEL_BYTES // 4), "strategy": strategies.Scaffold()}
+    run = build(config={"evaluate": True}, backend=shared_workers, **options).run(3)
+    assert sum(sizes) // MODEL_BYTES == 4 + 3  # The models, and the variates.
+    assert same_bits(run, build(folder="far", **options).run(3))
 
 
 def test_scaffolds_extras_travel_without_the_model_that_was_scored(build, digits):

@@ -73,6 +73,13 @@ def test_a_group_gets_each_model_once_and_keeps_none_after_its_last_task(
     assert kept == ([1, 1, 0] if step else [0, 0, 0])
 
 
+def test_a_group_keeps_the_last_model_for_any_member_that_scores_it(build):
+    options = {"trainer": Wandering(SIZE), "compression": flox.Quantization()}
+    for scorer in (0, 1):
+        run = build("aa", {scorer: {"evaluate": True}}, folder=str(scorer), **options).run(1)
+        assert run.tasks[-1]["kind"] == "evaluate" and run.tasks[-1]["bytes_sent"] < SIZE
+
+
 @pytest.mark.parametrize("groups", ["aa", "--"])
 def test_a_lost_residual_fails_a_task_before_it_trains_and_can_be_given_up(
     build, usual_variables, tmp_path, groups

@@ -76,9 +76,9 @@ class Attempt:
         return [TaskKey(self.member.name, self.task.request.kind, self.member.share)]
 
     @property
-    def config(self) -> Config:
-        """What the user's code sees. For a group, that of its first member."""
-        return self.task.request.config
+    def configs(self) -> Sequence[Config]:
+        """What the user's code sees: one config, or one for each member of a group."""
+        return [self.task.request.config]
 
     @property
     def overtime(self) -> float:

@@ -89,15 +89,16 @@ class ModelSupply:
 
     def for_training(self, before: Checkpoint, extras: Weights) -> RoundModel:
         """The model of the round after `before`. The caller closes it."""
-        if (scored := self._scored) and scored.weights is before.weights and not extras:
-            self._scored = None
-            return scored
-        self._close_scored()
+        if self._scored and self._scored.weights is not before.weights:
+            self._close_scored()
         encoded = extras
         if self.compressor:
             seed = derive_seed(self._seed, before.round, "extras")
             encoded, extras = self.compressor.encode_extras(before.weights, extras, seed)
-        return RoundModel(before.round, before.weights, extras, encoded)
+        scored, self._scored = self._scored, None
+        if scored and not extras:
+            return scored
+        return RoundModel(before.round, before.weights, extras, encoded, plain=scored)
 
     def prepare(self, attempt: Attempt) -> None:
         """Change a task that carries the whole model into one that carries what is needed."""
@@ -161,7 +162,7 @@ class ModelSupply:
     def _ask_for_compression(self, attempt: Attempt, compressor: Compressor) -> None:
         task, model, seed = attempt.task, attempt.model, None
         if attempt.operation.release == Train.release and task.update_size:
-            seed = derive_seed(attempt.config["seed"], "rounding")
+            seed = derive_seed(attempt.configs[0]["seed"], "rounding")
             attempt.compressor = compressor
             size = compressor.expected_update_bytes(model.weights, model.extras)
             task = replace(task, update_size=size + model.header_bytes)
@@ -173,7 +174,7 @@ class ModelSupply:
         rounds_left = self._last_round - attempt.model.made_in
         if attempt.keys[0].kind == Evaluate.kind:  # As asked, whether masked or in a group.
             return rounds_left > 0
-        is_followed = rounds_left > 1 or bool(attempt.config.get("evaluate"))
+        is_followed = rounds_left > 1 or any(config.get("evaluate") for config in attempt.configs)
         return self._trains_twice or (self.compressor is not None and is_followed)
 
     def _can_build_on(self, holder: _Holder, model: RoundModel) -> bool:

@@ -13,7 +13,8 @@ from flox.transfer.broadcast import Broadcast
 class RoundModel:
     """A model, the round that made it, and the strategy's extras that travel with it.
 
-    Whoever makes it closes it, once no reply that rests on it can still count.
+    Whoever makes it closes it, once no reply that rests on it can still count. It takes over
+    `plain`, which has the same weights and no extras, so that they are not written again.
     """
 
     def __init__(
@@ -22,11 +23,15 @@ class RoundModel:
         weights: Weights,
         extras: Weights | None = None,
         encoded_extras: Weights | None = None,
+        plain: RoundModel | None = None,
     ) -> None:
         self.weights = weights
         self.extras = extras or {}
         self._encoded_extras = encoded_extras or self.extras
-        self.broadcast = Broadcast(both := with_extras(weights, extras), made_in)
+        self._plain = plain
+        parts = [plain.broadcast, Broadcast(with_extras({}, extras))] if plain else []
+        both = with_extras(weights, extras)
+        self.broadcast: Broadcast = Broadcast(both, made_in, parts=parts)
         #: The bytes that the list of the arrays adds to them.
         self.header_bytes = self.broadcast.size - size_in_bytes(both)
         self._partial: dict[int, Broadcast] = {}
@@ -38,6 +43,8 @@ class RoundModel:
     @cached_property
     def digest(self) -> str:
         """The checksum of the model alone."""
+        if self._plain:
+            return self._plain.digest
         return checksum(encode(self.weights)) if self.extras else self.broadcast.digest
 
     def since(self, held: int, changes: Mapping[int, Array]) -> Broadcast:
@@ -49,7 +56,9 @@ class RoundModel:
         return self._partial[held]
 
     def close(self) -> None:
-        for broadcast in (self.broadcast, *self._partial.values()):
+        for broadcast in (self.broadcast, *self.broadcast.parts, *self._partial.values()):
             broadcast.close()
+        if self._plain:
+            self._plain.close()
         # A task that never ends keeps this object alive.
         self.weights, self.extras, self._encoded_extras = {}, {}, {}

@@ -52,8 +52,8 @@ class GroupAttempt(Attempt):
         return self._keys
 
     @property
-    def config(self) -> Config:
-        return self.members[0].config
+    def configs(self) -> Sequence[Config]:
+        return [member.task.request.config for member in self.members]
 
     @property
     def overtime(self) -> float:
