@@ -212,9 +212,11 @@ class _DelimitedReader:
 
     def _ragged(self, line: int, cells: int) -> TableError:
         return TableError(
-            f"line {line} of {self._label} does not have the {self._width} cells of the other "
-            f"rows, but {cells}. Delete notes below the table, and put quotes around a cell that "
-            "holds the separator"
+            f"line {line} of {self._label} does not have as many cells as the other rows: "
+            f"{cells}, and not {self._width}. Delete notes below the table, and put quotes around "
+            "a cell that holds the separator"
+            + ", such as a number with a decimal comma"
+            * (self.separator == ",")
         )
 
     def _not_text(self) -> TableError:

@@ -66,6 +66,12 @@ def find_header(label: str, head: Sequence[SourceLine], width: int) -> TableHead
     # Records whose cells only spaces divide come as one column.
     needs_proof = index > 0 or len(below) >= _ROWS_TO_JUDGE or bool(re.search(r" \d", names[0]))
     if not _is_header(names, below, needs_proof=needs_proof):
+        if index > 0 and most == 2:  # What passed for a title may be the only column's name.
+            raise TableError(
+                f"{label} has one cell in line {head[index - 1].number}, but two values in line "
+                f"{line}. If it is a CSV file of one column with decimal commas, put quotes around "
+                "each value, or use decimal points. Otherwise put both names above the rows"
+            )
         raise TableError(
             f"{label} has no header: line {line} looks like a row of values. Put a line of "
             "column names above the rows. A name should have a letter in it"
