@@ -31,7 +31,9 @@ def name_after_variable(app: Any) -> None:
     One from a module is then imported at the endpoint, and one from a notebook is copied.
     """
     # A module moves to the end of the list once it has run, so the first is the one that made it.
-    for name, module in sorted(sys.modules.items(), key=lambda entry: entry[0] == "__main__"):
+    # The script is listed from the start, and multiprocessing lists it under a second name.
+    modules = {name: module for name, module in sys.modules.items() if name != "__mp_main__"}
+    for name, module in sorted(modules.items(), key=lambda entry: entry[0] == "__main__"):
         for variable, value in list(getattr(module, "__dict__", {}).items()):
             if value is app:
                 app.__module__, app.__qualname__ = name, variable
