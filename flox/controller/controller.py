@@ -103,17 +103,21 @@ class Controller:
             first = config(1) if callable(config) else config
             first = checked_config(first, "the config function's result", warn_of_typos=False)
             trainer = trainer.for_run(first, seed, strategy)
+        roster = Roster(endpoints)
+        defaults = trainer.controller_defaults(len(roster.members))
+        evaluate_fn = defaults.evaluate_fn if evaluate_fn is None else evaluate_fn
         data, sources = test_data if isinstance(test_data, SourcedData) else (test_data, {})
         has_arrays = isinstance(initial_weights, Mapping | list | tuple)
         self._federation = Federation(
-            roster=Roster(endpoints),
+            roster=roster,
             trainer=trainer,
             client=Client() if client is None else client,
             strategy=strategy_for(trainer, strategy),
-            selector=selector,
+            selector=defaults.selector if selector is None else selector,
             schedule=schedule or Synchronous(),
             compression=compression,
             config=config,
+            default_config=defaults.config,
             initial_weights=detached(initial_weights) if has_arrays else initial_weights,
             evaluator=Evaluator(trainer, detached(data), evaluate_fn, sources),
             checkpoints=checkpoints or Checkpoints(),

@@ -109,8 +109,11 @@ class RoundLoop:
             row = round.stats.round_row() | self._budget.charge()
             if is_last:  # Now, so that they do not hold up the evaluation.
                 tasks += self._stop_tasks(round.number)
-            if is_last or round.number % plan.rounds_per_eval == 0:
-                row |= self._scorer.score(done, tasks)  # score
+            if (is_due := round.number % plan.rounds_per_eval == 0) or is_last:
+                # An evaluation that only the run's end causes must not change how a resume goes on.
+                upkeep = round.evaluation_upkeep(self._schedule.busy) if is_due else None
+                scores, done = self._scorer.score(done, tasks, upkeep)  # score
+                row |= scores
         row |= traffic_of(tasks)
         row |= {"round_seconds": time.perf_counter() - start, "finish_timestamp": utc_now()}
         self._record(round, done, row)  # record
@@ -156,7 +159,7 @@ class RoundLoop:
     def _score_last_round(self) -> None:
         """Score the last round of a run that has stopped between evaluations."""
         directory, tasks = self._directory, list[Row]()
-        scores = self._scorer.score(self.latest, tasks)
+        scores, _ = self._scorer.score(self.latest, tasks)
         directory.amend_last_round(self._row, scores | traffic_of([self._row, *tasks]), tasks)
         self._watcher.round_scored(scores)
         self._withheld.see(tasks)

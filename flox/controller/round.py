@@ -157,6 +157,16 @@ class Round:
             config=self._config,
         )
 
+    def evaluation_upkeep(self, busy: Set[str]) -> dict[str, Upkeep]:
+        """For each endpoint that saves state as it scores the round's model: what it must keep.
+
+        A `busy` one does not, since its training has begun from the same version.
+        """
+        if not self._federation.trainer.keeps_evaluation_state:
+            return {}
+        members = self._federation.evaluating(self._config)
+        return {m.name: self._state_of(m)[1] for m in members if m.name not in busy}
+
     def _state_of(self, member: Member) -> tuple[str | None, Upkeep]:
         label, needed = member.label, self._recorder.needed_states
         version = self.stats.state_versions.get(label, self._before.endpoint_states.get(label))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 
 from flox.controller.dispatch.exchange import Exchange
 from flox.controller.queries.evaluation import gathering_for, score_at_endpoints
 from flox.controller.records.failure_log import FailureLog
 from flox.controller.setup.federation import Federation
+from flox.core.state_versions import Upkeep
 from flox.runs.cells import Row
 from flox.runs.checkpoints import Checkpoint
 
@@ -29,17 +31,23 @@ class RoundScorer:
         """Whether anybody scores the model under the config of that round."""
         return bool(self._federation.evaluator or self._federation.evaluating(done.config))
 
-    def score(self, done: Checkpoint, tasks: list[Row]) -> Row:
-        """The columns for rounds.csv. The rows of the tasks that it takes are added to `tasks`."""
+    def score(
+        self, done: Checkpoint, tasks: list[Row], upkeep: Mapping[str, Upkeep] | None = None
+    ) -> tuple[Row, Checkpoint]:
+        """The columns for rounds.csv, and `done` with the state that was saved under `upkeep`.
+
+        The rows of the tasks that it takes are added to `tasks`.
+        """
         if not self.has_work(done):
-            return {}
+            return {}, done
         federation, start = self._federation, time.perf_counter()
         columns = federation.scores(done, self._total_rounds)
         if members := federation.evaluating(done.config):
             scores = score_at_endpoints(
-                federation, self._exchange, members, done, self._total_rounds, self._gather
+                federation, self._exchange, members, done, self._total_rounds, self._gather, upkeep
             )
             self._failures.of_evaluation(done.round, scores)
             tasks += scores.tasks
             columns |= scores.round_columns()
-        return {**columns, "evaluation_seconds": time.perf_counter() - start}
+            done = replace(done, endpoint_states=done.endpoint_states | scores.state_versions)
+        return {**columns, "evaluation_seconds": time.perf_counter() - start}, done

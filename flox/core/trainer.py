@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from flox.core.config import Config, TaskConfig
@@ -80,6 +80,16 @@ class Evaluation:
     denominators: Mapping[str, float] | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class ControllerDefaults:
+    """What a trainer gives a controller that was not given its own."""
+
+    #: Keys that lie under those of the controller's config.
+    config: Config = field(default_factory=dict)
+    selector: Any = None
+    evaluate_fn: Any = None
+
+
 class Trainer(ABC):
     """A model and the way to train it. Subclass it, and define `initial_weights` and `fit`.
 
@@ -105,6 +115,9 @@ class Trainer(ABC):
     #: because these load far more than what travels.
     builds_at_endpoints: bool = False
 
+    #: Whether what a round's `evaluate` leaves in `current_task().state` lasts, as with `fit`.
+    keeps_evaluation_state: bool = False
+
     #: The settings with which `fit` makes each row private, if it does. Its scores then stay at
     #: the endpoint, and it must announce its steps to the task's `plan_private_steps`.
     record_privacy: DPSGD | None = None
@@ -122,6 +135,14 @@ class Trainer(ABC):
             strategy: The strategy that the controller was given, or None.
         """
         return self
+
+    def controller_defaults(self, endpoint_count: int) -> ControllerDefaults:
+        """Return the settings that come with the trainer from `for_run`, such as a Flower app's.
+
+        Args:
+            endpoint_count: The number of the controller's endpoints.
+        """
+        return ControllerDefaults()
 
     def initial_weights(self, seed: int) -> Weights:
         """Return the model before any training. Needed unless the controller is given one.

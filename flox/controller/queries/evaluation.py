@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +26,7 @@ from flox.controller.roster import Member
 from flox.controller.setup.federation import Federation
 from flox.core.errors import FloxError, RunDirectoryError, WeightsError, warn
 from flox.core.sources import WeightsSource, folders_around
+from flox.core.state_versions import Upkeep
 from flox.display.live.views import exchange_watcher
 from flox.display.withheld import ADVICE, who_withholds, withholding
 from flox.runs.cells import Row
@@ -51,8 +52,12 @@ def score_at_endpoints(
     at: Checkpoint,
     total_rounds: int,
     gather: Gathering | None = None,
+    upkeep: Mapping[str, Upkeep] | None = None,
 ) -> EndpointScores:
-    """The checkpoint's model on each member's test data, with the state that goes with it."""
+    """The checkpoint's model on each member's test data, with the state that goes with it.
+
+    The endpoints that `upkeep` names save their state, and the others only read it.
+    """
 
     def attempts() -> list[Attempt]:
         return [
@@ -62,6 +67,7 @@ def score_at_endpoints(
                 federation.task_config(member, at.config, at.round, total_rounds),
                 model,
                 state_version=at.endpoint_states.get(member.name),
+                upkeep=upkeep.get(member.name) if upkeep else None,
             )
             for member in members
         ]

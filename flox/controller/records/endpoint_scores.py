@@ -22,6 +22,8 @@ class EndpointScores:
         self.failed: list[Attempt] = []
         #: For each endpoint that answered: the scores that it gave, and its `samples_count`.
         self.by_endpoint: dict[str, dict[str, Any]] = {}
+        #: The versions of endpoint state that the tasks saved.
+        self.state_versions: dict[str, str] = {}
         #: Under secure aggregation: the pooled scores, or else why there are none.
         self.summed: Row = {}
         self.fault = ""
@@ -35,6 +37,8 @@ class EndpointScores:
         summary = self._take(attempt) if is_readable else {}
         if attempt.reply.status != "ok":
             self.failed.append(attempt)
+        elif attempt.task.request.state_upkeep and attempt.reply.state_version:
+            self.state_versions[attempt.member.name] = attempt.reply.state_version
         self.tasks.append(task_row(self._round, attempt) | _as_columns(summary))
 
     def add_failures(self, calls: Iterable[Attempt]) -> None:

@@ -46,6 +46,8 @@ class Federation(Combination):
     checkpoints: Checkpoints
     seed: int
     max_samples_count: int | None
+    #: The trainer's keys, which lie under those of `config`.
+    default_config: Config = field(default_factory=dict)
     #: The trainer's initial model, if endpoints have built it.
     built: BuiltModel | None = None
     #: Marks what workers keep for this controller, which no other may use.
@@ -62,8 +64,8 @@ class Federation(Combination):
                 "Add one, or score the model with evaluate_fn"
             )
         if not callable(self.config):
-            self.check_config(self.config)
-            self.evaluating(self.config)
+            self.check_config(config := self.config_in(1))
+            self.evaluating(config)
 
     def exchange(
         self, run_id: str, watcher: Watcher, run_dir: Path | None = None, **options: Any
@@ -138,8 +140,8 @@ class Federation(Combination):
             given, owner = self.config(round_number), "the config function's result"
             config = checked_config(given, owner, warn_of_typos=round_number == 1)
             self.check_config(config)
-            return config
-        return self.config
+            return self.default_config | config
+        return self.default_config | self.config
 
     def scores(self, done: Checkpoint, total_rounds: int) -> Row:
         """The `test_*` columns for the checkpoint's model."""

@@ -86,7 +86,7 @@ def built_client(client_fn: Callable[..., Any], config: Config) -> Iterator[Any]
     client, context = call_seeded(build, seed)
     yield _as_numpy_client(client)
     if context is not None:
-        save_context(context, config)
+        save_context(context)
 
 
 def _as_numpy_client(client: Any) -> Any:

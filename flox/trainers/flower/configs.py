@@ -18,6 +18,8 @@ _FLOWER_NAMES = {
     "epochs": ("local_epochs", "local-epochs"),
     "batch_size": ("batch-size",),
     "learning_rate": ("lr", "learning-rate"),
+    "fraction_train": ("fraction-train", "fraction_fit", "fraction-fit"),
+    "fraction_evaluate": ("fraction-evaluate",),
 }
 
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import numpy as np
 
 from flox.client.context import task_or_idle
 from flox.core.config import Config
-from flox.core.errors import FloxWarning, SettingsError
+from flox.core.errors import SettingsError
 
 _STATE_KEY = "flower.context_state"
 _ENCODING = ("ProtoRecordDict", "recorddict_from_proto", "recorddict_to_proto")
@@ -23,18 +22,9 @@ def load_context(node_id: int, node_config: Config, run_config: Config) -> Any:
     return Context(0, node_id, node_config, serde.recorddict_from_proto(saved), run_config)
 
 
-def save_context(context: Any, config: Config) -> None:
+def save_context(context: Any) -> None:
     state = task_or_idle().state
     encoded = _serde().recorddict_to_proto(context.state).SerializeToString(deterministic=True)
-    is_evaluation = config.get("split") == "test" and not task_or_idle().is_probe
-    if is_evaluation and encoded != bytes(state.get(_STATE_KEY, b"")):
-        # Unlike flox's `warn`, this shows once in a worker, and not in every task.
-        warnings.warn(
-            "the Flower client changed context.state in an evaluation. Unlike Flower, flox keeps "
-            "only what training changes, so later calls will not see it",
-            FloxWarning,
-            stacklevel=1,
-        )
     if encoded:
         state[_STATE_KEY] = np.frombuffer(encoded, np.uint8)
     else:

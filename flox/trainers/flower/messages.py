@@ -56,6 +56,10 @@ def has_client_fn(app: Any) -> bool:
     return app._call is not None
 
 
+def can_evaluate(app: Any) -> bool:
+    return has_client_fn(app) or any(name.startswith("evaluate.") for name in app._registered_funcs)
+
+
 def message_type(app: Any, kind: str) -> str:
     """The type of message that reaches the app's function for `kind`, whatever its action."""
     found = [name for name in app._registered_funcs if name.startswith(f"{kind}.")]
@@ -128,7 +132,7 @@ class AppCaller:
         status = reply.content.get(f"{_OLDER_RECORDS[kind]}res.status", {})
         if status.get("code") and kind != "get_parameters":
             raise FloxError(f"the client replied status {status['code']}: {status['message']}")
-        save_context(context, self.config)
+        save_context(context)
         return reply.content
 
     def _message_config(self, kind: str) -> Config:

@@ -1,4 +1,4 @@
-"""Running a `ServerApp` up to its first message, to learn the first model and the configs."""
+"""Running a `ServerApp` up to its first message, to learn the first model and the settings."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from flox.core.references import CallableOrName, resolved
 from flox.core.weights import Weights
 from flox.trainers.flower.conversion import named_weights
 from flox.trainers.flower.process import call_seeded, patch
+from flox.trainers.flower.server_settings import ServerSettings
 
 #: A server waits until it has enough nodes, so it is told of many.
 _NODES = 1_000
@@ -28,6 +29,8 @@ class ServerStart:
     messages: Config = field(default_factory=dict)
     #: What makes the next model, unless it is Flower's plain FedAvg.
     other_strategy: str | None = "a loop of its own"
+    #: None if it has no strategy to ask.
+    settings: ServerSettings | None = None
 
 
 class _ServerStopped(BaseException):
@@ -59,6 +62,7 @@ class _RecordingGrid:
         timeout: float = 0,
         train_config: Any = None,
         evaluate_config: Any = None,
+        evaluate_fn: Any = None,
         *others: Any,
         **options: Any,
     ) -> NoReturn:
@@ -66,6 +70,7 @@ class _RecordingGrid:
 
         self._nodes = max(self._nodes, getattr(strategy, "min_available_nodes", 0))
         self.start.other_strategy = _unless_fedavg(strategy)
+        self.start.settings = ServerSettings.from_strategy(strategy, evaluate_fn)
         if key := getattr(strategy, "weighted_by_key", None):
             self.start.messages["weighted_by_key"] = key
         for kind, config in (("evaluate", evaluate_config), ("train", train_config)):
@@ -90,7 +95,7 @@ class _RecordingGrid:
 
 
 def server_start(server_app: CallableOrName, run_config: Config, seed: int) -> ServerStart:
-    """Run the app under `seed` until it is about to train. Its `evaluate_fn` is not called."""
+    """Run the app under `seed` until it is about to train."""
     try:
         found = resolved("server_app", server_app)
         return call_seeded(lambda: _start_of(found, run_config), seed)
@@ -125,6 +130,7 @@ def _start_of_older_app(server_app: Any, context: Any) -> ServerStart:
     make_parts = server_app._server_fn
     strategy = make_parts(context).strategy if make_parts else server_app._strategy
     start = ServerStart(other_strategy=strategy and _unless_fedavg(strategy))
+    start.settings = ServerSettings.from_strategy(strategy)
     if parameters := getattr(strategy, "initial_parameters", None):
         start.model = named_weights(parameters, "initial_parameters")
     for kind, name in (("train", "on_fit_config_fn"), ("evaluate", "on_evaluate_config_fn")):

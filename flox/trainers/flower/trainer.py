@@ -5,15 +5,16 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Literal
 
 from flox.client.context import task_or_idle
 from flox.core.arguments import check_kind, whole_number
 from flox.core.config import Config, as_json
-from flox.core.errors import SettingsError, WeightsError
+from flox.core.errors import SettingsError, WeightsError, warn
 from flox.core.references import CallableOrName, resolved
 from flox.core.sources import WeightsSource, weights_in
-from flox.core.trainer import Evaluation, Trainer, Update
+from flox.core.trainer import ControllerDefaults, Evaluation, Trainer, Update
 from flox.core.weight_checks import check_structure
 from flox.core.weights import Weights
 from flox.trainers.flower.clients import ClientCaller, argument_kind, built_client
@@ -25,11 +26,20 @@ from flox.trainers.flower.conversion import (
     parameters_of,
     weights_like,
 )
-from flox.trainers.flower.messages import AppCaller, MessageLayout, has_client_fn, message_type
+from flox.trainers.flower.messages import (
+    AppCaller,
+    MessageLayout,
+    can_evaluate,
+    has_client_fn,
+    message_type,
+)
 from flox.trainers.flower.noise import secret_noise
 from flox.trainers.flower.process import allow_repeated_start_method, exclusive_process
 from flox.trainers.flower.project import is_client_app, name_after_variable, project_of
 from flox.trainers.flower.server_app import server_start
+from flox.trainers.flower.server_settings import ServerSettings
+
+_CONTROLLER_ONLY = ("_first_model", "_server_settings")
 
 
 class FlowerTrainer(Trainer):
@@ -43,9 +53,9 @@ class FlowerTrainer(Trainer):
             endpoints.
         client_fn: In place of an app, a function that returns a `NumPyClient` for each task. It
             takes the config, Flower's `Context`, a `cid` or nothing.
-        server_app: The `ServerApp` that gives the first model and the messages. It runs on the
-            controller until it is about to train. Default: the one in the app's pyproject.toml.
-            False runs none.
+        server_app: The `ServerApp` that gives the first model, the messages, and the controller's
+            default `selector`, `evaluate_fn` and `evaluate`. It runs on the controller until it
+            is about to train. Default: the one in the app's pyproject.toml. False runs none.
         run_config: Keys that replace those of the run config in the app's pyproject.toml.
         messages: Keys that replace what the `ServerApp` gives: `arrayrecord_key`,
             `configrecord_key`, `weighted_by_key`, `train_config` and `evaluate_config`.
@@ -56,9 +66,11 @@ class FlowerTrainer(Trainer):
 
     needs_data = False
     fits_any_model = True
+    keeps_evaluation_state = True
 
-    #: What the `ServerApp` built. It stays on the controller.
+    #: What the `ServerApp` gave. It stays on the controller.
     _first_model: Weights | None = None
+    _server_settings = ServerSettings()
 
     def __init__(
         self,
@@ -103,8 +115,8 @@ class FlowerTrainer(Trainer):
             return self
         project, ready = project_of(self.app or self.client_fn), copy.copy(self)
         ready.run_config = (project.run_config | flattened(self.run_config or {})) or None
+        run_config, settings = (ready.run_config or {}) | flattened(overriding_keys(config)), None
         if server_app := project.server_app if self.server_app is None else self.server_app:
-            run_config = (ready.run_config or {}) | flattened(overriding_keys(config))
             start = server_start(server_app, run_config, seed)
             if start.other_strategy and strategy is None:
                 raise SettingsError(
@@ -113,7 +125,21 @@ class FlowerTrainer(Trainer):
                 )
             ready.server_app, ready.messages = False, start.messages | (self.messages or {})
             ready._first_model = None if self.initial_parameters_fn else start.model
+            settings = start.settings
+        settings = settings or ServerSettings.from_run_config(run_config)
+        if self.app is not None and not can_evaluate(self.app):
+            settings = replace(settings, fraction_evaluate=0.0)
+        if 0 < settings.fraction_evaluate < 1 and "evaluate" not in config:
+            warn(
+                f"the Flower app has fraction_evaluate={settings.fraction_evaluate}, but flox "
+                "evaluates at every endpoint. Set `evaluate` in the controller's config: to true "
+                "for all of them, or to false for only those whose own config has it true"
+            )
+        ready._server_settings = settings
         return ready
+
+    def controller_defaults(self, endpoint_count: int) -> ControllerDefaults:
+        return self._server_settings.as_defaults(endpoint_count)
 
     def buffer_names(self) -> set[str]:
         return set(map(str, self.buffers or ()))
@@ -194,8 +220,9 @@ class FlowerTrainer(Trainer):
         return [array.copy() for array in as_parameters(weights_in(source))]
 
     def __reduce__(self) -> tuple[Any, ...]:
+        travels = {k: v for k, v in vars(self).items() if k not in _CONTROLLER_ONLY}
         # Restoring the attributes imports the client's module, which needs the process prepared.
-        return _blank, (type(self),), {k: v for k, v in vars(self).items() if k != "_first_model"}
+        return _blank, (type(self),), travels
 
     @contextmanager
     def _caller(self, config: Config) -> Iterator[AppCaller | ClientCaller]:

@@ -1,4 +1,7 @@
-"""A Flower project that uses what an app can: own keys, state, a mod and a lifespan."""
+"""A Flower project that uses what an app can: own keys, a mod, a lifespan and state.
+
+Training and evaluation both change the state, and the model depends on both.
+"""
 
 from importlib import import_module
 
@@ -36,7 +39,8 @@ def train(message, context):
     settings, kept = message.content["settings"], context.state.get("momentum")
     momentum = x.T @ error / len(x) + (0.5 * kept.to_numpy_ndarrays()[0] if kept else 0)
     context.state["momentum"] = ArrayRecord([momentum])
-    step = settings["step"] / settings["server-round"]
+    seen = context.state.get("seen", {"errors": []})["errors"]
+    step = settings["step"] / settings["server-round"] / (1 + sum(seen))
     model["z.weight"] -= step * momentum
     model["a.bias"] -= step * error.mean()
     arrays = ArrayRecord({name: Array(model[name]) for name in sorted(model)})
@@ -46,14 +50,17 @@ def train(message, context):
 @app.evaluate()
 def evaluate(message, context):
     x, _, error = errors(message, context)
+    seen = context.state.get("seen", {"errors": []})["errors"]
+    context.state["seen"] = MetricRecord({"errors": [*seen, np.abs(error).mean().item()]})
     spread = [error.min().item(), error.max().item(), message.content["settings"]["step"]]
+    spread.append(float(len(seen)))
     metrics = MetricRecord({"rows": len(x), "spread": spread})
     return Message(RecordDict({"numbers": metrics}), reply_to=message)
 """
 
 SERVER = """
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord
+from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord
 from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import FedAvg
 
@@ -64,12 +71,17 @@ def main(grid, context):
     run = context.run_config
     first = {"z.weight": Array(np.full(3, run["start"])), "a.bias": Array(np.ones(1))}
     strategy = FedAvg(arrayrecord_key="model", configrecord_key="settings", weighted_by_key="rows")
+
+    def central(number, arrays):
+        return MetricRecord({"sum": number + arrays["z.weight"].numpy().sum().item()})
+
     grid.result = strategy.start(
         grid,
         ArrayRecord(first),
         num_rounds=3,
         train_config=ConfigRecord({"step": 2 * run["learning-rate"]}),
         evaluate_config=ConfigRecord({"step": 8.0}),
+        evaluate_fn=central,
     )
 """
 

@@ -1,17 +1,19 @@
 """`ClientApp`s, against the same apps under Flower's own `ServerApp` and `FedAvg`."""
 
+import re
 import uuid
 from importlib import import_module
 
 import numpy as np
 import pytest
-from flwr.app import ArrayRecord, Error, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.client import NumPyClient
 from flwr.clientapp import ClientApp
 from flwr.common import ndarrays_to_parameters
 from flwr.server import ServerAppComponents
 from flwr.server.strategy import FedAvg as OlderFedAvg
 from flwr.serverapp import ServerApp
+from flwr.serverapp.strategy import FedAvg
 
 import flox
 from flox.core.errors import FloxWarning, RunDirectoryError, SettingsError
@@ -36,9 +38,11 @@ def project(tmp_path, monkeypatch):
 @pytest.mark.parametrize("changes", [{}, {"start": -1.0, "learning_rate": 0.02}])
 def test_an_app_gives_flowers_model_and_metrics(federate, project, monkeypatch, changes):
     package, app = project()
-    trainer, config = FlowerTrainer(app), {"evaluate": True, **changes}
+    monkeypatch.setattr("__main__.app", app, raising=False)  # As when a script imports it.
+    trainer, config = FlowerTrainer(app), changes
     assert federate(trainer, "abc", config=config).check(progress=False).ok
-    federate(trainer, "abc", config=config).run(1, progress=False)
+    (first := federate(trainer, "abc", config=config)).run(1, progress=False)
+    assert first.evaluate(progress=False) == first.evaluate(progress=False)
     run = federate(trainer, "abc", config=config).run(3, progress=False)
 
     run_config = apps.RUN_CONFIG | {key.replace("_", "-"): v for key, v in changes.items()}
@@ -46,8 +50,9 @@ def test_an_app_gives_flowers_model_and_metrics(federate, project, monkeypatch, 
     apps.assert_same_model(trainer.load_model(run), result)
     last = run.rounds[-1]
     assert last["train_loss"] == pytest.approx(result.train_metrics_clientapp[3]["train_loss"])
-    spread = [last[f"eval_spread/{place}"] for place in range(3)]
+    spread = [last[f"eval_spread/{place}"] for place in range(4)]
     assert spread == pytest.approx(result.evaluate_metrics_clientapp[3]["spread"])
+    assert last["test_sum"] == pytest.approx(result.evaluate_metrics_serverapp[3]["sum"])
 
 
 def test_an_edit_of_the_run_config_is_noticed(federate, project, tmp_path):
@@ -166,19 +171,93 @@ def test_a_torch_model_is_the_first_model_and_loads_the_last(federate):
         FlowerTrainer(app, buffers=[2]).fit(weights, None, {})
 
 
-def test_state_that_an_evaluation_changes_is_not_lost_in_silence(recwarn):
+def diary_app(failed=None):
+    """An app that notes each call in its state, and reports how often it has each."""
     app = ClientApp()
 
-    @app.evaluate()
-    def evaluate(message, context):
-        if message.content["config"]["remember"]:
-            context.state["best"] = MetricRecord({"loss": 1})
-        return Message(RecordDict({"m": MetricRecord({"num-examples": 1})}), reply_to=message)
+    def noting(message, context):
+        kind, number = message.metadata.message_type, message.content["config"]["server-round"]
+        calls = [*context.state.get("diary", {"calls": []})["calls"], f"{kind[0]}{number}"]
+        context.state["diary"] = ConfigRecord({"calls": calls})
+        if calls[-1] == "e2" and failed and not failed.exists():
+            failed.touch()
+            return Message(Error(1, "try again"), reply_to=message)
+        metrics = MetricRecord({"num-examples": 1} | {c: calls.count(c) for c in calls})
+        records = {"arrays": message.content["arrays"], "metrics": metrics}
+        return Message(RecordDict(records), reply_to=message)
 
-    FlowerTrainer(app).evaluate(WEIGHTS, None, {"split": "test", "remember": False})
-    assert not [each for each in recwarn if each.category is FloxWarning]
-    with pytest.warns(FloxWarning, match=r"changed context\.state in an evaluation"):
-        FlowerTrainer(app).evaluate(WEIGHTS, None, {"split": "test", "remember": True})
+    app.train()(noting)
+    app.evaluate()(noting)
+    return app
+
+
+def diary_in(row):
+    """The calls that the endpoints remember, each once."""
+    found = {name[5:]: n for name, n in row.items() if re.fullmatch(r"eval_[te]\d", name) and n}
+    assert list(found.values()) == pytest.approx([1] * len(found))
+    return sorted(found)
+
+
+@pytest.mark.parametrize("how", ["retried", "grouped", "masked"])
+def test_the_state_of_each_due_evaluation_counts_once(shared_workers, tmp_path, how):
+    group, mean = "g" * (how == "grouped") or None, flox.strategies.SecureMean()
+    controller = flox.Controller(
+        [
+            flox.Endpoint(name, backend=shared_workers, group=group, state_dir=tmp_path)
+            for name in "abc"
+        ],
+        FlowerTrainer(diary_app(tmp_path / "failed" if how == "retried" else None)),
+        strategy=flox.strategies.FedAvg(aggregator=mean) if how == "masked" else None,
+        config={"evaluate": True},
+        initial_weights=WEIGHTS,
+        output_dir=tmp_path / "run",
+    )
+    controller.run(3, rounds_per_eval=2, progress=False)  # Round 3 is scored only as the last.
+    last = controller.run(4, rounds_per_eval=2, progress=False).rounds[-1]
+    assert diary_in(last) == ["e2", "e4", "t1", "t2", "t3", "t4"]
+    assert last["eval_participants"] == 3
+
+
+def test_an_evaluation_leaves_the_state_of_a_training_that_is_out(federate):
+    options = {"initial_weights": WEIGHTS, "schedule": flox.Asynchronous(buffer_size=1)}
+    trainer = FlowerTrainer(diary_app(), buffers=[])
+    run = federate(trainer, "abc", config={"evaluate": True}, **options).run(6, progress=False)
+    assert {task["status"] for task in run.tasks} <= {"ok", "aborted"}
+    assert run.rounds[-1]["eval_e5"] > 0
+
+
+@pytest.mark.parametrize(
+    ("has_server", "options", "count"),
+    [
+        (True, {}, 2),  # Flower's FedAvg asks at least two.
+        (True, {"config": {"fraction_train": 0.7}}, 3),
+        (True, {"selector": flox.strategies.RandomSelector(4)}, 4),
+        (False, {}, 1),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*never contributed")
+def test_the_apps_fractions_are_followed_or_named(federate, has_server, options, count):
+    server = ServerApp()
+
+    @server.main()
+    def main(grid, context):
+        fractions = (context.run_config[f"fraction-{kind}"] for kind in ("train", "evaluate"))
+        FedAvg(*fractions).start(grid, ArrayRecord([np.zeros(2)]))
+
+    run_config = {"fraction-train": 0.25, "fraction-evaluate": 0.5}
+    trainer = FlowerTrainer(diary_app(), server_app=has_server and server, run_config=run_config)
+    with pytest.warns(FloxWarning, match=r"fraction_evaluate=0\.5.*Set `evaluate`") as told:
+        controller = federate(trainer, "abcde", initial_weights=WEIGHTS, **options)
+        rows = controller.run(2, progress=False).rounds
+    assert [(row["participants"], row["eval_participants"]) for row in rows] == [(count, 5)] * 2
+    assert sum("fraction" in str(each.message) for each in told) == 1
+
+
+@pytest.mark.parametrize("config", [{"evaluate": False}, lambda round: {"fraction_evaluate": 0}])
+def test_the_config_turns_the_apps_evaluation_off(federate, config):
+    trainer = FlowerTrainer(diary_app(), run_config={"fraction-evaluate": 0.5})
+    run = federate(trainer, config=config, initial_weights=WEIGHTS).run(1, progress=False)
+    assert [task["kind"] for task in run.tasks] == ["train"]
 
 
 class Adding(NumPyClient):
@@ -202,7 +281,10 @@ def doubling(message, context, call_next):
 def test_an_app_from_a_client_fn_runs_through_its_mods(federate, has_server):
     def server_fn(context):
         first = ndarrays_to_parameters([np.ones(2)])
-        return ServerAppComponents(strategy=OlderFedAvg(initial_parameters=first))
+        strategy = OlderFedAvg(
+            initial_parameters=first, evaluate_fn=lambda number, arrays, _: (arrays[0][0], {})
+        )
+        return ServerAppComponents(strategy=strategy)
 
     app = ClientApp(client_fn=lambda context: Adding().to_client(), mods=[doubling])
     trainer = FlowerTrainer(app, server_app=has_server and ServerApp(server_fn=server_fn))
@@ -211,3 +293,4 @@ def test_an_app_from_a_client_fn_runs_through_its_mods(federate, has_server):
     last = run.rounds[-1]
     assert (last["samples_count"], last["eval_accuracy"]) == (5, 0.5)
     assert last["eval_loss"] == 2 * (12 + has_server)
+    assert last.get("test_loss") == (13 if has_server else None)
