@@ -7,7 +7,7 @@ A tree lists its nodes level by level, so the children of its k-th split are its
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -28,7 +28,7 @@ MAX_FEATURES = 2**24
 #: Each task writes the whole model out for XGBoost, which takes about 400 bytes a node.
 MAX_NODES = 2**23
 #: The leaves of all the trees that a model can have then still add up within float32.
-_MAX_LEAF = 1e30
+MAX_LEAF = 1e30
 
 _HEADER = ("format_version", "objective", "outputs", "features")
 NODE_COLUMNS = {
@@ -105,6 +105,14 @@ class Forest:
             raise WeightsError(f"the trees would have more than the limit of {MAX_NODES:,} nodes")
         return Forest(self.objective, self.outputs, self.features, self.base_score, columns)
 
+    def last_round(self) -> Forest:
+        """The trees of the last round alone, or none if there is no round."""
+        columns, rounds = self.columns, self.columns["round_trees"]
+        trees = slice(rounds[:-1].sum(), None)
+        nodes = slice(columns["tree_nodes"][: trees.start].sum(), None)
+        last = {name: columns[name][nodes if name in NODE_COLUMNS else trees] for name in _COLUMNS}
+        return replace(self, columns=last | {"round_trees": rounds[-1:]})
+
     def _check_values(self) -> None:
         columns = self.columns
         _check_range("a round's number of trees", columns["round_trees"], 1, MAX_NODES)
@@ -118,7 +126,7 @@ class Forest:
         _check_range("a split's feature", columns["feature"], LEAF, self.features - 1)
         _check_range("the side of missing values", columns["missing_goes_left"], 0, 1)
         _check_range("a node's cover", columns["cover"], 0, np.inf)
-        _check_range("a leaf", columns["value"][columns["feature"] == LEAF], -_MAX_LEAF, _MAX_LEAF)
+        _check_range("a leaf", columns["value"][columns["feature"] == LEAF], -MAX_LEAF, MAX_LEAF)
 
     def _check_shapes(self, max_depth: int) -> None:
         """Go down all trees at once, a level at a time. Each must end exactly at its last node."""

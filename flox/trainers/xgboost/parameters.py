@@ -6,20 +6,24 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import xgboost
 
 from flox.core.arguments import real_number, whole_number
 from flox.core.config import Config
 from flox.core.errors import SettingsError, WeightsError, suggest
 from flox.core.seeds import derive_seed
-from flox.core.weights import Weights
+from flox.core.weights import Array, Weights
 from flox.trainers.settings import setting
 from flox.trainers.xgboost.forest import MAX_CLASSES, MAX_DEPTH, OBJECTIVES, Forest
 
 _DEFAULT_DEPTH = 6
-#: The other sites undo what a site fits of its own noise. On all its rows, it would choose the
-#: same splits again in every round, and the model would stall and then get worse.
-_SUBSAMPLE_AMONG_SITES = 0.5
+_DEFAULT_RATE = 0.3
+#: On all its rows, a site would choose the same splits again in every round, even those that only
+#: fit its own noise, and the model would stall.
+_SUBSAMPLE_AMONG_SITES = 0.8
+#: Leaves that are not pooled keep that noise, so that a long run would even get worse.
+_SUBSAMPLE_WITH_OWN_LEAVES = 0.5
 #: With other values, the model would be more than a sum of trees with one number in each leaf.
 _FIXED = {"booster": "gbtree", "multi_strategy": "one_output_per_tree", "process_type": "default"}
 _ROUND_COUNTS = ("n_estimators", "num_boost_round", "num_round")
@@ -86,14 +90,52 @@ class TreeParameters:
 
     def for_task(self, model: Forest, config: Config) -> Config:
         params = {"nthread": setting(config, "threads", 0)} | self._params
-        if setting(config, "endpoint_count", 1) * setting(config, "tasks_per_endpoint", 1) > 1:
-            params.setdefault("subsample", _SUBSAMPLE_AMONG_SITES)
+        if self.pools_leaves(config):
+            # XGBoost's defaults of 1 are meant for all the rows, of which a tree sees only a part.
+            part = float(params.setdefault("subsample", _SUBSAMPLE_AMONG_SITES)) / _tasks(config)
+            params.setdefault("min_child_weight", part)
+            params.setdefault("reg_lambda" if "reg_lambda" in params else "lambda", part)
+        elif _tasks(config) > 1:
+            params.setdefault("subsample", _SUBSAMPLE_WITH_OWN_LEAVES)
         own_seed = params.pop("seed", params.pop("random_state", 0))
         # With one seed throughout, each round would sample the same rows and columns.
         params["seed"] = derive_seed(setting(config, "seed", 0), own_seed)
         if (rate := config.get("learning_rate")) is not None:
             params |= {"eta": rate, "learning_rate": rate}
         return params | {"base_score": model.base_score}
+
+    def pools_leaves(self, config: Config) -> bool:
+        """Whether all sites' rows set the leaves. Such leaves could break a monotone constraint."""
+        return _tasks(config) > 1 and not self._params.get("monotone_constraints")
+
+    def rate_of(self, iterations: int, config: Config) -> float:
+        """The part of the error that so many iterations correct, if each takes its own part."""
+        own = self.number("learning_rate", "eta", default=_DEFAULT_RATE)
+        return 1 - (1 - min(float(setting(config, "learning_rate", own)), 1)) ** iterations
+
+    def derivatives(self, margins: Array, y: Array) -> tuple[Array, Array]:
+        """XGBoost's gradient and hessian of the loss, for each row and output."""
+        if self.outputs > 1:
+            p = np.exp(margins - np.logaddexp.reduce(margins, axis=1, keepdims=True))
+            return p - (y[:, None] == np.arange(self.outputs)), 2 * p * (1 - p)
+        weight = np.where(y == 1, self.number("scale_pos_weight", default=1), 1.0)[:, None]
+        if not self.classes:
+            return weight * (margins - y[:, None]), weight
+        p = np.exp(-np.logaddexp(0, -margins))
+        return weight * (p - y[:, None]), weight * p * (1 - p)
+
+    def leaf_values(self, gradients: Array, hessians: Array) -> Array:
+        """XGBoost's values, before the rate, for leaves that have these sums."""
+        l1 = self.number("reg_alpha", "alpha", default=0)
+        curvatures = hessians + self.number("reg_lambda", "lambda", default=1)
+        slopes = gradients.clip(-l1, l1) - gradients
+        values: Array = slopes / np.where(curvatures > 0, curvatures, np.inf)
+        most = self.number("max_delta_step", default=0) or np.inf
+        return values.clip(-most, most)
+
+    def number(self, *names: str, default: float) -> float:
+        """The user's value of a parameter, under any of its names."""
+        return float(next((self._params[name] for name in names if name in self._params), default))
 
     def _outputs(self) -> int:
         classes = self._params.get("num_class")
@@ -104,6 +146,10 @@ class TreeParameters:
         if classes is None:
             raise SettingsError("params needs num_class, since an endpoint may lack some classes")
         return whole_number("params: num_class", classes, minimum=2, limit=MAX_CLASSES)
+
+
+def _tasks(config: Config) -> int:
+    return int(setting(config, "endpoint_count", 1) * setting(config, "tasks_per_endpoint", 1))
 
 
 def _keys_in(described: Any) -> Iterator[str]:

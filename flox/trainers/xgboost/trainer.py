@@ -22,6 +22,7 @@ from flox.trainers.xgboost.bagging import TreeBagging
 from flox.trainers.xgboost.boosters import booster_of, trees_in
 from flox.trainers.xgboost.data import TreeData, outputs_of
 from flox.trainers.xgboost.forest import Forest
+from flox.trainers.xgboost.leaves import leaf_sums
 from flox.trainers.xgboost.parameters import TreeParameters
 
 
@@ -34,7 +35,7 @@ class XGBoostTrainer(Trainer):
     Args:
         params: The parameters of `xgboost.train`. The objective is `reg:squarederror` (the
             default), `binary:logistic`, or `multi:softprob` or `multi:softmax` with `num_class`.
-            With several endpoints, `subsample` is 0.5 by default.
+            With several endpoints, `subsample`, `min_child_weight` and `lambda` default lower.
 
     Config keys:
         epochs: Boosting iterations in each task. Default: 1.
@@ -52,7 +53,7 @@ class XGBoostTrainer(Trainer):
 
     @property
     def required_aggregator(self) -> TreeBagging:
-        """It adds the endpoints' new trees to the model, scaled by their shares of the rows."""
+        """It adds the endpoints' new trees, and sets the last round's leaves from all rows."""
         return TreeBagging(self._parameters)
 
     def initial_weights_at_endpoint(self, data: Any, config: Config) -> Weights:
@@ -79,7 +80,12 @@ class XGBoostTrainer(Trainer):
             if task_or_idle().aborted:
                 break
         trees = trees_in(booster, model).as_weights()
-        return Update(trees, rows.count, meter.metrics(rows.count), steps=meter.steps)
+        update = Update(trees, rows.count, meter.metrics(rows.count), steps=meter.steps)
+        if parameters.pools_leaves(config) and len(model.columns["round_trees"]):
+            sums = leaf_sums(model, rows, matrix.get_base_margin(), parameters, params["nthread"])
+            rate = np.array(parameters.rate_of(meter.steps, config), np.float32)
+            update.extras = {"leaf_sums": sums, "rate": rate}
+        return update
 
     def evaluate(self, weights: Weights, data: Any, config: Config) -> Evaluation:
         parameters = self._parameters

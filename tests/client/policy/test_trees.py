@@ -17,6 +17,8 @@ def test_a_site_that_lists_the_trainer_grows_trees_unless_it_has_privacy(site):
     site.rules(LISTED)
     model = site.run(trainer).weights
     assert trainer.load_model(model).num_boosted_rounds() == 1
+    more = site.controller(trainer, initial_weights=model, config={"tasks_per_endpoint": 2})
+    assert {task["status"] for task in more.run(1, progress=False).tasks} == {"ok"}  # With sums.
     site.rules(LISTED + "privacy: {clip_norm: 1, noise_multiplier: 1}")
     assert "noise cannot hide them" in site.refuses("privacy", trainer, initial_weights=model)
     (row,) = site.controller(trainer, initial_weights=model).check(progress=False).rows

@@ -13,7 +13,7 @@ from flox.trainers import XGBoostTrainer
 from flox.trainers.xgboost.bagging import MAX_UPDATE_NODES
 from flox.trainers.xgboost.forest import NODE_COLUMNS, Forest
 
-PARAMS = {"max_depth": 2, "nthread": 1, "base_score": 0, "subsample": 1}
+PARAMS = {"max_depth": 2, "nthread": 1, "base_score": 0, "subsample": 1, "lambda": 1}
 X = np.random.default_rng(0).normal(size=(50, 3))
 MODEL = Forest("reg:squarederror", 1, 3, 0, {}).as_weights()
 
@@ -63,6 +63,28 @@ def test_an_unsound_update_is_rejected_and_changes_nothing(update, message):
         fold.add(flox.Update(update, 10))
     fold.add(flox.Update(trees(), 1))
     np.testing.assert_equal(fold.result(), trees())
+
+
+@pytest.mark.parametrize(
+    ("sums", "rate", "message"),
+    [
+        ([[0, 1], [0, 1]], 0.5, "has shape"),
+        ([[0, 1, np.inf], [0, 1, 1]], 0.5, "leaf_sums"),
+        ([[0, 1, 1], [0, 1, -1]], 0.5, "hessian is negative"),
+        ([[0, 1, 1], [0, 1, 1]], 7, "the rate"),
+    ],
+)
+def test_unsound_leaf_sums_are_rejected_and_change_nothing(sums, rate, message):
+    def update(sums, rate):
+        extras = {"leaf_sums": np.float32(sums), "rate": np.array(rate, np.float32)}
+        return flox.Update(trees(), 1, extras=extras)
+
+    fold = XGBoostTrainer(PARAMS).required_aggregator.begin(trees())
+    with pytest.raises(WeightsError, match=message):
+        fold.add(update(sums, rate))
+    fold.add(update([[0, -8, 3e38], [0, 1, 0]], 0.5))  # The largest sum still gives a sound model.
+    values = Forest.from_weights(fold.result()).columns["value"]
+    np.testing.assert_array_equal(values, np.float32([1, 2, -1e30, 1, 1, 1]))
 
 
 def is_a_tree(features):

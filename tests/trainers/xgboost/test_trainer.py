@@ -62,29 +62,64 @@ def test_one_site_grows_the_librarys_own_model(sites, thread, params):
     assert gains[0] == pytest.approx(gains[1], rel=1e-3)
 
 
-@pytest.mark.parametrize("params", [BINARY, MULTI, REGRESSION])
-def test_unequal_sites_give_a_plain_loops_model_and_the_pooled_scores(sites, thread, params):
+def plain_loop(params, data, start, rounds):
+    """The margins after each round. XGBoost's own `refresh` sets leaves on the pooled rows."""
+    x, y = map(np.concatenate, zip(*data, strict=True))
+    parts = np.split(np.arange(len(y)), np.cumsum([len(y) for _, y in data])[:-1])
+    at_site = {"min_child_weight": 1 / len(data), "lambda": 1 / len(data)} | params
+    refresh = {"process_type": "update", "updater": "refresh", "min_child_weight": 0, "lambda": 1}
+    refresh |= params
+    settled = margin = np.full((len(y), params.get("num_class", 1)), start, np.float32)
+
+    def step(trees):
+        zero = xgboost.DMatrix(x, base_margin=0 * margin)
+        return trees.predict(zero, output_margin=True).reshape(margin.shape)
+
+    last = []
+    for _ in range(rounds):
+        new = [
+            xgboost.train(at_site, xgboost.DMatrix(x[own], y[own], base_margin=margin[own]), 1)
+            for own in parts
+        ]
+        pooled = xgboost.DMatrix(x, y, base_margin=settled)
+        covers = [
+            [json.loads(tree)["cover"] for tree in trees.get_dump("", True, "json")]
+            for trees in last
+        ]
+        for trees, cover in zip(last, covers, strict=True):
+            refreshed = xgboost.train(refresh, pooled, 1, xgb_model=trees)
+            settled = settled + step(refreshed) * cover / np.sum(covers, axis=0)
+        added = (step(trees) * len(own) / len(y) for trees, own in zip(new, parts, strict=True))
+        margin, last = settled + sum(added), new
+        yield margin.squeeze()
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*updater")
+@pytest.mark.parametrize(
+    ("params", "more"),
+    [
+        (BINARY, {}),
+        (MULTI, {}),
+        (REGRESSION, {"eta": 0.5}),
+        (BINARY, {"scale_pos_weight": 3, "alpha": 0.5, "lambda": 4, "max_delta_step": 0.7}),
+    ],
+)
+def test_unequal_sites_give_a_plain_loops_model_and_the_pooled_scores(
+    sites, thread, monkeypatch, params, more
+):
+    monkeypatch.setattr("flox.trainers.xgboost.leaves._BATCH_PAIRS", 500)
     data = {"a": rows(params, 100, 1), "b": rows(params, 400, 2), "c": rows(params, 200, 3)}
     if params is not REGRESSION:  # The first site lacks a class.
         data["a"] = tuple(part[data["a"][1] != 1] for part in data["a"])
-    trainer = XGBoostTrainer(params | {"subsample": 1})
+    trainer = XGBoostTrainer(params | more | {"subsample": 1})
     config = {"evaluate": True, "auc": params is BINARY}
     run = sites(trainer, data, backend=thread, config=config).run(3, progress=False)
 
     x, y = map(np.concatenate, zip(*data.values(), strict=True))
     start = data["a"][1].mean() if params is REGRESSION else 0.5 * (params is MULTI)
-    expected = np.full((len(y), 3) if params is MULTI else len(y), start, np.float32)
-    parts = np.split(np.arange(len(y)), np.cumsum([len(y) for _, y in data.values()])[:-1])
-    booster = trainer.load_model(run)
-    for number in (1, 2, 3):
-        before = expected.copy()
-        for own in parts:
-            trees = xgboost.train(
-                params, xgboost.DMatrix(x[own], y[own], base_margin=before[own]), 1
-            )
-            step = trees.predict(xgboost.DMatrix(x, base_margin=0 * before), output_margin=True)
-            expected += step * len(own) / len(y)
-        np.testing.assert_allclose(margins(booster[:number], x), expected, rtol=1e-6, atol=1e-4)
+    for number, expected in enumerate(plain_loop(params | more, data.values(), start, 3), 1):
+        booster = trainer.load_model(run.weights_at(number))
+        np.testing.assert_allclose(margins(booster, x), expected, rtol=1e-6, atol=1e-4)
 
     predicted = booster.predict(xgboost.DMatrix(x)).astype(float)
     if params is REGRESSION:
@@ -116,6 +151,22 @@ def test_five_sites_come_close_to_the_pooled_auc_on_real_rows(sites, thread):
     assert expected > 0.65 and found > expected - 0.01
 
 
+def test_a_monotone_constraint_holds_among_sites(sites, thread):
+    params = REGRESSION | {"monotone_constraints": (1,)}
+    x = np.linspace(0, 1, 50)[:, None]
+    data = {"up": (x, x[:, 0]), "down": (x, -5 * x[:, 0])}
+    run = sites(trainer := XGBoostTrainer(params), data, backend=thread).run(3, progress=False)
+    assert np.diff(trainer.predict(run, x)[:, 0]).min() >= 0
+
+
+def test_no_sums_leave_of_fewer_rows_than_min_child_weight(sites, thread):
+    trainer = XGBoostTrainer(REGRESSION | {"min_child_weight": 10})
+    data = {"a": rows(REGRESSION), "b": rows(REGRESSION, 40, seed=1)}
+    model = sites(trainer, data, backend=thread).run(1, progress=False).weights
+    gradients, counts = trainer.fit(model, data["b"], {"endpoint_count": 2}).extras["leaf_sums"]
+    assert counts[counts > 0].min() >= 10 and not gradients[counts == 0].any()
+
+
 def test_a_resumed_run_has_the_same_bits_and_sites_send_only_new_trees(sites):
     trainer = XGBoostTrainer(MULTI | {"colsample_bytree": 0.5, "max_depth": 1})
     data = {"a": rows(MULTI), "b": rows(MULTI, seed=1)}
@@ -125,7 +176,7 @@ def test_a_resumed_run_has_the_same_bits_and_sites_send_only_new_trees(sites):
     resumed = sites(trainer, data).run(6, progress=False, callbacks=best)
     assert trainer.load_model(resumed).save_raw() == trainer.load_model(whole).save_raw()
     assert trainer.load_model(resumed.weights_at(4)).num_boosted_rounds() == 4
-    assert whole.rounds[-1]["bytes_received"] < 1.1 * whole.rounds[0]["bytes_received"]
+    assert whole.rounds[-1]["bytes_received"] < 1.1 * whole.rounds[1]["bytes_received"]
     assert len(trainer.load_model(whole).get_score()) == 4  # Each task samples other columns.
 
     further = sites(trainer, data, folder="further", initial_weights=whole)
