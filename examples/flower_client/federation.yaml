@@ -6,8 +6,6 @@
 
 rounds: 10
 trainer: {type: flower, app: digits_app.client_app:app}
-config:
-  evaluate: true # Call @app.evaluate after each round. The rest comes from pyproject.toml.
 endpoints:
   - {name: north}
   - {name: south}
