@@ -27,6 +27,7 @@ class WorkerCache:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._values: dict[str, object] = {}
+        self._declined = ""
         self._users = 0
         self._timer: threading.Timer | None = None
 
@@ -54,8 +55,12 @@ class WorkerCache:
 
     @property
     def is_open(self) -> bool:
-        """Whether this thread works for a controller, and so may keep a value."""
-        return bool(_owner.get())
+        """Whether this thread works for a controller that has a use for the cache."""
+        return _owner.get() not in ("", self._declined)
+
+    def decline(self) -> None:
+        """Close the cache for this controller, whose value costs more to keep than to make."""
+        self._declined = _owner.get()
 
     def take(self) -> object:
         """Remove and return the kept value, or None. After an error it is therefore gone."""
@@ -66,6 +71,8 @@ class WorkerCache:
             self._values = {_owner.get(): value}
 
     def release(self, controller_id: str) -> None:
+        if self._declined == controller_id:
+            self._declined = ""
         if self._values.pop(controller_id, None) is not None:
             free_unused_memory()
 

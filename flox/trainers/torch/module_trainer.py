@@ -114,8 +114,8 @@ class ModuleTrainer(Trainer):
         return FederatedModel(model, private=self.private, share_frozen=self.share_frozen)
 
     def _federated(self, config: Config | None = None) -> FederatedModel:
-        """A model as new. One with a frozen base may already be on the device for `config`."""
-        if self.share_frozen or not worker_cache.is_open:
+        """A model as new. One that the worker keeps may already be on the device for `config`."""
+        if not worker_cache.is_open or (self.share_frozen and config is None):
             return self._new_federated()
         from flox.trainers.torch.model.resident import resident_model
 

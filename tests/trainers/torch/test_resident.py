@@ -1,4 +1,4 @@
-"""A model with a frozen base stays in its worker, and is always as a new build would be."""
+"""A model stays in its worker, and is always as a new build would be."""
 
 import contextlib
 import gc
@@ -10,6 +10,7 @@ import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -23,6 +24,7 @@ from flox.core.config import TaskConfig
 from flox.core.errors import SettingsError
 from flox.strategies import FedAvg, SecureMean
 from flox.trainers import TorchTrainer
+from flox.trainers.torch.model import resident
 from flox.trainers.torch.model.weights import FederatedModel
 from tests.rigs.other_python import CHECKOUT
 from tests.trainers.contract import bits, blobs
@@ -98,6 +100,43 @@ def builds_for_same_bits(log, trainer, *arguments, **options):
 )
 def test_hidden_state_reaches_no_other_task(log, build, count):
     assert builds_for_same_bits(log, trainer_of(log, *build)) == count
+
+
+def padded(build, *arguments):
+    model = build(*arguments)
+    model.register_buffer("padding", torch.zeros(2**18))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "count"),
+    [
+        ([models.Counting], 1),
+        ([models.Recurrent], 1),
+        ([models.with_closure], 1),
+        ([models.with_local_class], 1),
+        ([models.parametrized], 1),
+        ([Editing, "data"], 1),
+        ([Editing, "kept array"], TASKS),
+        ([Drawing, "own"], TASKS),
+        ([models.in_double], TASKS),
+    ],
+    ids=lambda value: "-".join(getattr(v, "__name__", str(v)) for v in np.ravel(value)),
+)
+def test_a_model_that_travels_whole_is_kept_too(log, build, count):
+    assert builds_for_same_bits(log, TorchTrainer(partial(counted, log, padded, *build))) == count
+
+
+def test_a_tiny_model_is_built_for_each_task(log):
+    assert builds_for_same_bits(log, TorchTrainer(partial(counted, log, Adapted))) == TASKS
+
+
+def test_a_whole_model_that_differs_by_endpoint_gets_one_snapshot(log, monkeypatch):
+    snapshot = Mock(wraps=resident.ModelSnapshot)
+    monkeypatch.setattr(resident, "ModelSnapshot", snapshot)
+    trainer = TorchTrainer(partial(counted, log, padded, models.from_config))
+    count = builds_for_same_bits(log, trainer, lambda index, task: task.config.update(scale=index))
+    assert (count, snapshot.call_count) == (TASKS, 1)
 
 
 def test_what_a_step_adds_reaches_no_other_task(log):

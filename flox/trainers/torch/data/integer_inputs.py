@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -39,7 +39,8 @@ class IntegerInputs:
         assert failure is not None
         raise failure
 
-    def _choices(self, batch: Any) -> list[dict[int, torch.dtype]]:
+    def _choices(self, batch: Any) -> Iterator[dict[int, torch.dtype]]:
+        yield {}
         inputs = list(tensors_in(split_batch(batch)[0]))
         floats = [place for place, tensor in enumerate(inputs) if tensor.is_floating_point()]
         integers = [p for p, t in enumerate(inputs) if p not in floats and not t.is_complex()]
@@ -47,10 +48,9 @@ class IntegerInputs:
         integers.sort(key=lambda place: (inputs[place].ndim, inputs[place].numel()), reverse=True)
         groups = [integers[: count + 1] for count in range(len(integers))]
         groups += [[place] for place in integers[1:]]
-        choices = [{}, *(dict.fromkeys(group, float_dtype(self._model)) for group in groups)]
+        yield from (dict.fromkeys(group, float_dtype(self._model)) for group in groups)
         if len(inputs) == 1 and (integers or (floats and not inputs[0].frac().any())):
-            choices.append({0: torch.int64})
-        return choices
+            yield {0: torch.int64}
 
 
 def _converted(batch: Any, dtypes: dict[int, torch.dtype]) -> Any:

@@ -57,6 +57,10 @@ class ModelSnapshot:
         }
         self._checksums = list(map(_checksum, self._frozen.values()))
 
+    @property
+    def has_base(self) -> bool:
+        return bool(self._frozen)
+
     def is_intact(self) -> bool:
         """Whether no copy has written to a frozen tensor. `_version` misses `.data` and NumPy."""
         return all(map(torch.equal, self._checksums, map(_checksum, self._frozen.values())))
