@@ -1,6 +1,6 @@
 """Bytes and quality with no compression, the default and a coarse step, on paired seeds.
 
-python benchmarks/compressed_training.py cnn|transformer [--seeds 3] [--steps 0 1 4] [--rounds N]
+python benchmarks/compressed_training.py cnn|transformer [--seeds 3] [--steps 0 1 5] [--rounds N]
 
 A step of 0 stands for no compression. Bytes are those of tasks.csv, messages included.
 """
@@ -55,7 +55,7 @@ def adamw(parameters):
 
 
 class Images:
-    rounds, rate, config = 30, 0.05, {"local_steps": 15, "batch_size": 64}
+    rounds, rate, config = 30, 0.05, {"local_steps": 45, "batch_size": 64}
     trainer = flox.trainers.TorchTrainer(CNN, optimizer_fn=momentum_sgd)
 
     def __init__(self, folder):
@@ -121,7 +121,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("model", choices=["cnn", "transformer"])
     fashion_sites.add_options(parser)
-    parser.add_argument("--steps", type=float, nargs="+", default=[0, 1, 4])
+    parser.add_argument("--steps", type=float, nargs="+", default=[0, 1, 5])
     parser.add_argument("--rounds", type=int)
     parser.add_argument("--workers", type=int)
     options = parser.parse_args()

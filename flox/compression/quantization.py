@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -30,12 +31,16 @@ from flox.core.weights import (
     Weights,
     is_integral,
     largest_finite,
+    trained_tensors,
     widened_block,
     working_dtype,
 )
 
 #: A tensor with fewer values stays exact. Those are biases and norms, which cost little.
 _LEAST_ROUNDED = 256
+#: The smallest tensors get a step of at most 1, as far as they hold this share of the values.
+#: They are mostly the first and last layers, where a value matters most, and they cost few bytes.
+_FINE_SHARE = 1 / 16
 #: Part of the format. No value is over 256 times its block's RMS, so a level fits in 16 bits.
 _BLOCK = 2**16
 _FINEST_STEP, _COARSEST_STEP = 0.01, 100
@@ -90,17 +95,18 @@ class Quantization(Codec):
         self, start: Weights, end: Weights, *, exact: Set[str], seed: int, residual: Weights
     ) -> bytes:
         out = _Streams([StreamWriter() for _ in range(_Streams.COUNT)])
+        steps = self._steps(start, exact)
         for number, (name, block) in enumerate(_blocks(start)):
             old, new = start[name].reshape(-1)[block], end[name].reshape(-1)[block]
             if np.array_equal(_bits(old), _bits(new)):
                 scale = _UNCHANGED
-            elif _is_rounded(name, start[name], exact):
+            elif name in steps:
                 carried = residual[name].reshape(-1)[block] if name in residual else None
-                scale = self._write_rounded(out, old, new, carried, [seed, number])
+                scale = self._write_rounded(out, old, new, carried, steps[name], [seed, number])
             else:
                 scale = _EXACT
             if scale == _EXACT:
-                out.exact.write(new)
+                _write_exact(out, old, new)
             out.scales.write(np.array(scale, "<f4"))
         return joined_streams(out.all)
 
@@ -112,7 +118,7 @@ class Quantization(Codec):
         for (name, block), scale in zip(blocks, scales, strict=True):
             values = end[name].reshape(-1)[block]
             if scale == _EXACT:
-                values[:] = source.exact.read(values.size, values.dtype)
+                _read_exact(source, values)
             elif 0 < scale < math.inf and not is_integral(values):
                 _move(values, *_read_levels(source, values.size), scale)
             elif scale != _UNCHANGED:
@@ -122,13 +128,22 @@ class Quantization(Codec):
         return end
 
     def expected_bytes(self, model: Weights, exact: Set[str]) -> int:
-        # A fit to the bits that Gaussian values take.
-        bits = 0.05 + math.log2(1 + 3.6 / self.step) / max(1, self.step / 1.5)
+        steps = self._steps(model, exact)
         sizes = (
-            a.size * bits / 8 if _is_rounded(name, a, exact) else a.nbytes
+            a.size * _gaussian_bits(steps[name]) / 8 if name in steps else a.nbytes
             for name, a in model.items()
         )
         return math.ceil(sum(sizes))
+
+    def _steps(self, model: Weights, exact: Set[str]) -> dict[str, float]:
+        """The step of each tensor that is rounded."""
+        rounded = trained_tensors(model, exact)
+        sizes = {name: a.size for name, a in rounded.items() if a.size >= _LEAST_ROUNDED}
+        names, most_fine = sorted(sizes, key=sizes.__getitem__), _FINE_SHARE * sum(sizes.values())
+        return {
+            name: min(self.step, 1) if so_far <= most_fine else self.step
+            for name, so_far in zip(names, accumulate(map(sizes.__getitem__, names)), strict=True)
+        }
 
     def _write_rounded(
         self,
@@ -136,6 +151,7 @@ class Quantization(Codec):
         old: Array,
         new: Array,
         carried: Array | None,
+        step: float,
         seed: list[int],
     ) -> float:
         """Write a block's levels and return their scale, or write nothing and return `_EXACT`."""
@@ -148,7 +164,7 @@ class Quantization(Codec):
         if not _LEAST_RMS <= rms <= _MOST_RMS:
             return _EXACT
         rounding = _sparse_levels if self.keeps_residual else _unbiased_levels
-        levels, scale = rounding(change, self.step, _shortened(rms), _uniform(seed, change.size))
+        levels, scale = rounding(change, step, _shortened(rms), _uniform(seed, change.size))
         _write_levels(out, levels.astype(np.int32))
         return scale
 
@@ -179,16 +195,16 @@ def _sparse_levels(change: Array, step: float, rms: float, chance: Array) -> tup
 class _Streams(Generic[S]):
     """The streams of a payload, by what they hold."""
 
-    COUNT = 5 + _PLANES
+    COUNT = 6 + _PLANES
 
     def __init__(self, streams: list[S]) -> None:
         self.all: list[S] = streams
         self.scales: S = streams[0]
-        self.exact: S = streams[1]
-        self.signs: S = streams[2]
-        self.low_bytes: S = streams[3]
-        self.high_bytes: S = streams[4]
-        self.planes: list[S] = streams[5:]
+        self.exact_halves: list[S] = streams[1:3]
+        self.signs: S = streams[3]
+        self.low_bytes: S = streams[4]
+        self.high_bytes: S = streams[5]
+        self.planes: list[S] = streams[6:]
 
 
 def _blocks(model: Weights) -> Iterator[tuple[str, slice]]:
@@ -196,8 +212,9 @@ def _blocks(model: Weights) -> Iterator[tuple[str, slice]]:
         yield from ((name, slice(at, at + _BLOCK)) for at in range(0, tensor.size, _BLOCK))
 
 
-def _is_rounded(name: str, tensor: Array, exact: Set[str]) -> bool:
-    return tensor.size >= _LEAST_ROUNDED and name not in exact and not is_integral(tensor)
+def _gaussian_bits(step: float) -> float:
+    """A fit to the bits that a Gaussian value takes."""
+    return 0.05 + math.log2(1 + 3.6 / step) / max(1, step / 1.5)
 
 
 def _bits(block: Array) -> Array:
@@ -221,6 +238,22 @@ def _uniform(seed: list[int], size: int) -> Array:
     numbers += np.float32(0.5)
     numbers *= np.float32(2**-16)
     return numbers
+
+
+def _halves(block: Array) -> list[Array]:
+    """Views of each value's low and high bytes."""
+    return np.array_split(block[:, None].view(np.uint8), 2, axis=1)
+
+
+def _write_exact(out: _Streams[StreamWriter], old: Array, new: Array) -> None:
+    """Write the bits that differ. Few of the high ones do, so those get a stream of their own."""
+    for stream, before, after in zip(out.exact_halves, _halves(old), _halves(new), strict=True):
+        stream.write(before ^ after)
+
+
+def _read_exact(source: _Streams[StreamReader], values: Array) -> None:
+    for stream, half in zip(source.exact_halves, _halves(values), strict=True):
+        half ^= stream.read(half.size).reshape(half.shape)
 
 
 def _write_levels(out: _Streams[StreamWriter], levels: Array) -> None:

@@ -74,6 +74,21 @@ def test_a_coarse_step_gets_nearer_and_its_residual_holds_all_the_rest(step, kin
     assert step > 4 or rms(residual.get("w", 0)) < 12 * rms(change)
 
 
+def test_the_smallest_tensors_keep_a_fine_step():
+    sizes = {"wide": 30_000, "first": 400, "second": 1000, "third": 1000}
+    end = {name: noise(size, size) for name, size in sizes.items()}
+    decoded = sent({name: np.zeros_like(tensor) for name, tensor in end.items()}, end, step=4)
+    assert [name for name in end if rms(decoded[name] - end[name]) < 0.5] == ["first", "second"]
+
+
+def test_an_exact_tensor_that_moves_a_little_takes_fewer_bytes():
+    start = {"variance": 1 + noise(5000) ** 2}
+    end = {"variance": start["variance"] * (1 + noise(5000, 1) / 100)}
+    payload = encoded(start, end, exact=["variance"])
+    assert len(payload) < 0.7 * end["variance"].nbytes
+    assert encode(Quantization().decode(start, payload)) == encode(end)
+
+
 @pytest.mark.parametrize("step", [1, 2, 4])
 def test_a_residual_is_kept_whole_up_to_a_step_of_two_and_fades_beyond(step):
     start, end = {"w": np.zeros(3000)}, {"w": noise(3000, dtype=np.float64)}
@@ -140,7 +155,7 @@ def test_every_damaged_payload_is_rejected():
 
 def test_a_payload_is_never_inflated_past_the_model():
     model, bomb = {"w": noise(1000)}, zlib.compress(bytes(10**8), 1)
-    payload = encoded(model, model)[:5] + (len(bomb).to_bytes(8, "little") + bomb) * 9
+    payload = encoded(model, model)[:5] + (len(bomb).to_bytes(8, "little") + bomb) * 10
     tracemalloc.start()
     with pytest.raises(WeightsError, match="past the model's size"):
         Quantization().decode(model, payload)
