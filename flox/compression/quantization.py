@@ -62,7 +62,7 @@ class Quantization(Codec):
 
     Args:
         step: The step, in units of the change's root mean square, from 0.01 to 100. A larger one
-            takes fewer bytes: about 14 times fewer at 1, and 50 times at 4. Above 1, small values
+            takes fewer bytes: about 14 times fewer at 1, and 50 times at 5. Above 1, small values
             wait, since each sender adds what it rounded away to its next change.
     """
 
