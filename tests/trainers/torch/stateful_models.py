@@ -135,6 +135,33 @@ def parametrized():
     return model
 
 
+def hooked(wrap):
+    """PyTorch's own pickle of such a wrapper has no hooks."""
+    model = wrap(Adapted())
+    model.register_forward_hook(lambda module, inputs, outputs: outputs / 2)
+    return model
+
+
+def with_ids():
+    model = Adapted()
+    scales = {id(model.head): 0.5}
+    model.head.register_forward_hook(lambda module, _, outputs: outputs * scales.get(id(module), 1))
+    return model
+
+
+class Stepping(Adapted):
+    def __init__(self):
+        super().__init__()
+        self.scale = torch.ones(1)
+        self.optimizer = torch.optim.SGD([self.scale])
+        self.optimizer.register_step_post_hook(lambda *_: self.scale.mul_(0.5))
+
+    def hidden(self, h):
+        if not self.training:
+            self.optimizer.step()
+        return h * self.scale
+
+
 def with_tensor_hook():
     model = Adapted()
     model.head.weight.register_hook(lambda gradient: gradient * 2)

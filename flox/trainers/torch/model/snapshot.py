@@ -29,6 +29,8 @@ _GENERATORS = (random.Random, np.random.BitGenerator, np.random.RandomState, tor
 _FUNCTION_PARTS = ("__defaults__", "__kwdefaults__", "__dict__", "__qualname__", "__module__")
 _MADE_BY_PYTHON = ("__dict__", "__weakref__", "_abc_impl", "__abstractmethods__")
 _HEAP_TYPE = 1 << 9
+#: Where a compiled module notes its own `id`, only to be unwrapped if it is compiled again.
+_OWN_ID = "_torchdynamo_wrapper_id"
 #: A prime, so that the rows of a checksum line up with those of no tensor.
 _CHECKSUM_WIDTH = 1021
 
@@ -48,6 +50,7 @@ class ModelSnapshot:
         pickler = _ModelPickler(file := io.BytesIO(), surroundings)
         pickler.dump(model)
         pickler.refuse_overlaps()
+        pickler.refuse_ids()
         self._pickle, self._shared = file.getvalue(), pickler.kept
         #: The memory that each copy gets anew, and its device. On a GPU it would take room.
         self._copied = {
@@ -90,8 +93,12 @@ class _ModelPickler(pickle.Pickler):
         self._surroundings = {id(each): ~index for index, each in enumerate(surroundings)}
         self._globals = _module_globals()
         self._arrays: list[Any] = []
+        self._integers: set[int] = set()
+        self._ids: set[int] = set()
 
     def persistent_id(self, value: Any) -> int | None:
+        if type(value) is int:
+            self._integers.add(value)
         if type(value) in _PLAIN:
             return None
         if id(value) not in self._surroundings and not self._is_kept(value):
@@ -104,14 +111,15 @@ class _ModelPickler(pickle.Pickler):
         return id(value)
 
     def reducer_override(self, value: Any) -> Any:
-        kind: Any = type(value)
         if isinstance(value, _GENERATORS):
             raise NotRepeatableError("it holds a random generator")
+        if isinstance(value, torch.Tensor | torch.nn.Module) and _OWN_ID not in vars(value):
+            self._ids.add(id(value))
         if isinstance(value, torch.Tensor):
             return _reduce_tensor(value)
-        if isinstance(value, torch.nn.Module) and kind.__reduce__ is object.__reduce__:
-            # Its own `__getstate__` may leave things out.
-            return _new, (kind,), vars(value), None, None, _set_vars
+        if isinstance(value, torch.nn.Module | torch.optim.Optimizer):
+            # Its own way of pickling may leave things out, such as a compiled module's hooks.
+            return _new, (type(value),), vars(value), None, None, _set_vars
         if isinstance(value, np.ndarray):
             self._arrays.append(value)
         return _reduce_code(value)
@@ -125,6 +133,11 @@ class _ModelPickler(pickle.Pickler):
         ordered = sorted(span for span in spans if span[1])
         if any(start + size > following for (start, size), (following, _) in pairwise(ordered)):
             raise NotRepeatableError("two of its arrays share memory")
+
+    def refuse_ids(self) -> None:
+        """Raise if the model knows one of its parts by its `id`, which is another in each copy."""
+        if self._ids & self._integers:
+            raise NotRepeatableError("it holds the id() of one of its modules or tensors")
 
     def _is_kept(self, value: Any) -> bool:
         if id(value) in self._globals:
