@@ -18,7 +18,7 @@ from flox.core.weights import Array, Weights
 from flox.trainers.xgboost.boosters import booster_of
 from flox.trainers.xgboost.data import TreeData
 from flox.trainers.xgboost.forest import LEAF, MAX_LEAF, Forest
-from flox.trainers.xgboost.parameters import TreeParameters
+from flox.trainers.xgboost.parameters import TreeParameters, fewest_rows
 
 #: Rows go through the trees in batches of this many pairs of a row and a tree, about 100 MB.
 _BATCH_PAIRS = 2**21
@@ -36,15 +36,18 @@ def leaf_sums(
     booster, starts = booster_of(trees, threads), np.cumsum(sizes) - sizes
     adds_to = outputs[:, None] == np.arange(model.outputs)
     margins, sums = margins.reshape(rows.count, -1), np.zeros((2, len(values)))
+    counts = np.zeros(len(values), np.int64)
     size = max(1, _BATCH_PAIRS // len(sizes))
     for batch in (slice(start, start + size) for start in range(0, rows.count, size)):
         leaves = booster.predict(xgboost.DMatrix(rows.x[batch], nthread=threads), pred_leaf=True)
         nodes = starts + leaves.reshape(-1, len(sizes)).astype(np.int64)
+        counts += np.bincount(nodes.ravel(), minlength=len(counts))
         before = margins[batch] - values[nodes].astype(np.float64) @ adds_to
         for total, of_rows in zip(sums, parameters.derivatives(before, rows.y[batch]), strict=True):
             total += np.bincount(nodes.ravel(), of_rows[:, outputs].ravel(), len(total))
     # Whoever asks for large leaves does not want the sums of a few rows to leave either.
     sums[:, sums[1] < parameters.number("min_child_weight", default=0)] = 0
+    sums[:, counts < fewest_rows()] = 0
     return sums.astype(np.float32)
 
 

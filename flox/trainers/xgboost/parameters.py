@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import xgboost
 
+from flox.client.context import task_or_idle
 from flox.core.arguments import real_number, whole_number
 from flox.core.config import Config
 from flox.core.errors import SettingsError, WeightsError, suggest
@@ -97,6 +98,9 @@ class TreeParameters:
             params.setdefault("reg_lambda" if "reg_lambda" in params else "lambda", part)
         elif _tasks(config) > 1:
             params.setdefault("subsample", _SUBSAMPLE_WITH_OWN_LEAVES)
+        if rows := fewest_rows():
+            asked = float(params.get("min_child_weight", 1))
+            params["min_child_weight"] = max(asked, rows * self._largest_hessian())
         own_seed = params.pop("seed", params.pop("random_state", 0))
         # With one seed throughout, each round would sample the same rows and columns.
         params["seed"] = derive_seed(setting(config, "seed", 0), own_seed)
@@ -137,6 +141,12 @@ class TreeParameters:
         """The user's value of a parameter, under any of its names."""
         return float(next((self._params[name] for name in names if name in self._params), default))
 
+    def _largest_hessian(self) -> float:
+        """The most that one row adds to a leaf's weight."""
+        if self.outputs > 1:
+            return 0.5
+        return max(self.number("scale_pos_weight", default=1), 1) / (4 if self.classes else 1)
+
     def _outputs(self) -> int:
         classes = self._params.get("num_class")
         if not self.objective.startswith("multi:"):
@@ -146,6 +156,12 @@ class TreeParameters:
         if classes is None:
             raise SettingsError("params needs num_class, since an endpoint may lack some classes")
         return whole_number("params: num_class", classes, minimum=2, limit=MAX_CLASSES)
+
+
+def fewest_rows() -> int:
+    """The fewest rows that a leaf or its sums may rest on: the site's `min_cell_count`, or 0."""
+    limits = task_or_idle().table_limits
+    return limits.min_cell_count if limits and limits.min_cell_count > 1 else 0
 
 
 def _tasks(config: Config) -> int:

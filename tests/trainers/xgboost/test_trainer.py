@@ -12,6 +12,8 @@ from statsmodels.datasets import randhie
 
 import flox
 from flox import strategies
+from flox.analysis.limits import Limits
+from flox.client.context import TaskContext, running
 from flox.core.errors import SettingsError
 from flox.trainers import XGBoostTrainer
 from tests.rigs.processes import flox_command
@@ -165,6 +167,25 @@ def test_no_sums_leave_of_fewer_rows_than_min_child_weight(sites, thread):
     model = sites(trainer, data, backend=thread).run(1, progress=False).weights
     gradients, counts = trainer.fit(model, data["b"], {"endpoint_count": 2}).extras["leaf_sums"]
     assert counts[counts > 0].min() >= 10 and not gradients[counts == 0].any()
+
+
+@pytest.mark.parametrize("params", [REGRESSION, BINARY | {"scale_pos_weight": 3}, MULTI])
+def test_no_leaf_and_no_sum_rests_on_fewer_rows_than_a_site_allows(params):
+    trainer, config = XGBoostTrainer(params | {"max_depth": 6}), {"endpoint_count": 2}
+    (task := TaskContext()).table_limits = Limits(min_cell_count=10)
+    here, elsewhere = rows(params, 100), rows(params, 100, seed=1)
+    empty = trainer.initial_weights_at_endpoint(here, config)
+    theirs = trainer.fit(empty, elsewhere, config).weights
+    with running(task):
+        own = trainer.fit(empty, here, config).weights
+        sums = trainer.fit(theirs, here, config).extras["leaf_sums"]
+
+    def rows_in_leaves(trees):
+        leaves = trainer.load_model(trees).predict(xgboost.DMatrix(here[0]), pred_leaf=True)
+        return np.hstack([np.unique(t, return_counts=True)[1] for t in leaves.reshape(100, -1).T])
+
+    assert rows_in_leaves(theirs).min() < 10 <= rows_in_leaves(own).min()
+    assert sums.any(axis=0).sum() == (rows_in_leaves(theirs) >= 10).sum()
 
 
 def test_a_resumed_run_has_the_same_bits_and_sites_send_only_new_trees(sites):
