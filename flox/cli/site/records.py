@@ -25,7 +25,7 @@ def logged(
     run_id: str | None = None,
     last: int | None = None,
 ) -> list[Line]:
-    """The policy's lines, in the order in which their tasks arrived."""
+    """The policy's lines, in order of arrival. The `last` ones come with their groups' lines."""
     try:
         lines = [
             line
@@ -38,7 +38,12 @@ def logged(
         raise SettingsError(f"{policy.path} has no audit_log, so no task has been recorded")
     if not lines and (line_id or run_id):
         raise SettingsError(f"{policy.audit_log} has no line for {line_id or run_id!r}")
-    return sorted(lines, key=lambda line: str(line.get("time", "")))[-(last or 0) :]
+    lines.sort(key=lambda line: str(line.get("time", "")))
+    if not last:
+        return lines
+    # A group's task arrives before its members', and only its line says what left.
+    groups = {line["sent_with"] for line in lines[-last:] if "sent_with" in line}
+    return [line for line in lines[:-last] if line.get("id") in groups] + lines[-last:]
 
 
 def all_lines(policy: Policy) -> Iterator[Line]:

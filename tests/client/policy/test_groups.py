@@ -85,7 +85,9 @@ def test_the_log_names_the_members_and_counts_the_bytes_that_the_controller_got(
     said, group_line = site.command("log")[1], site.audit()[-1]["id"]
     assert f"train ok for 'b': 60 rows, given to the group's task {group_line}" in said
     assert re.search(f"{group_line} .* 120 rows, .* sum of the updates of '[ab]', '[ab]'", said)
-    assert f"1 model left, and {size(received['bytes_received'])} in all" in said
+    total = f"1 model left, and {size(received['bytes_received'])} in all"
+    assert total in said
+    assert f"2 tasks, of which 0 refused. {total}" in site.command("log", "--last", "1")[1]
 
 
 def test_a_closed_site_refuses_the_whole_group(site):
