@@ -47,9 +47,9 @@ class CheckReport:
         from rich.text import Text
 
         yield text_table(_HEADINGS, map(_cells, self.rows), separate_rows=True)
-        for row in self.rows:  # A column would not fit a terminal.
-            if rules := "; ".join(short_rules(row["policy"])):
-                yield Text(one_line(f"endpoint {row['endpoint']!r} has a site policy. {rules}"))
+        for rules, subject in _alike(self.rows, lambda row: tuple(short_rules(row["policy"]))):
+            # A column would not fit a terminal.
+            yield Text(one_line(f"{subject} has a site policy. {'; '.join(rules)}"))
         for note in _policy_notes(self.rows):
             yield Text(one_line(note))
         for problem in _problems(self.rows):
@@ -87,21 +87,31 @@ class CheckReport:
         )
 
     def _verdict(self) -> str:
-        total, failed = counted(len(self.rows), "endpoint"), len(_problems(self.rows))
+        total = counted(len(self.rows), "endpoint")
+        failed = sum(not row["ok"] for row in self.rows)
         return f"{failed} of {total} not ready." if failed else f"{total} ready."
 
 
-def _problems(rows: list[Row]) -> list[str]:
-    return [f"endpoint {row['endpoint']!r}: {row['problem']}" for row in rows if not row["ok"]]
+def _problems(rows: list[Row]) -> Iterator[str]:
+    failed = [row for row in rows if not row["ok"]]
+    for (problem,), subject in _alike(failed, lambda row: (str(row["problem"]),)):
+        yield f"{subject}: {problem}"
 
 
 def _policy_notes(rows: list[Row]) -> Iterator[str]:
-    """What the policies mean for a study. Endpoints whose policies say the same share a note."""
-    alike = grouped((tuple(sentences(row["policy"])), repr(row["endpoint"])) for row in rows)
-    for told, names in alike.items():
-        subject = "endpoint" if len(names) == 1 else "each of the endpoints"
-        if told:
-            yield f"{subject} {some_of(names, 10)} {' It '.join(told)}"
+    """What the policies mean for a study."""
+    for told, subject in _alike(rows, lambda row: tuple(sentences(row["policy"]))):
+        yield f"{subject} {' It '.join(told)}"
+
+
+def _alike(
+    rows: list[Row], remarks: Callable[[Row], tuple[str, ...]]
+) -> Iterator[tuple[tuple[str, ...], str]]:
+    """What there is to say, once for all the endpoints that it is true of, and who those are."""
+    for said, names in grouped((remarks(row), repr(row["endpoint"])) for row in rows).items():
+        if said:
+            subject = "endpoint" if len(names) == 1 else "each of the endpoints"
+            yield said, f"{subject} {some_of(names, 10)}"
 
 
 def _cells(row: Row) -> list[list[str]]:

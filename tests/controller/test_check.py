@@ -37,6 +37,14 @@ def test_each_endpoint_is_described_and_no_value_is_shown(federate, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_a_problem_that_endpoints_share_is_told_once(federate, tmp_path):
+    configs = {name: {"path_dir": tmp_path / "nowhere"} for name in "ab"}
+    said = str(federate(MLPTrainer([4, 3]), configs).check())
+    assert "each of the endpoints 'a', 'b':" in said
+    assert " ".join(said.split()).count("does not exist") == 1
+    assert "2 of 2 endpoints not ready." in said
+
+
 def test_a_check_does_not_train(federate):
     class Untouchable(DeltaTrainer):
         def fit(self, weights, data, config):
