@@ -162,6 +162,24 @@ class Stepping(Adapted):
         return h * self.scale
 
 
+class Scaler:
+    factor = 1.0
+
+    def __getstate__(self):
+        return {}
+
+
+class SlottedScaler(Scaler):
+    __slots__ = ("factor",)
+
+
+def with_object(kind):
+    model, scaler = Adapted(), kind()
+    scaler.factor = 0.5
+    model.head.register_forward_hook(lambda module, _, outputs: outputs * scaler.factor)
+    return model
+
+
 def with_tensor_hook():
     model = Adapted()
     model.head.weight.register_hook(lambda gradient: gradient * 2)

@@ -117,8 +117,10 @@ class _ModelPickler(pickle.Pickler):
             self._ids.add(id(value))
         if isinstance(value, torch.Tensor):
             return _reduce_tensor(value)
-        if isinstance(value, torch.nn.Module | torch.optim.Optimizer):
-            # Its own way of pickling may leave things out, such as a compiled module's hooks.
+        if _pickles_itself(type(value)):
+            # It may leave things out, such as a compiled module's hooks.
+            if any(vars(base).get("__slots__") for base in type(value).__mro__):
+                raise NotRepeatableError(f"it holds a {type(value).__name__} that pickles itself")
             return _new, (type(value),), vars(value), None, None, _set_vars
         if isinstance(value, np.ndarray):
             self._arrays.append(value)
@@ -155,6 +157,16 @@ def _module_globals() -> dict[int, object]:
     """The namespaces of all modules, and their values, such as sentinels and global generators."""
     namespaces = [vars(m) for m in list(sys.modules.values()) if isinstance(m, ModuleType)]
     return {id(each): each for names in namespaces for each in (names, *names.values())}
+
+
+def _pickles_itself(kind: type) -> bool:
+    """Whether a class outside Python's own library decides what its pickle holds."""
+    return any(
+        base.__flags__ & _HEAP_TYPE
+        and base.__module__.partition(".")[0] not in sys.stdlib_module_names
+        and not vars(base).keys().isdisjoint(("__getstate__", "__reduce__", "__reduce_ex__"))
+        for base in kind.__mro__
+    )
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
