@@ -45,9 +45,12 @@ def secret_noise() -> Iterator[None]:
 def _unseeded(draw: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(draw)
     def unseeded(*arguments: Any, **options: Any) -> Any:
-        np.random.seed(np.frombuffer(os.urandom(16), np.uint32))
-        if torch := sys.modules.get("torch"):
-            torch.seed()
+        if "torch" in sys.modules:
+            from flox.trainers.torch.global_state import seed_secretly
+
+            seed_secretly()
+        else:
+            np.random.seed(np.frombuffer(os.urandom(16), np.uint32))
         return draw(*arguments, **options)
 
     return unseeded

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+import numpy as np
 import torch
 
 from flox.client import generators
@@ -12,12 +14,28 @@ from flox.core.arguments import whole_number
 from flox.core.config import Config
 from flox.trainers.settings import setting
 
+#: The size of the Mersenne Twister's state, in words.
+_TWISTER_WORDS = 624
+#: Where PyTorch's saved state holds those words, at 8 bytes each. Checkpoints fix this layout.
+_TWISTER_BYTES = slice(24, 24 + 8 * _TWISTER_WORDS)
+
 
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed PyTorch, and the generators that data sets augment with. Put them back afterwards."""
     with generators.seeded(seed), seeded_gpus(seed, device):
         yield
+
+
+def seed_secretly() -> None:
+    """Seed NumPy and PyTorch from the system, for noise that the controller must not know."""
+    words = np.frombuffer(os.urandom(8 * _TWISTER_WORDS), np.uint32).reshape(2, -1)
+    np.random.seed(words[0])
+    torch.seed()
+    # The CPU's generator keeps only 32 bits of a seed, which can be searched.
+    state = torch.get_rng_state()
+    state[_TWISTER_BYTES] = torch.from_numpy(words[1].astype(np.uint64).view(np.uint8))
+    torch.set_rng_state(state)
 
 
 @contextmanager

@@ -12,12 +12,7 @@ import numpy as np
 import torch
 
 from flox.core.weights import Array
-from flox.trainers.torch.global_state import seeded
-
-#: The size of the Mersenne Twister's state, in words.
-_TWISTER_WORDS = 624
-#: Where PyTorch's saved state holds those words, at 8 bytes each. Checkpoints fix this layout.
-_TWISTER_BYTES = slice(24, 24 + 8 * _TWISTER_WORDS)
+from flox.trainers.torch.global_state import seed_secretly, seeded
 
 
 def poisson_sample(rows: int, rate: float) -> Array:
@@ -42,13 +37,5 @@ def secretly_seeded(device: torch.device) -> Iterator[None]:
     Under a known seed, one more row in a sample would visibly shift what all later rows draw.
     """
     with seeded(secrets.randbits(256), device):
-        # NumPy and PyTorch's CPU generator keep only 32 bits of that seed, which can be searched.
-        np.random.seed(_random_words())
-        state = torch.get_rng_state()
-        state[_TWISTER_BYTES] = torch.from_numpy(_random_words().astype(np.uint64).view(np.uint8))
-        torch.set_rng_state(state)
+        seed_secretly()
         yield
-
-
-def _random_words() -> Array:
-    return np.frombuffer(os.urandom(4 * _TWISTER_WORDS), np.uint32)

@@ -12,6 +12,7 @@ import torch
 from flox.core.config import Config
 from flox.core.errors import SettingsError
 from flox.trainers.settings import TrainingSettings
+from flox.trainers.torch.global_state import seed_secretly
 from flox.trainers.torch.signatures import parameters_of
 from flox.trainers.torch.training.options import LoopOptions
 from flox.trainers.unused_keys import refuse_unused_keys
@@ -42,6 +43,7 @@ def build_optimization(
             "give the trainer a scheduler_fn"
         )
     _check_parameters(optimizer, model)
+    _keep_noise_secret(optimizer)
     rate = None
     if config.get("learning_rate") is not None:
         _set_learning_rate(optimizer, rate := TrainingSettings.from_config(config).learning_rate)
@@ -65,6 +67,7 @@ def apply_config(
     in_force: dict[str, list[object]] = {}
     for optimizer in optimizers:
         _check_parameters(optimizer, model)
+        _keep_noise_secret(optimizer)
         if config.get("learning_rate") is not None:
             share = max(_base_rates(optimizer)) / highest if highest else 1
             _set_learning_rate(
@@ -106,6 +109,12 @@ def _check_parameters(optimizer: torch.optim.Optimizer, model: torch.nn.Module) 
                 "eps rounds to 0 in that dtype. Have model_fn give them in float32, as with "
                 "from_pretrained(..., dtype=torch.float32), and set the config's precision"
             )
+
+
+def _keep_noise_secret(optimizer: torch.optim.Optimizer) -> None:
+    """Opacus draws from the global generators, whose seed would let the controller subtract it."""
+    if any(base.__module__.startswith("opacus.") for base in type(optimizer).__mro__):
+        seed_secretly()
 
 
 def _scheduler(

@@ -13,6 +13,7 @@ from torch import nn
 from flox.client.context import TaskContext
 from flox.core.correction import Correction
 from flox.core.errors import PolicyError
+from flox.trainers import TorchTrainer
 from flox.trainers.torch.dpsgd import randomness
 from tests.trainers.torch.dpsgd.steps import ROWS, X, Y, assert_same, dense, fit, private
 
@@ -195,3 +196,20 @@ def test_the_site_gets_the_loss_and_accuracy_of_the_rows_that_were_drawn():
             "learning_rate": 1.0,
         }
     )
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+def test_the_noise_of_a_users_own_opacus_optimizer_does_not_follow_the_seed():
+    import opacus
+
+    class Private(TorchTrainer):
+        def make_optimizer(self, model):
+            self.hooks = opacus.GradSampleModule(model)
+            options = {"noise_multiplier": 3, "max_grad_norm": 1, "expected_batch_size": 1}
+            return opacus.optimizers.DPOptimizer(torch.optim.SGD(model.parameters(), 1), **options)
+
+    trainer, data = Private(lambda: torch.nn.Linear(1000, 4)), (np.ones((1, 1000)), np.zeros(1))
+    start, before = trainer.initial_weights(0), torch.get_rng_state()
+    first, second = (trainer.fit(start, data, {"seed": 7}).weights["weight"] for _ in "ab")
+    assert (first - second).var() == pytest.approx(2 * 3**2, rel=0.15)
+    assert torch.equal(torch.get_rng_state(), before)
