@@ -1,6 +1,6 @@
 """Bytes and quality with no compression, the default and a coarse step, on paired seeds.
 
-python benchmarks/compressed_training.py cnn|transformer [--seeds 3] [--steps 0 1 5] [--rounds N]
+python benchmarks/compressed_training.py cnn|transformer [--seeds 3] [--steps 0 1 5.5] [--rounds N]
 
 A step of 0 stands for no compression. Bytes are those of tasks.csv, messages included.
 """
@@ -121,7 +121,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("model", choices=["cnn", "transformer"])
     fashion_sites.add_options(parser)
-    parser.add_argument("--steps", type=float, nargs="+", default=[0, 1, 5])
+    parser.add_argument("--steps", type=float, nargs="+", default=[0, 1, 5.5])
     parser.add_argument("--rounds", type=int)
     parser.add_argument("--workers", type=int)
     options = parser.parse_args()

@@ -1,10 +1,10 @@
 """DiLoCo against data-parallel training, at equal tokens.
 
-python benchmarks/diloco_perplexity.py [--rounds 8] [--rates RATE ...] [--only parallel|diloco]
+python benchmarks/diloco_perplexity.py [--rounds 100] [--rates RATE ...] [--only parallel|diloco]
     [--outer-rate RATE] [--momentum MOMENTUM]
 
 Four sites run examples/language_model/diloco.py. The other side is a plain loop whose batch holds
-the rows of all four sites' batches, so both see the same rows at each step, and no row twice.
+the rows of all four sites' batches, so both see the same rows at each step.
 They have the same AdamW, schedule and clipping.
 """
 
@@ -16,6 +16,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
 from torch.utils.data import DataLoader
@@ -28,7 +29,7 @@ from diloco import CONFIG, LENGTH, MODEL, OUTER_STEP, SITES, STEPS, make_model, 
 
 TARGET = 1.03
 #: The best that was found for each side.
-RATES = {"parallel": [1e-4], "diloco": [1.2e-4]}
+RATES = {"parallel": [5e-5], "diloco": [3.5e-5]}
 
 
 class InOrder(flox.Client):
@@ -79,25 +80,26 @@ def diloco(outer_step, rows, rounds, rate):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--rates", type=float, nargs="+", help="of AdamW")
     parser.add_argument("--only", choices=["parallel", "diloco"])
     parser.add_argument("--outer-rate", type=float, default=OUTER_STEP.learning_rate)
     parser.add_argument("--momentum", type=float, default=OUTER_STEP.momentum)
     options = parser.parse_args()
+    transformers.logging.disable_progress_bar()
     outer_step = replace(OUTER_STEP, learning_rate=options.outer_rate, momentum=options.momentum)
     sides = {"parallel": data_parallel, "diloco": partial(diloco, outer_step)}
 
     train, test = texts.mixed_rows(transformers.AutoTokenizer.from_pretrained(MODEL), LENGTH)
     needed = options.rounds * SITES * STEPS * CONFIG["batch_size"]
-    if needed > len(train):
-        parser.error(f"{options.rounds} rounds need {needed} rows, and there are {len(train)}")
-    print(f"{needed * LENGTH:,} tokens to train on, and {test.size:,} to test on")
+    print(f"{needed * LENGTH:,} tokens in {needed / len(train):.1f} passes, {test.size:,} held out")
+    # A later pass gives each site its own rows again.
+    rows = np.resize(train[: len(train) // SITES * SITES], (needed, LENGTH))
     print(f"pretrained: {perplexity(make_model(), test):.2f}")
     best = {}
     for name in [options.only] if options.only else sides:
         for rate in options.rates or RATES[name]:
-            score = perplexity(sides[name](train[:needed], options.rounds, rate), test)
+            score = perplexity(sides[name](rows, options.rounds, rate), test)
             best[name] = min(score, best.get(name, score))
             print(f"{name} at {rate:g}: {score:.2f}", flush=True)
     if not options.only:

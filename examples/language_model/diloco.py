@@ -1,7 +1,6 @@
 """DiLoCo (Douillard et al., 2023) at four sites: python diloco.py [TEXT_FILE ...]"""
 
 import sys
-from pathlib import Path
 
 import texts
 import torch
@@ -10,27 +9,28 @@ import transformers as hf
 import flox
 
 MODEL, SITES, STEPS, LENGTH = "EleutherAI/pythia-14m", 4, 50, 32
-CONFIG = {"local_steps": STEPS, "batch_size": 2, "max_grad_norm": 1.0}
-OUTER_STEP = flox.strategies.FedAvgM(learning_rate=1.0, momentum=0.2, nesterov=True)
+CONFIG = {"local_steps": STEPS, "batch_size": 1, "max_grad_norm": 1.0}
+OUTER_STEP = flox.strategies.FedAvgM(learning_rate=0.8, momentum=0.65, nesterov=True)
 
 
 def make_model():
-    hf.logging.disable_progress_bar()
-    return hf.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    model = hf.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    for embedding in (model.get_input_embeddings(), model.get_output_embeddings()):
+        embedding.requires_grad_(False)  # They are nine tenths of so small a model.
+    return model
 
 
-def make_trainer(steps, rate=1.2e-4):
-    return flox.trainers.TorchTrainer(
-        make_model,
-        optimizer_fn=lambda parameters: torch.optim.AdamW(parameters, rate, fused=True),
-        scheduler_fn=lambda adamw: hf.get_cosine_schedule_with_warmup(adamw, steps // 20, steps),
-        keep_optimizer=True,
-    )
+def make_trainer(steps, rate=3.5e-5):
+    inner = {
+        "optimizer_fn": lambda parameters: torch.optim.AdamW(parameters, rate, fused=True),
+        "scheduler_fn": lambda adamw: hf.get_cosine_schedule_with_warmup(adamw, steps // 20, steps),
+    }
+    return flox.trainers.TorchTrainer(make_model, **inner, keep_optimizer=True, share_frozen=False)
 
 
-def main(files=(), rounds=8):
+def main(files=(), rounds=20):
     train, test = texts.mixed_rows(hf.AutoTokenizer.from_pretrained(MODEL), LENGTH, files)
-    sites = [texts.make_site(Path(f"sites/{n}"), train[n::SITES], test) for n in range(SITES)]
+    sites = [texts.make_site(f"sites/{n}", train[n::SITES], test) for n in range(SITES)]
     options = {"strategy": OUTER_STEP, "config": CONFIG, "test_data": (test[:256], test[:256])}
     return flox.Controller(sites, make_trainer(rounds * STEPS), **options).run(rounds)
 

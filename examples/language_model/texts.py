@@ -47,9 +47,9 @@ def as_rows(tokens: Sequence[int], length: int) -> tuple[np.ndarray, np.ndarray]
     return np.delete(rows, np.s_[::HELD_OUT], axis=0), rows[::HELD_OUT]
 
 
-def make_site(folder: Path, train: np.ndarray, test: np.ndarray) -> flox.Endpoint:
+def make_site(folder: str | Path, train: np.ndarray, test: np.ndarray) -> flox.Endpoint:
     """Write a site's files. The labels are the inputs, as a Hugging Face model shifts them."""
-    folder.mkdir(parents=True, exist_ok=True)
+    (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
     for split, rows in {"train": train, "test": test}.items():
         np.save(folder / f"x_{split}.npy", rows)
         np.save(folder / f"y_{split}.npy", rows)

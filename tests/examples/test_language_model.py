@@ -75,7 +75,8 @@ def test_diloco_is_short_and_equals_the_papers_loop(load, monkeypatch):
     train, test = texts.mixed_rows(tokenizer, diloco.LENGTH, ["own.txt"])
     model, trainer, step = diloco.make_model(), diloco.make_trainer(3), diloco.OUTER_STEP
     before, sites = perplexity(model, test), [copy.deepcopy(model).train() for _ in range(2)]
-    outer = torch.optim.SGD(model.parameters(), step.learning_rate, step.momentum, nesterov=True)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    outer = torch.optim.SGD(trained, step.learning_rate, step.momentum, nesterov=True)
     inner = [trainer.optimizer_fn(site.parameters()) for site in sites]
     schedules = list(map(trainer.scheduler_fn, inner))
     for _ in range(3):
