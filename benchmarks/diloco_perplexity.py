@@ -29,7 +29,7 @@ from diloco import CONFIG, LENGTH, MODEL, OUTER_STEP, SITES, STEPS, make_model, 
 
 TARGET = 1.03
 #: The best that was found for each side.
-RATES = {"parallel": [5e-5], "diloco": [3.5e-5]}
+RATES = {"parallel": [9e-5], "diloco": [6e-5]}
 
 
 class InOrder(flox.Client):

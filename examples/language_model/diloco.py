@@ -20,7 +20,7 @@ def make_model():
     return model
 
 
-def make_trainer(steps, rate=3.5e-5):
+def make_trainer(steps, rate=6e-5):
     inner = {
         "optimizer_fn": lambda parameters: torch.optim.AdamW(parameters, rate, fused=True),
         "scheduler_fn": lambda adamw: hf.get_cosine_schedule_with_warmup(adamw, steps // 20, steps),
