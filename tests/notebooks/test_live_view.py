@@ -18,7 +18,7 @@ class Held(flox.trainers.DeltaTrainer):
             time.sleep(0.01)
         return flox.Update({"values": weights["values"] + 1}, 1, {"loss": 1 / config["round"]})
 
-workers = flox.LocalBackend(2).__enter__()
+workers = flox.LocalBackend(3).__enter__()  # Two held runs leave one for a third.
 
 def federation(name, trainer=Held(), endpoints=["slow"]):
     endpoints = [flox.Endpoint(endpoint, backend=workers) for endpoint in endpoints]
