@@ -15,8 +15,7 @@ OUTER_STEP = flox.strategies.FedAvgM(learning_rate=0.8, momentum=0.65, nesterov=
 
 def make_model():
     model = hf.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    for embedding in (model.get_input_embeddings(), model.get_output_embeddings()):
-        embedding.requires_grad_(False)  # They are nine tenths of so small a model.
+    torch.nn.ModuleList([model.get_input_embeddings(), model.lm_head]).requires_grad_(False)
     return model
 
 
@@ -32,7 +31,8 @@ def main(files=(), rounds=20):
     train, test = texts.mixed_rows(hf.AutoTokenizer.from_pretrained(MODEL), LENGTH, files)
     sites = [texts.make_site(f"sites/{n}", train[n::SITES], test) for n in range(SITES)]
     options = {"strategy": OUTER_STEP, "config": CONFIG, "test_data": (test[:256], test[:256])}
-    return flox.Controller(sites, make_trainer(rounds * STEPS), **options).run(rounds)
+    controller = flox.Controller(sites, make_trainer(rounds * STEPS), **options)
+    return controller.run(rounds, rounds_per_eval=5)
 
 
 if __name__ == "__main__":
